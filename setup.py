@@ -1,0 +1,32 @@
+"""Packaging."""
+
+import pathlib
+import re
+
+import setuptools
+
+HERE = pathlib.Path(__file__).parent
+VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "tf_hooks/__init__.py").read_text())[0]
+
+setuptools.setup(
+    name="tf_hooks",
+    version=VERSION,
+    description="Estimator's hooks for Keras 3: roles, exact stops, safe checkpoints, warm starts, numeric checks",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    packages=setuptools.find_packages(include=["tf_hooks", "tf_hooks.*"]),
+    package_data={"tf_hooks": ["py.typed"]},
+    python_requires=">=3.10",
+    # TensorFlow comes under several names that install the same files, and pip cannot ask for "any of these".
+    # So it is an extra, and whichever one is installed is left alone.
+    install_requires=["keras>=3.8", "absl-py", "h5py", "numpy"],
+    extras_require={
+        "cpu": ["tensorflow-cpu>=2.18; platform_machine in 'x86_64 AMD64'", "tensorflow>=2.18; platform_machine not in 'x86_64 AMD64'"],
+        "tensorflow": ["tensorflow>=2.18"],
+        "examples": ["scikit-learn", "huggingface_hub"],
+        "test": ["pytest", "pytest-xdist", "pytest-timeout", "hypothesis", "scikit-learn", "tensorboard", "safetensors"],
+        "lint": ["ruff", "mypy"],
+    },
+    entry_points={"console_scripts": ["tf-hooks = tf_hooks.cli.main:main"]},
+)

@@ -1,0 +1,190 @@
+"""Tiny real models, and the base of every test case."""
+
+import contextlib
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import parameterized
+
+import tf_hooks
+from tf_hooks import testing
+
+testing.set_up_devices()
+
+ROOT = pathlib.Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+BATCH = 6
+
+
+def reference(name):
+    return json.loads((DATA / name).read_text(encoding="utf-8"))
+
+
+def data(batches=8, batch=BATCH, seed=0):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(batches * batch, 4)).astype("float32")
+    return x, (x[:, :1] + x[:, 1:2] ** 2).astype("float32")
+
+
+def dataset(batches=8):
+    return tf.data.Dataset.from_tensor_slices(data(batches)).batch(BATCH)
+
+
+def make_model(strategy="default", optimizer=None, *, rich=False, built=True, layers=None, seed=0, **compile_arguments):
+    """Returns hidden -> out; `rich` puts batch norm and dropout in between."""
+    keras.utils.set_random_seed(seed)
+    with (testing.get_strategy(strategy) if isinstance(strategy, str) else strategy).scope():
+        middle = [keras.layers.BatchNormalization(name="norm"), keras.layers.Dropout(0.2)] if rich else []
+        stack = layers() if layers else [keras.layers.Dense(5, "tanh", name="hidden"), *middle, keras.layers.Dense(1, name="out")]
+        model = keras.Sequential([keras.Input((4,))] * built + stack)
+        compile_arguments.setdefault("loss", "mse")
+        compile_arguments.setdefault("metrics", ["mae"])
+        model.compile(optimizer() if optimizer else keras.optimizers.Adam(0.01), **compile_arguments)
+    return model
+
+
+class Gan(keras.Model):
+    """Drives two optimizers of its own, one of them twice a step."""
+
+    def __init__(self):
+        super().__init__()
+        self.forger = keras.Sequential([keras.Input((1,)), keras.layers.Dense(4)], name="forger")
+        self.critic = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)], name="critic")
+        self.forger_optimizer, self.critic_optimizer = keras.optimizers.Adam(0.01), keras.optimizers.Adam(0.01)
+        self.built = True
+
+    def call(self, inputs):
+        return self.critic(inputs)
+
+    def train_step(self, data):
+        x, y = data
+        for _ in range(2):
+            with tf.GradientTape() as tape:
+                critic_loss = tf.reduce_mean((self.critic(x) - 1) ** 2)
+            self.critic_optimizer.apply(tape.gradient(critic_loss, self.critic.weights), self.critic.weights)
+        with tf.GradientTape() as tape:
+            forger_loss = tf_hooks.tap("loss", tf.reduce_mean((self.critic(self.forger(y)) - 1) ** 2))
+        self.forger_optimizer.apply(tape.gradient(forger_loss, self.forger.weights), self.forger.weights)
+        return {"forger_loss": forger_loss}
+
+
+def gan(**compile_arguments):
+    keras.utils.set_random_seed(0)
+    model = Gan()
+    model.compile(**compile_arguments)
+    return model
+
+
+_shared = {}
+
+
+def shared_model(strategy="default", steps_per_execution=1):
+    """Returns a model at step 0 that keeps its traces from earlier tests."""
+    key = strategy, steps_per_execution
+    if key not in _shared:
+        model = make_model(strategy, steps_per_execution=steps_per_execution)
+        with model.distribute_strategy.scope():
+            model.optimizer.build(model.trainable_variables)
+        _shared[key] = model, [variable.numpy() for variable in (*model.variables, *model.optimizer.variables)]
+    model, start = _shared[key]
+    for variable, value in zip((*model.variables, *model.optimizer.variables), start, strict=True):
+        variable.assign(value)
+    return model
+
+
+def fit(model, callbacks=(), source=None, **arguments):
+    source = data() if source is None else source
+    if isinstance(source, tuple):
+        arguments = {"y": source[1], "batch_size": BATCH, "shuffle": False, **arguments}
+        source = source[0]
+    return model.fit(source, callbacks=list(callbacks), **{"verbose": 0, **arguments})
+
+
+class Fetch(tf_hooks.Hook):
+    """Keeps its fetches by step."""
+
+    def __init__(self, fetches=None, **cadence):
+        super().__init__(**cadence)
+        self.fetches, self.seen = fetches, {}
+
+    def before_run(self, run_context):
+        return tf_hooks.SessionRunArgs(self.fetches)
+
+    def after_run(self, run_context, run_values):
+        self.seen[run_context.step] = run_values.results
+
+
+class At(tf_hooks.Hook):
+    """Calls `action(run_context)` after one step."""
+
+    def __init__(self, step, action):
+        self._step, self._action = step, action
+
+    def next_step(self, step):
+        return self._step if step < self._step else None
+
+    def after_run(self, run_context, run_values):
+        self._action(run_context)
+
+
+class Clock:
+    """Stands in for time.time and time.sleep."""
+
+    def __init__(self):
+        self.now, self.sleeps, self.on_sleep = time.time(), [], lambda: None
+
+    def sleep(self, seconds):
+        self.sleeps.append(seconds)
+        self.now += seconds
+        self.on_sleep()
+
+    def per_batch(self, seconds):
+        return keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: setattr(self, "now", self.now + seconds))
+
+
+def python(*arguments, timeout=240, check=True, environment=None, **options):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(environment or {})}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, env=environment, **options
+    )
+    if check and done.returncode:
+        raise AssertionError(f"Status {done.returncode}:\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}")
+    return done
+
+
+class TestCase(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(testing.tf_config(None))
+        self.dir = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory(dir=os.environ.get("TEST_TMPDIR"))))
+
+    def fake_clock(self):
+        clock = Clock()
+        self.enter_context(mock.patch("time.time", lambda: clock.now))
+        self.enter_context(mock.patch("time.sleep", clock.sleep))
+        return clock
+
+    @contextlib.contextmanager
+    def warnings_about(self, text):
+        """Yields a list that ends up with the warnings that mention `text`."""
+        found = []
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield found
+        found += [str(warning.message) for warning in caught if text in str(warning.message)]
+
+    def assert_same_weights(self, first, second, atol=0):
+        first, second = (item.get_weights() if hasattr(item, "get_weights") else item for item in (first, second))
+        for a, b in zip(first, second, strict=True):
+            self.assertTrue(np.isfinite(a).all())
+            np.testing.assert_allclose(a, b, rtol=0, atol=atol)

@@ -1,0 +1,89 @@
+"""Which checkpoints a folder holds, whose they are, and which is the latest."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf import text_format
+from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
+
+from tf_hooks.checkpoints import bundles
+from tf_hooks.common import checks, files
+
+STATE_FILE = "checkpoint"
+_MAX_STATE_BYTES = 16 * 2**20
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Checkpoint:
+    prefix: str
+    name: str
+    step: int | None
+    ours: bool = False
+    #: Why it cannot be read.
+    damage: str | None = None
+    #: For ours: `serial` orders them, since a step can recur; `time`, `milestone` and `last_milestone`.
+    stamp: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def _examine(directory: str, name: str) -> Checkpoint:
+    prefix, number = files.join(directory, name), re.search(r"-([0-9]+)$", name)
+    step, ours = int(number.group(1)) if number else None, False
+    try:
+        with bundles.open_bundle(prefix) as reader:
+            ours = reader.has_tensor(bundles.META_KEY)
+            if ours:
+                meta = bundles.read_meta(reader, prefix)
+                stamp = {key: meta[key] for key in ("serial", "time", "milestone", "last_milestone")}
+                return Checkpoint(prefix, name, meta["step"], ours, None, stamp)
+            if reader.has_tensor(bundles.STEP_KEY):
+                step = int(reader.get_tensor(bundles.STEP_KEY))
+            return Checkpoint(prefix, name, step)
+    except bundles.READ_ERRORS as error:
+        return Checkpoint(prefix, name, step, ours, describe(error))
+
+
+def describe(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+def _pointed_at(directory: str) -> str | None:
+    """Returns the name that TensorFlow's `checkpoint` file calls the latest, without its folder."""
+    try:
+        text = files.read(files.join(directory, STATE_FILE), _MAX_STATE_BYTES).decode("utf-8-sig")
+        return re.split(r"[/\\]", text_format.Parse(text, CheckpointState()).model_checkpoint_path)[-1]
+    except (tf.errors.OpError, text_format.ParseError, UnicodeError):
+        return None
+
+
+def point_at(directory: str, names: list[str]) -> None:
+    """Writes the file that `tf.train.latest_checkpoint` reads, with paths that survive a move."""
+    state = CheckpointState(model_checkpoint_path=names[-1], all_model_checkpoint_paths=names)
+    files.write_atomically(files.join(directory, STATE_FILE), text_format.MessageToString(state).encode())
+
+
+def scan(directory: str) -> list[Checkpoint]:
+    """Returns a folder's checkpoints, the latest last; ours count as later than other programs'."""
+    names = [name.removesuffix(bundles.INDEX) for name in files.names_in(directory) if name.endswith(bundles.INDEX)]
+    found = [_examine(directory, name) for name in names]
+    pointed = _pointed_at(directory) if not all(checkpoint.ours for checkpoint in found) else None
+    return sorted(found, key=lambda c: (c.ours, c.stamp.get("serial", -1), c.name == pointed, c.step or 0))
+
+
+def latest(directory: str) -> Checkpoint | None:
+    return next((checkpoint for checkpoint in reversed(scan(directory)) if checkpoint.damage is None), None)
+
+
+def latest_step(model_dir: checks.PathLike) -> int | None:
+    """Returns the step of a folder's latest complete checkpoint, ours or Estimator's or a TF1 `Saver`'s.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.CheckpointSaverHook("runs/a", save_steps=100)])
+    assert tf_hooks.latest_step("runs/a") == tf_hooks.global_step(model)
+    ```
+    """
+    checkpoint = latest(checks.path("model_dir", model_dir))
+    return None if checkpoint is None else checkpoint.step

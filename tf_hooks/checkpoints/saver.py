@@ -1,0 +1,241 @@
+"""`CheckpointSaverHook`: saves a run, and resumes it."""
+
+from __future__ import annotations
+
+import concurrent.futures
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_hooks.checkpoints import listing, store
+from tf_hooks.common import checks, codec, log
+from tf_hooks.core import cursor, timer
+from tf_hooks.core.faults import Fault
+from tf_hooks.core.hook import Hook, RunContext, RunValues
+from tf_hooks.core.session import Session
+from tf_hooks.core.snapshots import MismatchError, Snapshot
+
+
+class CheckpointSaverListener:
+    """Is told of each save; `after_save` sees the file, and stops training by returning True.
+
+    ```python
+    class StopAfterSave(tf_hooks.CheckpointSaverListener):
+        def after_save(self, session, global_step_value):
+            return global_step_value >= 2
+
+
+    model.fit(x, y, callbacks=[tf_hooks.CheckpointSaverHook("runs/a", save_steps=2, listeners=[StopAfterSave()])])
+    ```
+    """
+
+    def begin(self) -> None:
+        """Called when the hook begins."""
+
+    def before_save(self, session: Session, global_step_value: int) -> None:
+        """Called before each snapshot."""
+
+    def after_save(self, session: Session, global_step_value: int) -> bool | None:
+        """Called once the checkpoint is durable."""
+        return None
+
+    def end(self, session: Session, global_step_value: int) -> None:
+        """Called after the last save."""
+
+
+class CheckpointSaverHook(Hook):
+    """Resumes from `checkpoint_dir`, and saves there at the start, on a cadence, at the end and on a signal.
+
+    Only the chief writes. The last `keep_max` checkpoints stay (None or 0: all), and one for every
+    `keep_every_n_hours`. Writes run behind training, unless `async_save` is False or is None with listeners.
+    `data_position` is "auto", "iterator", "replay" or "restart"; a replay gives up after `replay_secs`.
+
+    ```python
+    model.fit(x, y, epochs=2, callbacks=[tf_hooks.CheckpointSaverHook("runs/a", save_secs=600)])
+    ```
+    """
+
+    # After the other hooks, so that a checkpoint holds their state after this step and none follows their error.
+    run_order = 40
+    training_only = True
+
+    def __init__(
+        self,
+        checkpoint_dir: checks.PathLike,
+        save_secs: float | None = None,
+        save_steps: int | None = None,
+        *,
+        listeners: Iterable[CheckpointSaverListener] | None = None,
+        keep_max: int | None = 5,
+        keep_every_n_hours: float | None = None,
+        resume: bool = True,
+        async_save: bool | None = None,
+        data_position: str = "auto",
+        replay_secs: float = 300,
+    ) -> None:
+        super().__init__()
+        self._directory = checks.path("checkpoint_dir", checkpoint_dir)
+        self._timer = timer.timer_from(save_steps=save_steps, save_secs=save_secs)
+        self._listeners = list(listeners) if isinstance(listeners, Iterable) else []
+        methods = ("begin", "before_save", "after_save", "end")
+        well_formed = all(hasattr(listener, name) for listener in self._listeners for name in methods)
+        if not well_formed or not (listeners is None or isinstance(listeners, Iterable)):
+            raise TypeError(f"listeners must be a list of CheckpointSaverListener. Received: listeners={listeners!r}.")
+        self._keep_max = checks.optional_integer("keep_max", keep_max, minimum=0)
+        hours = checks.optional_number("keep_every_n_hours", keep_every_n_hours)
+        self._keep_every_secs = None if hours is None else 3600 * hours
+        self._resume = resume
+        self._in_background = not self._listeners if async_save is None else async_save
+        self._data_position = checks.one_of("data_position", data_position, cursor.METHODS)
+        self._replay_secs = checks.number("replay_secs", replay_secs)
+        self._store: store.Store | None = None
+        self._write: tuple[int, concurrent.futures.Future[str]] | None = None
+        self._session: Session | None = None
+
+    def begin(self) -> None:
+        self._timer.reset()
+        self._saved_step: int | None = None
+        self._on_disk: int | None = None
+        self._started = self._diverged = False
+
+    def initialize_state(self, session: Session) -> None:
+        self._session = session
+        if session.config.is_chief:
+            self._store = store.Store(self._directory, self._keep_max, self._keep_every_secs)
+            self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="tf_hooks-saver")
+            for listener in self._listeners:
+                listener.begin()
+        if not self._resume:
+            return
+        finished_at = session.progress.memo.pop(self._finished_key, None)
+        if finished_at is not None and finished_at == listing.latest_step(self._directory) <= session.global_step:
+            # This very model ran that fit to its last epoch, so this is the next fit and no restart.
+            session.progress.resumed = True
+            return
+        loaded, damaged = store.load_latest(self._directory)
+        if loaded is None:
+            return
+        checkpoint, snapshot = loaded
+        try:
+            session.progress.restore(snapshot, self._data_position, self._replay_secs)
+        except MismatchError as error:
+            raise ValueError(
+                f"{checkpoint.prefix} is a checkpoint of another model:\n{error}\n"
+                "Train in a new folder, and use warm_start for the weights that still fit."
+            ) from None
+        for bad in damaged if self._store is not None else ():
+            self._store.set_aside(bad)  # type: ignore[union-attr]
+        self._on_disk = snapshot.step
+        log.info(f"Resumed from {checkpoint.prefix}.")
+
+    @property
+    def _finished_key(self) -> str:
+        return f"finished in {self._directory}"
+
+    def after_create_session(self, session: Session, coord: Session) -> None:
+        session.hold_signals()
+        if self._timer.last_triggered_step() is None:
+            self._timer.update_last_triggered_step(session.global_step)
+        self._save(session)
+        self._started = True
+
+    def next_step(self, step: int) -> int | None:
+        if self._write is not None and self._write[1].done():
+            self._wait()
+        return None if self._store is None else self._timer.next_step(step)
+
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
+        self._timer.update_last_triggered_step(run_context.step)
+        self._save(run_context.session)
+
+    def after_fault(self, run_context: RunContext, fault: Fault) -> None:
+        self._diverged = self._diverged or bool(fault.nans)
+        if run_context.step < (self._timer.last_triggered_step() or 0):
+            # A rollback: the steps to come have not been saved, whatever their numbers.
+            self._timer.update_last_triggered_step(run_context.step)
+            self._saved_step = self._on_disk = None
+
+    def before_stop(self, session: Session) -> None:
+        self._save(session)
+        self._wait()
+
+    def end(self, session: Session) -> None:
+        self._wait()
+        if self._store is not None:
+            for listener in self._listeners:
+                listener.end(session, session.global_step)
+        if not session.should_stop() or session.progress.between_epochs:
+            session.progress.memo[self._finished_key] = session.global_step
+        self._release()
+
+    def on_error(self, error: BaseException) -> None:
+        try:
+            session = self._session
+            if isinstance(error, KeyboardInterrupt) and self._started and session and session.progress.can_snapshot_alone:
+                self._save(session)
+            self._wait()
+        finally:
+            self._release()
+
+    def get_state(self) -> dict[str, Any]:
+        # A signal leaves the cadence as it was. After any other save, it counts from the step resumed at.
+        return self._timer.get_state() if self._session and self._session.interrupted else {}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._timer.set_state(state)
+
+    def _save(self, session: Session) -> None:
+        step = session.global_step
+        if self._store is None or step == self._saved_step or self._diverged:
+            return
+        self._wait()
+        for listener in self._listeners:
+            listener.before_save(session, step)
+        if step != self._on_disk:
+            snapshot = session.progress.snapshot(self._data_position)
+            self._write = step, self._thread.submit(self._store.save, _detached(snapshot))
+        self._saved_step = step
+        if not self._in_background:
+            self._wait()
+        if self._write is None or not self._listeners:
+            self._tell_listeners(step)
+
+    def _wait(self) -> None:
+        """Waits for the write in progress, and raises here what went wrong with it."""
+        if self._write is None:
+            return
+        step, future = self._write
+        concurrent.futures.wait([future])
+        self._write = None
+        try:
+            log.info(f"Saved {future.result()}.")
+        except (tf.errors.OpError, OSError) as error:
+            raise OSError(
+                f"Could not write the checkpoint of step {step} to {self._directory}: {listing.describe(error)}. "
+                "The earlier ones are intact. Make room or mend the permissions, and restart."
+            ) from error
+        if self._in_background:
+            self._tell_listeners(step)
+
+    def _tell_listeners(self, step: int) -> None:
+        assert self._session is not None
+        for listener in self._listeners:
+            if listener.after_save(self._session, step):
+                self._session.request_stop(f"{type(listener).__name__}.after_save returned True", by=self)
+
+    def _release(self) -> None:
+        if self._store is not None:
+            self._thread.shutdown()
+            self._store.close()
+        self._store = self._session = self._write = None
+
+
+def _detached(snapshot: Snapshot) -> Snapshot:
+    """Copies the hooks' state, which they go on changing while it is written."""
+    arrays: list[Any] = []
+    try:
+        snapshot.progress = codec.join(codec.split(snapshot.progress, arrays), arrays)
+    except TypeError as error:
+        raise TypeError(f"A hook's get_state returned what a checkpoint cannot hold. {error}") from None
+    return snapshot

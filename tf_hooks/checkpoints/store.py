@@ -1,0 +1,160 @@
+"""A folder of checkpoints with one writer, which a kill at any moment leaves usable."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import uuid
+from typing import Any
+
+import tensorflow as tf
+
+from tf_hooks.checkpoints import bundles, listing
+from tf_hooks.checkpoints.listing import Checkpoint
+from tf_hooks.common import files, locks, log
+from tf_hooks.common.files import gfile
+from tf_hooks.core import naming
+from tf_hooks.core.snapshots import Snapshot
+
+_LOCK, _OWNER, _STAGING = ".tf_hooks-lock", ".tf_hooks-owner", ".tf_hooks-staging-"
+
+
+def load_latest(directory: str) -> tuple[tuple[Checkpoint, Snapshot] | None, list[Checkpoint]]:
+    """Returns the newest of our checkpoints that reads whole, and the damaged ones that were passed over."""
+    found = listing.scan(directory)
+    damaged = {c: c.damage for c in found if c.damage and c.step is not None}
+    for checkpoint in reversed([c for c in found if c.ours and not c.damage]):
+        try:
+            snapshot = bundles.read(checkpoint.prefix)
+        except bundles.READ_ERRORS as error:
+            damaged[checkpoint] = listing.describe(error)
+            continue
+        later = [c for c in damaged if c.stamp or (c.step or 0) > snapshot.step]
+        if later:
+            reasons = "; ".join(f"{c.prefix} is damaged ({damaged[c]})" for c in later)
+            log.warn(f"{reasons}. Resuming from {checkpoint.name}.")
+        return (checkpoint, snapshot), later
+    if foreign := [c for c in found if not c.ours and not c.damage and c.step is not None]:
+        raise ValueError(
+            f"{foreign[-1].prefix} was written by Estimator or another program, so it cannot be resumed. Train in a "
+            f"new folder, and warm start from this one: WarmStartHook(WarmStartSettings({directory!r}, "
+            "training_state=True)), or warm_start."
+        )
+    if damaged:
+        reasons = "; ".join(f"{c.name}: {why}" for c, why in damaged.items())
+        raise ValueError(f"Every checkpoint in {directory} is damaged ({reasons}). Move them away to start afresh.")
+    return None, []
+
+
+class Store:
+    """Writes and prunes. A checkpoint exists from the moment that its index file has its final name."""
+
+    def __init__(self, directory: str, keep_max: int | None, keep_every_secs: float | None) -> None:
+        self._directory = directory
+        self._keep_max = keep_max
+        self._keep_every_secs = keep_every_secs
+        self._token = uuid.uuid4().hex.encode()
+        self._lock = contextlib.ExitStack()
+        gfile.makedirs(directory)
+        try:
+            if files.is_local(directory):
+                self._lock.enter_context(locks.locked(self._path(_LOCK), wait=False))
+            files.write_atomically(self._path(_OWNER), self._token)
+            self._recover()
+            self._found = listing.scan(directory)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, BlockingIOError):
+                raise self._taken() from None
+            raise
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def _path(self, *names: str) -> str:
+        return files.join(self._directory, *names)
+
+    def _taken(self) -> RuntimeError:
+        return RuntimeError(f"Another job is writing checkpoints to {self._directory}. Give each job its own folder.")
+
+    def _recover(self) -> None:
+        """Finishes what a killed writer left: a staged index means that its checkpoint is whole."""
+        for entry in files.names_in(self._directory):
+            if entry.startswith(_STAGING):
+                for staged in files.names_in(self._path(entry)):
+                    name = staged.removesuffix(bundles.INDEX)
+                    if staged.endswith(bundles.INDEX) and not gfile.exists(self._path(staged)):
+                        self._commit(self._path(entry), name)
+                files.remove(self._path(entry))
+
+    def _commit(self, staging: str, name: str) -> None:
+        if gfile.exists(files.join(staging, name + bundles.DATA)):
+            gfile.rename(files.join(staging, name + bundles.DATA), self._path(name + bundles.DATA), overwrite=True)
+        if gfile.exists(self._path(name + bundles.DATA)):
+            gfile.rename(files.join(staging, name + bundles.INDEX), self._path(name + bundles.INDEX))
+        files.sync(self._directory)
+
+    def _new_staging(self) -> str:
+        staging = self._path(_STAGING + uuid.uuid4().hex[:8])
+        gfile.makedirs(staging)
+        return staging
+
+    def _delete(self, checkpoint: Checkpoint) -> None:
+        # The index goes first, so that no reader sees half a checkpoint, and to where `_recover` will find it.
+        staging = self._new_staging()
+        with contextlib.suppress(tf.errors.NotFoundError):
+            gfile.rename(checkpoint.prefix + bundles.INDEX, files.join(staging, checkpoint.name + bundles.INDEX))
+        files.remove(checkpoint.prefix + bundles.DATA)
+        files.remove(staging)
+        self._found.remove(checkpoint)
+
+    def set_aside(self, checkpoint: Checkpoint) -> None:
+        """Renames a damaged checkpoint, so that it is neither the latest nor lost."""
+        for name in (checkpoint.name + bundles.INDEX, checkpoint.name + bundles.DATA):
+            if gfile.exists(self._path(name)):
+                gfile.rename(self._path(name), self._path(naming.unique(name + ".damaged", files.names_in(self._directory))))
+        self._found = [c for c in self._found if c.name != checkpoint.name]
+
+    def save(self, snapshot: Snapshot) -> str:
+        """Writes a checkpoint durably, prunes, and returns its prefix."""
+        # Where there are no locks, the job that started later wins, and this one finds out here.
+        if gfile.exists(self._path(_OWNER)) and files.read(self._path(_OWNER)) != self._token:
+            raise self._taken()
+        foreign = {c.name for c in self._found if not c.ours and not c.damage}
+        name = f"model.ckpt-{snapshot.step}"
+        name = f"tf_hooks.ckpt-{snapshot.step}" if name in foreign else name
+        stamp = self._stamp()
+        staging = self._new_staging()
+        try:
+            # Only a finished, synced pair gets the name that `_recover` trusts.
+            bundles.write(files.join(staging, "partial", name), snapshot, stamp)
+            for suffix in (bundles.DATA, bundles.INDEX):
+                gfile.rename(files.join(staging, "partial", name + suffix), files.join(staging, name + suffix))
+        except BaseException:
+            files.remove(staging)
+            raise
+        for old in [c for c in self._found if c.name == name]:
+            self.set_aside(old) if old.damage else self._delete(old)
+        self._commit(staging, name)
+        files.remove(staging)
+        self._found.append(Checkpoint(self._path(name), name, snapshot.step, True, None, stamp))
+        doomed = [c for c in self._good()[: -(self._keep_max or 0)] if not c.stamp["milestone"]]
+        if not foreign:
+            listing.point_at(self._directory, [c.name for c in self._good() if c not in doomed])
+        for checkpoint in doomed:
+            self._delete(checkpoint)
+        return self._path(name)
+
+    def _good(self) -> list[Checkpoint]:
+        return [checkpoint for checkpoint in self._found if checkpoint.ours and not checkpoint.damage]
+
+    def _stamp(self) -> dict[str, Any]:
+        now, good = time.time(), self._good()
+        last = good[-1].stamp if good else {"serial": 0, "last_milestone": now}
+        milestone = self._keep_every_secs is not None and now - last["last_milestone"] >= self._keep_every_secs
+        return {
+            "serial": last["serial"] + 1,
+            "time": now,
+            "milestone": milestone,
+            "last_milestone": now if milestone else last["last_milestone"],
+        }

@@ -1,0 +1,1 @@
+"""The tf-hooks command."""

@@ -1,0 +1,1 @@
+"""Roles, strategies and local clusters."""

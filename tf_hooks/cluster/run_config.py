@@ -1,0 +1,208 @@
+"""`RunConfig`: this process's role, and the settings that hooks share."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tf_hooks.cluster import tf_config as parser
+from tf_hooks.common import checks
+
+
+class ClusterSpec(dict[str, Any]):
+    """Addresses by role, in the form that `tf.train.ClusterSpec` takes."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(self)
+
+    @property
+    def jobs(self) -> list[str]:
+        return list(self)
+
+
+class RunConfig:
+    """This process's role in its cluster, and the settings of a run.
+
+    The role comes from `tf_config` (JSON text or a mapping), else from `cluster_resolver`, else from the
+    TF_CONFIG variable as it is at this call. A subclass may override `is_chief`. `standard_hooks` reads the
+    `save_*`, `keep_*` and `log_*` settings, and `cluster_timeout_secs` bounds the wait for a missing task.
+
+    ```python
+    config = tf_hooks.RunConfig("runs/a", save_checkpoints_steps=1000)
+    assert config.is_chief and config.task_type == "worker"
+    ```
+    """
+
+    def __init__(
+        self,
+        model_dir: checks.PathLike | None = None,
+        *,
+        tf_config: str | Mapping[str, Any] | None = None,
+        save_checkpoints_steps: int | None = None,
+        save_checkpoints_secs: float | None = None,
+        keep_checkpoint_max: int | None = 5,
+        keep_checkpoint_every_n_hours: float | None = None,
+        save_summary_steps: int | None = 100,
+        log_step_count_steps: int | None = 100,
+        tf_random_seed: int | None = None,
+        cluster_resolver: Any = None,
+        cluster_timeout_secs: float = 300,
+    ) -> None:
+        self._task = _read_task(tf_config, cluster_resolver)
+        self.model_dir = checks.optional_path("model_dir", model_dir) or self._task.model_dir
+        if self._task.model_dir and os.path.normpath(self._task.model_dir) != os.path.normpath(self.model_dir or ""):
+            raise parser.TFConfigError(
+                f"model_dir is {self.model_dir!r} here and {self._task.model_dir!r} in TF_CONFIG. Give only one."
+            )
+        self.cluster_resolver = cluster_resolver
+        self.save_checkpoints_steps = save_checkpoints_steps
+        self.save_checkpoints_secs = save_checkpoints_secs
+        self.keep_checkpoint_max = keep_checkpoint_max
+        self.keep_checkpoint_every_n_hours = keep_checkpoint_every_n_hours
+        self.save_summary_steps = save_summary_steps
+        self.log_step_count_steps = log_step_count_steps
+        self.tf_random_seed = tf_random_seed
+        self.cluster_timeout_secs = cluster_timeout_secs
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        for name, check in _SETTINGS.items():
+            setattr(self, name, check(name, getattr(self, name)))
+        if self.save_checkpoints_steps is not None:
+            checks.exactly_one(
+                save_checkpoints_steps=self.save_checkpoints_steps, save_checkpoints_secs=self.save_checkpoints_secs
+            )
+
+    def replace(self, **changes: Any) -> RunConfig:
+        """Returns a copy with some of the constructor's arguments changed."""
+        result = copy.copy(self)
+        if "tf_config" in changes or "cluster_resolver" in changes:
+            result.cluster_resolver = changes.pop("cluster_resolver", None)
+            result._task = _read_task(changes.pop("tf_config", None), result.cluster_resolver)
+        if changes.get("save_checkpoints_steps") is not None or changes.get("save_checkpoints_secs") is not None:
+            result.save_checkpoints_steps = result.save_checkpoints_secs = None
+        for name, value in changes.items():
+            if name not in _SETTINGS:
+                raise ValueError(f"RunConfig has no setting {name!r}. {checks.nearest(name, _SETTINGS)}")
+            setattr(result, name, value)
+        result._check_settings()
+        return result
+
+    @property
+    def is_chief(self) -> bool:
+        return self._task.is_chief
+
+    @property
+    def task_type(self) -> str:
+        return self._task.type
+
+    @property
+    def task_id(self) -> int:
+        return self._task.id
+
+    @property
+    def num_worker_replicas(self) -> int:
+        """The tasks that train, the chief included; 0 on an evaluator."""
+        return self._count(*parser.CHIEF_TYPES, "worker") if self._task.jobs else int(self.task_type != "evaluator")
+
+    @property
+    def num_ps_replicas(self) -> int:
+        return self._count("ps")
+
+    def _count(self, *roles: str) -> int:
+        return 0 if self.task_type == "evaluator" else sum(len(self._task.jobs.get(role, ())) for role in roles)
+
+    @property
+    def global_id_in_cluster(self) -> int | None:
+        """This task's number, counting the chief first and parameter servers last; None on an evaluator."""
+        if self.task_type == "evaluator":
+            return None
+
+        def rank(job: str) -> tuple[bool, bool, str]:
+            return job not in parser.CHIEF_TYPES, job == "ps", job
+
+        earlier = [job for job in self._task.jobs if job != "evaluator" and rank(job) < rank(self.task_type)]
+        return sum(max(self._task.jobs[job]) + 1 for job in earlier) + self.task_id
+
+    @property
+    def master(self) -> str:
+        """This task's `grpc://` address; empty where it works alone."""
+        jobs = self._task.jobs
+        if self.task_type == "evaluator" or self.task_type not in jobs or sum(map(len, jobs.values())) == 1:
+            return ""
+        return "grpc://" + jobs[self.task_type][self.task_id]
+
+    @property
+    def cluster_spec(self) -> ClusterSpec:
+        return ClusterSpec(
+            (job, list(hosts.values()) if max(hosts) < len(hosts) else dict(hosts))
+            for job, hosts in self._task.jobs.items()
+        )
+
+    def __repr__(self) -> str:
+        task = f"{self.task_type}:{self.task_id}"
+        return f"{type(self).__name__}(model_dir={self.model_dir!r}, task={task}, is_chief={self.is_chief})"
+
+
+def _zero_or_more(name: str, value: Any) -> int | None:
+    return checks.optional_integer(name, value, minimum=0)
+
+
+_SETTINGS: dict[str, Any] = {
+    "model_dir": checks.optional_path,
+    "save_checkpoints_steps": checks.optional_integer,
+    "save_checkpoints_secs": checks.optional_number,
+    "keep_checkpoint_max": _zero_or_more,
+    "keep_checkpoint_every_n_hours": checks.optional_number,
+    "save_summary_steps": _zero_or_more,
+    "log_step_count_steps": _zero_or_more,
+    "tf_random_seed": _zero_or_more,
+    "cluster_timeout_secs": checks.number,
+}
+
+
+def _read_task(tf_config: Any, resolver: Any) -> parser.Task:
+    if resolver is None:
+        return parser.parse(os.environ.get("TF_CONFIG") if tf_config is None else tf_config)
+    if tf_config is not None:
+        raise parser.TFConfigError("Give tf_config or cluster_resolver, not both.")
+    if not hasattr(resolver, "cluster_spec"):
+        raise TypeError(f"cluster_resolver must be a tf.distribute ClusterResolver. Received: {resolver!r}.")
+    # Some resolvers learn their own task only while they work out the cluster.
+    cluster = resolver.cluster_spec().as_dict()
+    task = {"type": resolver.task_type, "index": resolver.task_id}
+    return parser.parse({"cluster": cluster, "task": {key: value for key, value in task.items() if value is not None}})
+
+
+def resolve(config: RunConfig | None) -> RunConfig:
+    """Returns `config`, or the environment's."""
+    if config is None:
+        return RunConfig()
+    if not isinstance(config, RunConfig):
+        raise TypeError(f"config must be a tf_hooks.RunConfig. Received: config={config!r}.")
+    return config
+
+
+def model_dir_of(config: RunConfig, needed_by: str) -> str:
+    if not config.model_dir:
+        raise ValueError(f"{needed_by} needs a folder, and config.model_dir is None. Use RunConfig(model_dir=...).")
+    return config.model_dir
+
+
+def task_name(config: RunConfig) -> str:
+    """Returns a name such as `worker-1`; empty where the process is alone."""
+    alone = sum(map(len, config.cluster_spec.values())) <= 1 and config.task_type != "evaluator"
+    return "" if alone else f"{config.task_type}-{config.task_id}"
+
+
+def is_chief(config: RunConfig | None = None) -> bool:
+    """Returns whether this process is the chief, without importing TensorFlow.
+
+    ```python
+    if tf_hooks.is_chief():
+        print("This process writes the checkpoints.")
+    ```
+    """
+    return bool(resolve(config).is_chief)

@@ -1,0 +1,123 @@
+"""`make_strategy`: the strategy that TF_CONFIG and the devices call for."""
+
+from __future__ import annotations
+
+import socket
+import time
+from typing import TYPE_CHECKING, Any
+
+from tf_hooks.cluster import run_config
+from tf_hooks.cluster.run_config import RunConfig
+from tf_hooks.cluster.tf_config import TFConfigError
+from tf_hooks.common import log
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+_REMINDER_SECS = 10.0
+# A second strategy object would reuse the first one's collective keys, which breaks both.
+_made: dict[str, Any] = {}
+_configs: dict[int, RunConfig] = {}
+
+
+def make_strategy(config: RunConfig | None = None) -> tf.distribute.Strategy:
+    """Returns this process's one strategy: multi-worker in a cluster, mirrored on several GPUs, else the default.
+
+    In a cluster, call it before any other use of TensorFlow. It waits for the other workers, says which are
+    missing, and gives up after `config.cluster_timeout_secs`.
+
+    ```python
+    with tf_hooks.make_strategy().scope():
+        model = build_model()
+    ```
+    """
+    import tensorflow as tf
+
+    config = run_config.resolve(config)
+    if "ps" in config.cluster_spec:
+        raise TFConfigError(
+            "TF_CONFIG lists 'ps' tasks, and Keras 3 has no ParameterServerStrategy. "
+            "Remove them, and the workers will train synchronously."
+        )
+    if config.num_worker_replicas > 1 or (config.task_type == "worker" and not config.is_chief and config.master):
+        return _multi_worker(config)
+    devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+    if len(devices) == 1 or config.task_type == "evaluator":
+        return tf.distribute.get_strategy()
+    return mirrored([device.name for device in devices])
+
+
+def mirrored(devices: list[str]) -> tf.distribute.Strategy:
+    """Returns the process's one `MirroredStrategy` on these devices."""
+    import tensorflow as tf
+
+    key = repr(devices)
+    if key not in _made:
+        _made[key] = tf.distribute.MirroredStrategy(devices)
+    return _made[key]
+
+
+def config_of(strategy: Any) -> RunConfig:
+    """Returns the config that a multi-worker strategy was made from, else the environment's."""
+    return _configs.get(id(strategy)) or RunConfig()
+
+
+def _multi_worker(config: RunConfig) -> tf.distribute.Strategy:
+    import tensorflow as tf
+
+    renamed = {"master": "chief"}
+    cluster = {renamed.get(job, job): hosts for job, hosts in config.cluster_spec.items() if job != "evaluator"}
+    role = renamed.get(config.task_type, config.task_type)
+    if set(cluster) - {"chief", "worker"} or not all(isinstance(hosts, list) for hosts in cluster.values()):
+        raise TFConfigError(f"Workers that train together need a full list of a chief and workers. Received: {cluster}.")
+    key = repr((cluster, role, config.task_id))
+    if key not in _made:
+        addresses = {f"{job} {index}": host for job, hosts in cluster.items() for index, host in enumerate(hosts)}
+        with log.context(run_config.task_name(config), lambda: None):
+            _meet(addresses, f"{role} {config.task_id}", config.cluster_timeout_secs)
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            tf.train.ClusterSpec(cluster), task_type=role, task_id=config.task_id, rpc_layer="grpc"
+        )
+        _made[key] = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+    _configs[id(_made[key])] = config
+    return _made[key]
+
+
+def _endpoint(address: str) -> tuple[str, int]:
+    host, _, port = address.removeprefix("grpc://").rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 2**16):
+        raise TFConfigError(f"Each address in TF_CONFIG must be 'host:port'. Received: {address!r}.")
+    return host.strip("[]"), int(port)
+
+
+def _answers(endpoint: tuple[str, int]) -> bool:
+    try:
+        socket.create_connection(endpoint, timeout=1).close()
+    except OSError:
+        return False
+    return True
+
+
+def _meet(addresses: dict[str, str], own: str, timeout_secs: float) -> None:
+    """Waits until every task listens on its port, since TensorFlow would wait in silence and for ever.
+
+    Each task holds its own port open meanwhile. One that has moved on is listening again within moments,
+    as TensorFlow's server.
+    """
+    missing = {name: _endpoint(address) for name, address in addresses.items()}
+    host, port = missing.pop(own)
+    local = host if host.startswith("127.") or host == "localhost" else ""
+    dual = not local and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if dual else socket.AF_INET
+    started = reminded = time.monotonic()
+    with socket.create_server((local, port), family=family, dualstack_ipv6=dual, backlog=4096):
+        while missing := {name: endpoint for name, endpoint in missing.items() if not _answers(endpoint)}:
+            who = ", ".join(f"{name} at {addresses[name]}" for name in list(missing)[:10])
+            if time.monotonic() - started > timeout_secs:
+                raise TimeoutError(
+                    f"Waited {timeout_secs:g} s for {who}. Start every task in TF_CONFIG, or raise cluster_timeout_secs."
+                )
+            if time.monotonic() - reminded > min(_REMINDER_SECS, timeout_secs / 2):
+                reminded = time.monotonic()
+                log.info(f"Waiting for {who}.")
+            time.sleep(0.1)

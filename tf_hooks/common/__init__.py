@@ -1,0 +1,1 @@
+"""Argument checks, logging and files, for every other folder."""

@@ -1,0 +1,1 @@
+"""Hook, and the step runner with its parts."""

@@ -1,0 +1,80 @@
+"""The insides of TensorFlow's graphs and of its eager execution."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context, record
+from tensorflow.python.framework import auto_control_deps_utils, op_callbacks
+from tensorflow.python.ops import control_flow_util_v2
+
+OpListener = Callable[[str, Sequence[Any], Sequence[Any]], None]
+
+
+def written_handles(function: Any) -> set[int]:
+    """Returns the ids of the resource handles that a concrete function may write to."""
+    graph = function.graph
+    read_only = {id(graph.inputs[i]) for i in auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)}
+    return {id(outer) for outer, inside in graph.captures if outer.dtype == tf.resource and id(inside) not in read_only}
+
+
+def call_flat(function: Any, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Calls a concrete function on a flat list, without binding and checking arguments on every step."""
+    outputs = function._call_flat(tensors, function.captured_inputs)
+    return outputs if isinstance(outputs, list) else []
+
+
+@contextlib.contextmanager
+def op_seeds_kept() -> Iterator[None]:
+    """Puts back the generator from which eager random ops get their seeds after `tf.random.set_seed`."""
+    generator = getattr(context.context(), "_rng", None)
+    before = generator and generator.getstate()
+    try:
+        yield
+    finally:
+        if generator:
+            generator.setstate(before)
+
+
+@contextlib.contextmanager
+def conds_as_single_ops() -> Iterator[None]:
+    """Keeps a `tf.cond` one op. Lowered, it costs a Switch per captured tensor even on the branch not taken."""
+    before = control_flow_util_v2._DISABLE_LOWER_USING_SWITCH_MERGE
+    control_flow_util_v2._DISABLE_LOWER_USING_SWITCH_MERGE = True
+    try:
+        yield
+    finally:
+        control_flow_util_v2._DISABLE_LOWER_USING_SWITCH_MERGE = before
+
+
+@contextlib.contextmanager
+def listening_to_ops(listener: OpListener) -> Iterator[None]:
+    """Calls `listener(op_type, inputs, outputs)` after each eager op of this thread, but for its own."""
+    busy = threading.Lock()
+
+    def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
+        if graph is None and busy.acquire(blocking=False):
+            try:
+                with record.stop_recording():
+                    listener(tf.compat.as_str(op_type), inputs, outputs or ())
+            finally:
+                busy.release()
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def eager_name_scope() -> str:
+    return str(context.context().scope_name or "")
+
+
+def tensor_id(tensor: Any) -> int | None:
+    """Returns a number that no other eager tensor ever has; a variable goes by its handle's."""
+    return getattr(tensor.handle if isinstance(tensor, tf.Variable) else tensor, "_id", None)

@@ -1,0 +1,68 @@
+"""Checks that Keras is one we can drive, and patches that undo themselves."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+SUPPORTED = "TensorFlow 2.18 to 2.22 with Keras 3.8 to 3.16"
+_ABSENT = object()
+
+
+def unsupported(missing: str) -> RuntimeError:
+    return RuntimeError(
+        f"tf_hooks needs {missing}, which Keras {keras.__version__} on TensorFlow {tf.__version__} does not have. "
+        f"It works with {SUPPORTED}."
+    )
+
+
+def require(owner: Any, *names: str) -> None:
+    for name in names:
+        if not hasattr(owner, name):
+            raise unsupported(f"{type(owner).__name__}.{name}")
+
+
+def check_stack(model: Any) -> None:
+    """Refuses anything but a Keras 3 model on the TensorFlow backend."""
+    if not isinstance(model, keras.Model):
+        raise TypeError(
+            f"tf_hooks needs a Keras 3 model. Received a {type(model).__module__}.{type(model).__name__}. "
+            "Build it with `import keras`, not tf_keras, and leave TF_USE_LEGACY_KERAS unset."
+        )
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError(
+            f"tf_hooks needs Keras' TensorFlow backend. Received: {keras.backend.backend()!r}. "
+            "Set KERAS_BACKEND=tensorflow before importing keras."
+        )
+    if "ParameterServerStrategy" in type(model.distribute_strategy).__name__:
+        raise RuntimeError("Keras 3 cannot train under ParameterServerStrategy. Use tf_hooks.make_strategy().")
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Shadows an attribute on one instance, out of sight of Keras' and TensorFlow's attribute tracking."""
+    attributes = vars(owner)
+    before = attributes.get(name, _ABSENT)
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            attributes.pop(name, None)
+        else:
+            attributes[name] = before
+
+
+def memo(model: keras.Model) -> dict[str, Any]:
+    """Returns what we remember about a model between runs.
+
+    It hangs on Keras' own train function, so it dies with the model, is dropped by `compile`, and is never
+    saved, pickled or cloned.
+    """
+    if getattr(model, "train_function", None) is None:
+        type(model).make_train_function(model)
+    return dict.setdefault(vars(model.train_function), "_tf_hooks", {})

@@ -1,0 +1,128 @@
+"""Hooks in `evaluate` and `predict`, and evaluation on one worker in the middle of training."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_hooks.cluster.run_config import RunConfig
+from tf_hooks.core import agreement, fetches
+from tf_hooks.core.bridge import calls, data, graphs, optimizers, privates
+from tf_hooks.core.engine import Engine, Feed
+from tf_hooks.core.program import StepProgram
+from tf_hooks.core.signals import Signals
+from tf_hooks.core.state import TrainingState
+
+
+class KerasPass:
+    """Stands in for the test or predict function while Keras' own loop runs."""
+
+    def __init__(self, call: calls.Call, mode: str, training: Engine | None) -> None:
+        self._call = call
+        self._mode = mode
+        program = StepProgram.of(call.model, mode, call.input.dataset.element_spec)
+        # The hooks in the list of a `fit` are there for its training steps, not for its validation.
+        self._engine = Engine(call.model, mode, program, call.callbacks.callbacks if training is None else ())
+        self._engine.hooks.refuse_training_only("evaluate" if mode == "test" else "predict")
+        if training is not None:
+            self._engine.config, self._engine.signals = training.config, training.signals
+        call.wrap_loop(self._scope)
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        engine, call = self._engine, self._call
+        function = self._test if self._mode == "test" else self._predict
+        with engine.running(call.end_progress_line) as stack:
+            stack.enter_context(call.synchronous_callbacks())
+            stack.enter_context(privates.patched(call.model, f"{self._mode}_function", function))
+            engine.start()
+            yield
+            engine.finish()
+            engine.peers.close()
+
+    def _test(self, iterator: Any) -> Any:
+        engine, model, limit = self._engine, self._call.model, self._call.input.steps_per_epoch
+        started = engine.clock.step
+        goal = min(started + model.steps_per_execution, limit or np.inf)
+        while engine.clock.step < goal and engine.advance(Feed(iterator, engine.clock.step, goal - engine.clock.step)):
+            pass
+        if engine.ran_out and engine.clock.step == started:
+            raise StopIteration
+        model.stop_evaluating |= self._halts()
+        return engine.stepper.logs
+
+    def _predict(self, batches: list[Any]) -> Any:
+        engine, outputs = self._engine, []
+        for batch in batches:
+            if engine.advance(Feed(iter([batch]), engine.clock.step, 1)):
+                outputs += agreement.in_batch_order(engine.peers.exchange(engine.stepper.logs))
+        self._call.model.stop_predicting |= self._halts()
+        if not outputs:
+            raise ValueError(f"predict has nothing to return. {engine.stop}")
+        return tf.nest.map_structure(lambda *parts: fetches.join_tensors(parts, "concat"), *outputs, check_types=False)
+
+    def _halts(self) -> bool:
+        self._engine.sync()
+        return self._engine.halted
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with graphs.op_seeds_kept():
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+class InterruptedEvaluationError(Exception):
+    """A signal cut an evaluation short, so it has no result."""
+
+
+def evaluate_locally(
+    state: TrainingState,
+    source: Any,
+    steps: int | None,
+    hooks: Iterable[Any],
+    config: RunConfig,
+    global_step: int,
+    signals: Signals | None = None,
+) -> dict[str, Any]:
+    """Evaluates on one device, and puts back the metrics, the seeds and the random state."""
+    model, hooks = state.model, list(hooks)
+    averaged = any(optimizers.averages(optimizer) for optimizer in state.optimizers.values())
+    with _random_state_kept(), state.preserved(("metric", "seed")), state.localized(averaged=True):
+        batches = data.local_input(source() if is_input_fn(source) else source)
+        program = StepProgram.of(model, "test", batches.dataset.element_spec, "averaged" if averaged else "local")
+        engine = Engine(model, "test", program, hooks)
+        engine.config, engine.signals, engine.session._global_step = config, signals or engine.signals, global_step
+        engine.hooks.refuse_training_only("an evaluator")
+        for hook in hooks:
+            hook.set_model(model)
+        with engine.running() as stack:
+            model.reset_metrics()
+            engine.start()
+            batches.begin_epoch()
+            stack.callback(batches.end_epoch)
+            iterator, limit = iter(batches.dataset), steps or batches.num_batches
+            while engine.advance(Feed(iterator, engine.clock.step, limit and limit - engine.clock.step)):
+                pass
+            if engine.agreed_signal:
+                raise InterruptedEvaluationError
+            if engine.clock.step == 0 and engine.stop is None:
+                raise ValueError("The evaluation data gave no batch. For a generator, pass the function that makes it.")
+            engine.finish()
+            logs = calls.final_logs(model, engine.stepper.logs)
+    return {name: float(value) if np.ndim(value) == 0 else np.asarray(value) for name, value in logs.items()}
+
+
+def is_input_fn(source: Any) -> bool:
+    return callable(source) and not isinstance(source, (tf.data.Dataset, keras.utils.PyDataset))

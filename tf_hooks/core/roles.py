@@ -1,0 +1,60 @@
+"""Choosing callbacks by this process's role."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from tf_hooks.cluster import run_config
+from tf_hooks.cluster.run_config import RunConfig
+from tf_hooks.core.hook import Hook
+
+
+def listed(name: str, hooks: Any, kind: type = keras.callbacks.Callback) -> list[Any]:
+    """Returns an argument that holds callbacks as a list, checked."""
+    if hooks is not None and (isinstance(hooks, (kind, str)) or not isinstance(hooks, Iterable)):
+        raise TypeError(f"{name} must be a list of {kind.__name__} objects. Received: {name}={hooks!r}.")
+    result = list(hooks or ())
+    for hook in result:
+        if not isinstance(hook, kind):
+            raise TypeError(f"{name} must hold only {kind.__name__} objects. Received: {hook!r}.")
+    return result
+
+
+def select_hooks(
+    training_hooks: Iterable[keras.callbacks.Callback] | None = (),
+    training_chief_hooks: Iterable[keras.callbacks.Callback] | None = (),
+    config: RunConfig | None = None,
+) -> list[keras.callbacks.Callback]:
+    """Returns `training_hooks`, and on the chief `training_chief_hooks` after them.
+
+    ```python
+    callbacks = tf_hooks.select_hooks(
+        [tf_hooks.StopAtStepHook(last_step=3)], [tf_hooks.LoggingTensorHook(["loss"], every_n_iter=1)]
+    )
+    model.fit(x, y, callbacks=callbacks)
+    ```
+    """
+    everywhere = listed("training_hooks", training_hooks)
+    on_chief = listed("training_chief_hooks", training_chief_hooks)
+    chosen = everywhere + on_chief if run_config.is_chief(config) else everywhere
+    selected = list({id(hook): hook for hook in chosen}.values())
+    if config is not None:
+        for hook in selected:
+            if isinstance(hook, Hook):
+                hook.use_config(config)
+    return selected
+
+
+def chief_only(callback: keras.callbacks.Callback, config: RunConfig | None = None) -> keras.callbacks.Callback:
+    """Returns `callback` on the chief, and elsewhere a callback that does nothing.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.chief_only(keras.callbacks.CSVLogger("log.csv"))])
+    ```
+    """
+    if not isinstance(callback, keras.callbacks.Callback):
+        raise TypeError(f"callback must be a Keras callback. Received: callback={callback!r}.")
+    return next(iter(select_hooks((), [callback], config)), keras.callbacks.Callback())

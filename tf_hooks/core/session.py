@@ -1,0 +1,240 @@
+"""`Session`: all that a hook can ask of the run that it is in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import keras
+import tensorflow as tf
+
+from tf_hooks.cluster.run_config import RunConfig
+from tf_hooks.common import checks, events
+from tf_hooks.core import agreement, clock, faults, fetches, snapshots
+from tf_hooks.core.state import TrainingState
+from tf_hooks.core.watches import Watch
+
+if TYPE_CHECKING:
+    from tf_hooks.core.engine import Engine
+    from tf_hooks.core.progress import Progress
+
+
+class Session:
+    """A hook's handle on the run. It also serves as Estimator's `coord`.
+
+    Any method may be called on one worker alone.
+
+    ```python
+    class ShowKernel(tf_hooks.Hook):
+        def end(self, session):
+            print(session.global_step, session.run("hidden/kernel").shape)
+
+
+    model.fit(x, y, callbacks=[ShowKernel()])
+    ```
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._writers: dict[str, events.EventWriter] = {}
+        self._nan_fetches: dict[str, list[Any]] = {}
+        self._requests = {"numerics": False, "refuse": False, "signals": False}
+        self._again = fetches.StepValues()
+        self._progress: Progress | None = None
+        self._global_step: int | None = None
+        engine.peers.services.update(
+            metrics=self._read_metrics,
+            again=self._run_again,
+            batch=lambda: engine.program.layout.shares(engine.stepper.batch or ()),
+            totals=lambda: engine.stepper.totals(),
+        )
+
+    @property
+    def model(self) -> keras.Model:
+        """The model being run."""
+        return self._engine.model
+
+    @property
+    def config(self) -> RunConfig:
+        """The `RunConfig` that came with the hooks or the strategy, else the environment's."""
+        return self._engine.config
+
+    @property
+    def step(self) -> int:
+        """The global step in `fit`; the batches done in `evaluate` and `predict`."""
+        return self._engine.clock.step
+
+    @property
+    def global_step(self) -> int:
+        """The optimizer updates done."""
+        if self._engine.mode == "train":
+            return self.step
+        if self._global_step is None:
+            self._global_step = clock.global_step(self.model)
+        return self._global_step
+
+    @property
+    def num_workers(self) -> int:
+        """How many processes run these steps together."""
+        return self._engine.peers.size
+
+    @property
+    def state(self) -> TrainingState:
+        """The model's `.weights`, `.layers` and `.optimizers` by name."""
+        return self._engine.program.state
+
+    @property
+    def progress(self) -> Progress:
+        """Saves, restores and rolls back the whole run; in `fit` only."""
+        if self._progress is None:
+            raise ValueError("Only a run of fit has progress to save. Set training_only = True on this hook.")
+        return self._progress
+
+    def run(self, fetches: Any) -> Any:
+        """Returns the values of any nest of fetches, as they are now.
+
+        What the last step computed and nobody asked for is computed again on its batch, changing nothing.
+        """
+        return self._run(fetches)
+
+    def _run(self, wanted: Any) -> Any:
+        leaves = tf.nest.flatten(wanted)
+        keys = [fetches.key_of(leaf, self.state) for leaf in leaves]
+        stepper = self._engine.stepper
+        missing = sorted({key for key in keys if fetches.needs_step(key) and not stepper.values.has(key)})
+        if missing and stepper.batch is None:
+            raise ValueError(f"{wanted!r} needs a step, and none has run yet. Ask for it in before_run.")
+        if missing:
+            self._engine.peers.call("again", *missing)
+        metrics = self._engine.peers.call("metrics")[0] if any(key.startswith("metric:") for key in keys) else {}
+
+        def read(leaf: Any, key: str) -> Any:
+            kind, _, name = key.partition(":")
+            if kind == "global_step":
+                return tf.int64.as_numpy_dtype(self.global_step)
+            if kind == "learning_rate":
+                return fetches.learning_rate(self._used_optimizer())
+            if kind == "variable":
+                return fetches.read_variable(leaf, key, self.state)
+            if kind == "metric":
+                if name not in metrics:
+                    raise ValueError(f"Cannot fetch the metric {name!r}. {checks.nearest(name, metrics)}")
+                return metrics[name]
+            return (self._again if key in missing else stepper.values).read(key)
+
+        return tf.nest.pack_sequence_as(wanted, list(map(read, leaves, keys)))
+
+    def _used_optimizer(self) -> Any:
+        main = snapshots.main_optimizer(self._engine.program) if self._engine.mode == "train" else self.model.optimizer
+        catalog = None if main is not None else self._engine.program.catalog()
+        found = [main, *(catalog.applied if catalog else ()), *self.state.optimizers.values()]
+        if not any(found):
+            raise ValueError('Cannot fetch "learning_rate": the model has no optimizer.')
+        return next(filter(None, found))
+
+    def _read_metrics(self) -> dict[str, Any]:
+        closed = self._progress.closed_metrics if self._progress else None
+        return dict(tf.nest.map_structure(fetches.to_numpy, closed or self.model.get_metrics_result()))
+
+    def _run_again(self, *keys: str) -> None:
+        self._again = self._engine.stepper.run_again(keys)
+
+    def check(self, wanted: Any) -> None:
+        """Raises now for a fetch that a later step could not give."""
+        for leaf in tf.nest.flatten(wanted):
+            kind, _, name = (key := fetches.key_of(leaf, self.state)).partition(":")
+            plain = name == "predictions" or self.state.layers.find(name)
+            if kind == "name" and not plain and (catalog := self._engine.program.catalog()) is not None:
+                catalog.expand(key)
+
+    def can_run(self, wanted: Any) -> bool:
+        """Returns whether `run` can give these fetches yet: some need a step to have run."""
+        keys = (fetches.key_of(leaf, self.state) for leaf in tf.nest.flatten(wanted))
+        return self._engine.stepper.batch is not None or not any(map(fetches.needs_step, keys))
+
+    @staticmethod
+    def ops(node_name_regex: str | None = None, op_type_regex: str | None = None) -> Watch:
+        """Returns a fetch of this worker's matching ops, as a dict from `"<node>:<output> <op type>"`."""
+        return Watch(node_name_regex, op_type_regex)
+
+    def request_stop(self, reason: str | None = None, *, by: Any = None) -> None:
+        """Ends the run on all workers, after the step in progress. `by` is by default the hook being called."""
+        self._engine.request_stop(None if reason is None else str(reason), by)
+
+    def should_stop(self) -> bool:
+        """Returns whether a stop has been asked for."""
+        return self._engine.stop is not None
+
+    def write_summary(self, name: str, value: Any, *, kind: str | None = None, directory: str | None = None) -> None:
+        """On the chief or an evaluator, writes a "scalar", "histogram" or "image" at the global step.
+
+        By default one number is a scalar and more are a histogram, and `directory` is `config.model_dir`.
+        """
+        directory = checks.optional_path("directory", directory) or self.config.model_dir
+        if directory is None:
+            raise ValueError(f"The summary {name!r} has no folder. Pass one, or a RunConfig with a model_dir.")
+        if self.config.is_chief or self.config.task_type == "evaluator":
+            if directory not in self._writers:
+                self._writers[directory] = events.EventWriter(directory)
+            self._writers[directory].write_values(self.global_step, events.summary_values(name, value, kind))
+
+    def evaluate(self, data: Any, steps: int | None = None, hooks: Iterable[Any] = ()) -> dict[str, Any]:
+        """Evaluates on this worker alone, with the averaged weights if there are any, leaving training untouched."""
+        from tf_hooks.core import passes  # An evaluation is a run with a session of its own.
+
+        return passes.evaluate_locally(self.state, data, steps, hooks, self.config, self.global_step, self._engine.signals)
+
+    def input_totals(self) -> tuple[int, float]:
+        """Returns the examples that all workers have seen in this run, and this one's seconds of waiting for input."""
+        totals = self._engine.peers.call("totals")
+        return sum(examples for examples, _ in totals), totals[self._engine.peers.rank][1]
+
+    def last_batch(self) -> list[Any]:
+        """Returns the last batch as each replica's share, in the order of its rows."""
+        shares = agreement.in_batch_order(self._engine.peers.call("batch"))
+        return list(tf.nest.map_structure(fetches.to_numpy, shares))
+
+    def watch_for_nan(self, fetch: Any) -> None:
+        """Tests a fetch on every step inside the graph; `after_fault` follows a step on which it holds a NaN.
+
+        Call this, `check_numerics` and `hold_signals` from `after_create_session`.
+        """
+        self.check(fetch)
+        key = fetches.key_of(fetch, self.state).replace("metric:", "log:", 1)
+        if key in ("global_step", "learning_rate", "variable:", "variable:*", *fetches.BATCH_KEYS):
+            raise ValueError(f"Cannot watch {fetch!r} for NaN. Watch the loss, a metric, a layer, a weight or a tap.")
+        self._nan_fetches.setdefault(fetches.from_program([key])[0], []).append(fetch)
+
+    def check_numerics(self, *, refuse: bool) -> None:
+        """Undoes each batch with a non-finite loss, gradient, update or layer state, and calls `after_fault`.
+
+        Unless some hook says `refuse=True`, the batch is then applied after all.
+        """
+        self._requests["numerics"] = True
+        self._requests["refuse"] |= refuse
+
+    @property
+    def recent_steps(self) -> list[faults.StepRecord]:
+        """The `.step`, `.loss` and `.gradient_norm` of the latest good batches, under `check_numerics`."""
+        return list(self._engine.stepper.recent)
+
+    def hold_signals(self) -> None:
+        """Holds SIGTERM and Ctrl-C back until the step is over and `before_stop` has been called."""
+        self._requests["signals"] = True
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether a signal is ending the run."""
+        return self._engine.signals.pending is not None
+
+    # The rest is for the runner.
+
+    def standing_requests(self) -> Mapping[str, Any]:
+        return {**self._requests, "nan_keys": list(self._nan_fetches)}
+
+    def watched_fetches(self, keys: Iterable[str]) -> tuple[Any, ...]:
+        return tuple(fetch for key in keys for fetch in self._nan_fetches.get(key, [key]))
+
+    def close(self) -> None:
+        while self._writers:
+            self._writers.popitem()[1].close()

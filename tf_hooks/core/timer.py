@@ -1,0 +1,71 @@
+"""`SecondOrStepTimer`: the one place that knows about cadence."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from tf_hooks.common import checks
+
+
+class SecondOrStepTimer:
+    """Triggers at once, and then every `every_secs` seconds or every `every_steps` steps.
+
+    ```python
+    timer = tf_hooks.SecondOrStepTimer(every_steps=100)
+    timer.update_last_triggered_step(5)
+    assert timer.next_step(20) == 105 and not timer.should_trigger_for_step(104)
+    ```
+    """
+
+    def __init__(self, every_secs: float | None = None, every_steps: int | None = None) -> None:
+        checks.exactly_one(every_secs=every_secs, every_steps=every_steps)
+        self._every_secs = checks.optional_number("every_secs", every_secs)
+        self._every_steps = checks.optional_integer("every_steps", every_steps)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the last trigger."""
+        self._last_step: int | None = None
+        self._last_time = 0.0
+
+    def should_trigger_for_step(self, step: int) -> bool:
+        """Returns whether the timer is due at `step`."""
+        if self._last_step is None:
+            return True
+        if self._every_steps is not None:
+            return step >= self._last_step + self._every_steps
+        return step != self._last_step and time.time() >= self._last_time + (self._every_secs or 0)
+
+    def update_last_triggered_step(self, step: int) -> tuple[float | None, int | None]:
+        """Records a trigger, and returns the seconds and steps since the one before."""
+        now = time.time()
+        elapsed = (None, None) if self._last_step is None else (now - self._last_time, step - self._last_step)
+        self._last_step, self._last_time = step, now
+        return elapsed
+
+    def last_triggered_step(self) -> int | None:
+        """Returns the step of the last trigger."""
+        return self._last_step
+
+    def next_step(self, step: int) -> int | None:
+        """Returns the first step after `step` that is due; None while a timed one is still waiting."""
+        if self._every_steps is not None and self._last_step is not None:
+            return max(step + 1, self._last_step + self._every_steps)
+        return step + 1 if self.should_trigger_for_step(step + 1) else None
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns what keeps the cadence across a restart."""
+        return {"last_step": self._last_step, "every_steps": self._every_steps}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Takes up a saved cadence, unless the period has been changed since."""
+        if state.get("last_step") is not None and state.get("every_steps") == self._every_steps:
+            self.update_last_triggered_step(state["last_step"])
+
+
+def timer_from(**arguments: Any) -> SecondOrStepTimer:
+    """Builds a timer from a hook's two arguments, steps first, with errors that use the hook's names."""
+    checks.exactly_one(**arguments)
+    steps, secs = arguments.items()
+    return SecondOrStepTimer(checks.optional_number(*secs), checks.optional_integer(*steps))

@@ -1,0 +1,99 @@
+"""Traced functions over flat lists of tensors, and the loop that runs one on a stretch of batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_hooks.core import batches
+from tf_hooks.core.bridge import graphs
+
+
+class Traced:
+    """A function from a flat list of tensors to any nest of them, traced once."""
+
+    def __init__(self, function: Callable[[list[tf.Tensor]], Any], specs: Sequence[Any], *, jit: bool = False) -> None:
+        def flat_function(*flat: tf.Tensor) -> list[tf.Tensor]:
+            self._template = function(list(flat))
+            leaves = tf.nest.flatten(self._template, expand_composites=True)
+            self._present = [leaf is not None for leaf in leaves]
+            return [leaf for leaf in leaves if leaf is not None]
+
+        self.concrete = tf.function(flat_function, autograph=False, jit_compile=jit or None).get_concrete_function(*specs)
+
+    def __call__(self, flat: list[tf.Tensor]) -> Any:
+        return self.pack(graphs.call_flat(self.concrete, flat))
+
+    def pack(self, outputs: Sequence[tf.Tensor]) -> Any:
+        remaining = iter(outputs)
+        leaves = [next(remaining) if present else None for present in self._present]
+        return tf.nest.pack_sequence_as(self._template, leaves, expand_composites=True)
+
+
+class LoopResult(NamedTuple):
+    batches: Any
+    #: The last step's outputs, flat, and its batch.
+    outputs: Any
+    batch: Any
+    #: A status row per batch.
+    statuses: Any
+    #: Examples seen and seconds spent waiting for them, added to the totals passed in.
+    totals: Any
+
+
+def trace_loop(step: Traced, layout: batches.BatchLayout, status_width: int) -> Any:
+    """Returns a function that runs `step` up to `count` times, until the data ends or a status says to halt."""
+    output_specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in step.concrete.outputs]
+
+    @tf.function(autograph=False)
+    def loop(iterator: Any, count: tf.Tensor, totals: tf.Tensor) -> LoopResult:
+        def pull(previous: list[tf.Tensor], totals: tf.Tensor) -> tuple[Any, ...]:
+            started = tf.timestamp()
+            with tf.control_dependencies([started]):
+                optional = iterator.get_next_as_optional()
+                found = optional.has_value()
+
+            def unpack() -> tuple[Any, ...]:
+                # A distributed iterator knows its static shapes only in its spec.
+                flat = [tf.ensure_shape(t, s.shape) for t, s in zip(layout.flatten(optional.get_value()), layout.specs, strict=True)]
+                return flat, tf.cast(sum(map(batches.rows_in, layout.shares(flat))), tf.float64)
+
+            flat, rows = tf.cond(found, unpack, lambda: (previous, tf.zeros((), tf.float64)))
+            with tf.control_dependencies([rows]):
+                return found, flat, totals + tf.stack([rows, tf.timestamp() - started])
+
+        def body(done: Any, _: Any, flat: Any, totals: Any, outputs: Any, statuses: Any) -> tuple[Any, ...]:
+            outputs = graphs.call_flat(step.concrete, flat)
+            more = done + 1 < count
+            if status_width:
+                status = step.pack(outputs)["status"]
+                statuses = tf.concat([statuses, status[None]], 0)
+                more &= status[0] == 0
+            # The next batch is pulled only if it will be used, so the iterator never runs ahead of the steps.
+            pulled = tf.cond(more, lambda: pull(flat, totals), lambda: (tf.constant(False), flat, totals))
+            return done + 1, *pulled, outputs, statuses
+
+        done, _, flat, totals, outputs, statuses = tf.while_loop(
+            lambda done, found, *_: found,
+            body,
+            (
+                tf.constant(0),
+                *pull([batches.empty(spec) for spec in layout.specs], totals),
+                [batches.empty(spec) for spec in output_specs],
+                tf.zeros((0, status_width)),
+            ),
+            shape_invariants=(
+                tf.TensorShape(()),
+                tf.TensorShape(()),
+                [spec.shape for spec in layout.specs],
+                tf.TensorShape([2]),
+                [spec.shape for spec in output_specs],
+                tf.TensorShape([None, status_width]),
+            ),
+            parallel_iterations=1,
+        )
+        return LoopResult(done, outputs, flat, statuses, totals)
+
+    return loop

@@ -1,0 +1,1 @@
+"""Tensor dumps under a byte budget."""

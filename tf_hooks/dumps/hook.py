@@ -1,0 +1,70 @@
+"""`DumpingDebugHook`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tf_hooks.cluster import run_config
+from tf_hooks.common import checks
+from tf_hooks.core.faults import Fault
+from tf_hooks.core.hook import Hook, RunContext, RunValues, SessionRunArgs
+from tf_hooks.core.session import Session
+from tf_hooks.dumps import budget, writer
+
+
+class DumpingDebugHook(Hook):
+    """Dumps the outputs of a step's ops to `session_root`, every `every_n_steps` and on a numeric fault.
+
+    `watch_fn(fetches, feeds)` returns `(debug_ops, node_name_regex, op_type_regex)`. The limit is `max_bytes`,
+    else TFDBG_DISK_BYTES_LIMIT, else 100 GiB; `on_limit` is "raise", "stop_dumping" or "keep_latest".
+    `log_usage` is ignored.
+
+    ```python
+    hook = tf_hooks.DumpingDebugHook("dumps", lambda fetches, feeds: ("DebugIdentity", ".*hidden", "MatMul"))
+    model.fit(x, y, callbacks=[hook])
+    ```
+    """
+
+    def __init__(
+        self,
+        session_root: checks.PathLike,
+        watch_fn: writer.WatchFn | None = None,
+        *,
+        every_n_steps: int = 1,
+        on_fault_only: bool = False,
+        max_bytes: int | None = None,
+        on_limit: str = "raise",
+        log_usage: Any = None,
+    ) -> None:
+        super().__init__(every_n_steps=checks.integer("every_n_steps", every_n_steps))
+        self._root = budget.local_folder("session_root", session_root)
+        self._watch_fn = checks.function("watch_fn", watch_fn, optional=True)
+        self._on_fault_only = on_fault_only
+        self._limit = budget.limit_from(max_bytes)
+        self._on_limit = checks.one_of("on_limit", on_limit, writer.ON_LIMIT)
+
+    def after_create_session(self, session: Session, coord: Session) -> None:
+        self._writer = writer.DumpWriter(self._root, self._limit, self._on_limit, run_config.task_name(session.config))
+        if self._on_fault_only:
+            # A mistake in watch_fn should show now, and not at the fault.
+            self._ask(session)
+            session.check_numerics(refuse=False)
+
+    def next_step(self, step: int) -> int | None:
+        return None if self._on_fault_only or self._writer.stopped else super().next_step(step)
+
+    def _ask(self, session: Session) -> tuple[tuple[str, ...], Any]:
+        return writer.ask(self._watch_fn, session.model.name, {"step": session.step + 1})
+
+    def before_run(self, run_context: RunContext) -> SessionRunArgs | None:
+        self._debug_ops, watch = self._ask(run_context.session)
+        return SessionRunArgs(watch) if self._debug_ops else None
+
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
+        if not self._writer.stopped:
+            self._writer.write(run_context.step, self._debug_ops, run_values.results or {})
+
+    def after_fault(self, run_context: RunContext, fault: Fault) -> None:
+        if fault.symptoms and not self._writer.stopped:
+            debug_ops, watch = self._ask(run_context.session)
+            self._writer.write(fault.step, debug_ops, run_context.session.run(watch))

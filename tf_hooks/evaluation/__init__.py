@@ -1,0 +1,1 @@
+"""Evaluating and exporting during a run."""

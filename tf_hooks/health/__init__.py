@@ -1,0 +1,1 @@
+"""Health pills and the alerts that they raise."""

@@ -1,0 +1,113 @@
+"""`HealthPillHook`, and reading back what it wrote."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tf_hooks.common import checks, events, log
+from tf_hooks.core import fetches
+from tf_hooks.core.faults import Fault
+from tf_hooks.core.hook import Hook, RunContext, RunValues, SessionRunArgs
+from tf_hooks.core.session import Session
+from tf_hooks.health import pills, stream
+from tf_hooks.health.alerts import NumericsAlert
+
+_EVERYTHING = {"": "outputs/*", "variables": "variables/*", "gradients": "gradients/*"}
+_DOUBLE = tf.float64.as_datatype_enum
+
+
+class HealthPillHook(Hook):
+    """Writes pills to an event file in `logdir`, and calls `on_alert` for each that counts a NaN or an Inf.
+
+    `tensors` is a list or dict of fetches; by default, every layer's output, every weight and every gradient.
+    A batch that `NumericsGuard` refuses is written too.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.HealthPillHook("runs/a", every_n_steps=2, on_alert=print)])
+    ```
+    """
+
+    def __init__(
+        self,
+        logdir: checks.PathLike,
+        tensors: Any = None,
+        *,
+        every_n_steps: int = 100,
+        on_alert: Callable[[NumericsAlert], Any] | None = None,
+    ) -> None:
+        super().__init__(every_n_steps=checks.integer("every_n_steps", every_n_steps))
+        self._logdir = checks.path("logdir", logdir)
+        self._tensors = None if tensors is None else fetches.tagged("tensors", tensors)
+        self._on_alert = checks.function("on_alert", on_alert, optional=True)
+        self._writer: events.EventWriter | None = None
+
+    def after_create_session(self, session: Session, coord: Session) -> None:
+        session.check(self._tensors)
+        self._reported = False
+        if session.config.is_chief or session.config.task_type == "evaluator":
+            self._writer = events.EventWriter(self._logdir)
+
+    def before_run(self, run_context: RunContext) -> SessionRunArgs:
+        return SessionRunArgs(self._tensors or _EVERYTHING)
+
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
+        self._record(run_context.step, run_values.results)
+
+    def after_fault(self, run_context: RunContext, fault: Fault) -> None:
+        if fault.symptoms:
+            self._record(fault.step, run_context.session.run(self._tensors or _EVERYTHING))
+
+    def _record(self, step: int, results: dict[str, Any]) -> None:
+        event, alerts = events.Event(wall_time=time.time(), step=step), []
+        for name, array in _named_arrays(results, grouped=self._tensors is None):
+            pill = pills.health_pill(array)
+            numbers = pill.to_array()
+            tensor = event.summary.value.add(tag=name, node_name=name + stream.PILL_SUFFIX).tensor
+            tensor.dtype, tensor.tensor_content = _DOUBLE, numbers.tobytes()
+            tensor.tensor_shape.dim.add(size=len(numbers))
+            if not pill.is_finite:
+                counts = pill.nan_count, pill.neg_inf_count, pill.pos_inf_count
+                alerts.append(NumericsAlert(stream.DEFAULT_DEVICE, name, event.wall_time, *counts))
+        if self._writer is not None:
+            self._writer.write_event(event)
+            self._writer.flush()
+        if alerts and not self._reported:
+            self._reported = True
+            log.event(f"step {step}: {len(alerts)} tensors hold a NaN or an Inf, the first {alerts[0].tensor_name}.")
+        for alert in alerts if self._on_alert else ():
+            self._on_alert(alert)
+
+    def end(self, session: Session) -> None:
+        self._close()
+
+    def on_error(self, error: BaseException) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
+
+
+def _named_arrays(results: dict[str, Any], *, grouped: bool) -> Iterator[tuple[str, Any]]:
+    for tag, value in results.items():
+        prefix = "gradients/" if grouped and tag == "gradients" else "" if grouped else tag.removesuffix("*")
+        wildcard = grouped or tag.endswith("/*")
+        for name, nest in value.items() if wildcard else [("", value)]:
+            leaves = [leaf for leaf in tf.nest.flatten(nest) if leaf is not None]
+            for index, array in enumerate(map(pills.as_array, leaves)):
+                if pills.is_real(array):
+                    yield f"{prefix}{name}".removesuffix(":0") + f":{index}", array
+
+
+def read_pills(logdir: str) -> Iterator[tuple[int, str, pills.HealthPill]]:
+    """Yields the step, tensor name and pill of everything that the hook wrote to a folder."""
+    for event in events.read_events(logdir):
+        for value in event.summary.value:
+            if value.node_name.endswith(stream.PILL_SUFFIX):
+                name = value.node_name.removesuffix(stream.PILL_SUFFIX)
+                yield event.step, name, pills.HealthPill.from_array(tf.make_ndarray(value.tensor))

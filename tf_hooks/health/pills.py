@@ -1,0 +1,122 @@
+"""Health pills: the counts and moments that say whether a tensor is well."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+# Values are widened a piece at a time, so that a large tensor costs no large copy.
+_CHUNK = 2**16
+
+
+@dataclasses.dataclass(frozen=True)
+class HealthPill:
+    """What `DebugNumericSummary` says of a tensor. `min`, `max`, `mean` and `variance` are of its finite values."""
+
+    count: int
+    nan_count: int
+    neg_inf_count: int
+    negative_count: int
+    zero_count: int
+    positive_count: int
+    pos_inf_count: int
+    min: float
+    max: float
+    mean: float
+    variance: float
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether there is no NaN and no Inf."""
+        return not (self.nan_count or self.neg_inf_count or self.pos_inf_count)
+
+    def to_array(self) -> np.ndarray:
+        """Returns the pill in the layout of `DebugNumericSummary`."""
+        *numbers, dtype, shape = vars(self).values()
+        return np.array([1, *numbers, tf.as_dtype(dtype).as_datatype_enum, len(shape), *shape], np.float64)
+
+    @classmethod
+    def from_array(cls, values: Sequence[float] | np.ndarray) -> HealthPill:
+        """Undoes `to_array`."""
+        fields: list[Any] = [*map(int, values[1:8]), *map(float, values[8:12])]
+        fields += [tf.as_dtype(int(values[12])).name, tuple(map(int, values[14:]))]
+        return cls(*fields)
+
+    def __str__(self) -> str:
+        counts = {"NaN": self.nan_count, "-Inf": self.neg_inf_count, "+Inf": self.pos_inf_count, "zero": self.zero_count}
+        parts = [f"{count} {name}" for name, count in counts.items() if count]
+        if self.min <= self.max:
+            parts.insert(0, f"{self.min:.4g} to {self.max:.4g}")
+        return f"{self.dtype}{list(self.shape)}: {', '.join(parts) or 'empty'}"
+
+
+def as_array(tensor: Any) -> np.ndarray:
+    """Returns the stored values of a dense, sparse or ragged tensor."""
+    if isinstance(tensor, np.ndarray):
+        return tensor
+    if isinstance(tensor, tf.RaggedTensor):
+        tensor = tensor.flat_values
+    elif isinstance(tensor, (tf.IndexedSlices, tf.SparseTensor)):
+        tensor = tensor.values
+    if tf.is_symbolic_tensor(tensor):
+        raise TypeError("health_pill needs values, and got a symbolic tensor. Name it with tf_hooks.tap and fetch it.")
+    if isinstance(tensor, (list, tuple, int, float)):
+        tensor = tf.constant(tensor)
+    return np.asarray(tensor.numpy() if hasattr(tensor, "numpy") else tensor)
+
+
+def is_real(array: np.ndarray) -> bool:
+    return array.dtype.kind in "biuf" or "float" in array.dtype.name
+
+
+def bad_values(array: np.ndarray) -> np.ndarray:
+    """Returns where an array of any dtype holds a NaN or an Inf."""
+    can_be_bad = array.dtype.kind in "fc" or "float" in array.dtype.name
+    with np.errstate(invalid="ignore"):
+        return np.asarray(~np.isfinite(array)) if can_be_bad else np.zeros(array.shape, bool)
+
+
+def health_pill(tensor: Any) -> HealthPill:
+    """Returns the pill of a tensor, variable or array of real numbers.
+
+    ```python
+    pill = tf_hooks.health_pill([1.0, 3.0, float("nan")])
+    assert (pill.nan_count, pill.mean) == (1, 2.0)
+    ```
+    """
+    array = as_array(tensor)
+    if not is_real(array):
+        raise TypeError(f"health_pill needs real numbers. Received a tensor of {array.dtype}.")
+    flat = array.reshape(-1)
+    if flat.dtype.kind != "f" or flat.dtype.itemsize < 4:
+        flat = flat.astype(np.float64 if flat.dtype.kind in "iu" else np.float32)
+    low, high = (float(flat.min()), float(flat.max())) if flat.size else (math.inf, -math.inf)
+    nans = neg_infs = pos_infs = 0
+    if flat.size and not (math.isfinite(low) and math.isfinite(high)):
+        nans, neg_infs, pos_infs = (int(np.count_nonzero(test(flat))) for test in (np.isnan, np.isneginf, np.isposinf))
+        flat = flat[np.isfinite(flat)]
+        low, high = float(flat.min(initial=math.inf)), float(flat.max(initial=-math.inf))
+    negative = int(np.count_nonzero(flat < 0)) if low < 0 else 0
+    positive = int(np.count_nonzero(flat > 0)) if high > 0 else 0
+    counts = (array.size, nans, neg_infs, negative, flat.size - negative - positive, positive, pos_infs)
+    return HealthPill(*counts, low, high, *_moments(flat), array.dtype.name, array.shape)
+
+
+def _moments(values: np.ndarray) -> tuple[float, float]:
+    count, mean, squares = 0, 0.0, 0.0
+    with np.errstate(all="ignore"):
+        for start in range(0, values.size, _CHUNK):
+            piece = values[start : start + _CHUNK].astype(np.float64)
+            piece_mean = float(piece.sum()) / piece.size
+            piece -= piece_mean
+            share, shift = piece.size / (count + piece.size), piece_mean - mean
+            squares += float(np.einsum("i,i->", piece, piece)) + (shift * shift * count * share if count else 0.0)
+            count, mean = count + piece.size, mean + shift * share
+    return (mean, squares / count) if count else (math.nan, math.nan)

@@ -1,0 +1,1 @@
+"""Catching, explaining and replaying numeric faults."""

@@ -1,0 +1,52 @@
+"""`NanTensorHook`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tf_hooks.common import log
+from tf_hooks.core import fetches
+from tf_hooks.core.faults import Fault
+from tf_hooks.core.hook import Hook, RunContext
+from tf_hooks.core.session import Session
+
+#: After the hooks that observe, so that they have logged and dumped the step, and before those that save.
+CHECK_ORDER = 10
+
+
+class NanLossDuringTrainingError(RuntimeError):
+    """`NanTensorHook` saw a NaN."""
+
+    def __init__(self, message: str = "NaN loss during training.") -> None:
+        super().__init__(message)
+
+
+class NanTensorHook(Hook):
+    """Raises, or with `fail_on_nan_loss=False` stops, after the first step on which a fetch holds a NaN.
+
+    The test runs inside the graph, so long stretches stay long. The update has been applied by then, and is
+    not saved; `NumericsGuard` refuses it.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.NanTensorHook()])
+    ```
+    """
+
+    run_order = CHECK_ORDER
+
+    def __init__(self, loss_tensor: Any = "loss", fail_on_nan_loss: bool = True) -> None:
+        super().__init__()
+        self._fetch = fetches.checked("loss_tensor", loss_tensor)
+        self._fail = fail_on_nan_loss
+
+    def after_create_session(self, session: Session, coord: Session) -> None:
+        session.watch_for_nan(self._fetch)
+
+    def after_fault(self, run_context: RunContext, fault: Fault) -> None:
+        if not any(fetch is self._fetch for fetch in fault.nans):
+            return
+        message = f"NaN loss during training. {getattr(self._fetch, 'name', self._fetch)!r} is NaN at step {fault.step}."
+        if self._fail:
+            raise NanLossDuringTrainingError(f"{message} tf_hooks.NumericsGuard can find the cause.")
+        log.event(message)
+        run_context.request_stop(message)

@@ -1,0 +1,1 @@
+"""Hooks that end a run, or hold it back."""

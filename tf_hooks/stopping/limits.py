@@ -1,0 +1,77 @@
+"""Stops at a step, or after a time."""
+
+from __future__ import annotations
+
+import time
+
+from tf_hooks.common import checks
+from tf_hooks.core.hook import Hook, RunContext, RunValues
+from tf_hooks.core.session import Session
+
+#: After the evaluators, so that a stop can depend on this step's results.
+STOP_ORDER = 30
+
+
+class StepLimit(Hook):
+    """The base of the hooks that stop on a step."""
+
+    run_order = STOP_ORDER
+    training_only = True
+
+    def __init__(self, num_steps: int | None = None, last_step: int | None = None) -> None:
+        super().__init__()
+        checks.exactly_one(num_steps=num_steps, last_step=last_step)
+        self._num_steps = checks.optional_integer("num_steps", num_steps, minimum=0)
+        self._last_step = checks.optional_integer("last_step", last_step, minimum=0) or 0
+
+    def after_create_session(self, session: Session, coord: Session) -> None:
+        if self._num_steps is not None:
+            self._last_step = session.global_step + self._num_steps
+        self._stop_if_there(session)
+
+    def next_step(self, step: int) -> int | None:
+        return self._last_step if step < self._last_step else None
+
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
+        self._stop_if_there(run_context.session)
+
+    def _stop_if_there(self, session: Session) -> None:
+        if session.global_step >= self._last_step:
+            session.request_stop(f"reached step {self._last_step}")
+
+
+class StopAtStepHook(StepLimit):
+    """Stops at global step `last_step`, or `num_steps` after the step that this `fit` starts from.
+
+    ```python
+    model.fit(x, y, epochs=100, callbacks=[tf_hooks.StopAtStepHook(last_step=13)])
+    assert tf_hooks.global_step(model) == 13
+    ```
+    """
+
+
+class StopAtSecsHook(Hook):
+    """Stops once this `fit` has run for `secs` seconds; the clock is read between stretches.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.StopAtSecsHook(6 * 3600)])
+    ```
+    """
+
+    run_order = STOP_ORDER
+    training_only = True
+
+    def __init__(self, secs: float) -> None:
+        super().__init__()
+        self._secs = checks.number("secs", secs)
+
+    def begin(self) -> None:
+        self._deadline = time.time() + self._secs
+
+    def after_create_session(self, session: Session, coord: Session) -> None:
+        self._session = session
+
+    def next_step(self, step: int) -> int | None:
+        if time.time() >= self._deadline:
+            self._session.request_stop(f"ran for {self._secs:g} seconds", by=self)
+        return None

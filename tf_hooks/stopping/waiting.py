@@ -1,0 +1,123 @@
+"""Hooks that wait for another task's checkpoints."""
+
+from __future__ import annotations
+
+import time
+
+from tf_hooks.checkpoints.listing import latest_step
+from tf_hooks.cluster import run_config
+from tf_hooks.cluster.run_config import RunConfig
+from tf_hooks.common import checks, log
+from tf_hooks.core.hook import Hook
+from tf_hooks.core.session import Session
+from tf_hooks.stopping.limits import StepLimit, StopAtStepHook
+
+_WAITER_POLL_SECS = 0.5
+
+
+def _wait_for_checkpoint(model_dir: str, step: int, poll_secs: float, timeout_secs: float | None) -> None:
+    started, slept, shown = time.time(), 0.0, object()
+    while (found := latest_step(model_dir)) is None or found < step:
+        waited = max(slept, time.time() - started)
+        state = "it has none" if found is None else f"its latest is at {found}"
+        if timeout_secs is not None and waited >= timeout_secs:
+            raise TimeoutError(
+                f"Waited timeout_secs={timeout_secs:g} for a checkpoint at step {step} in {model_dir}; {state}. "
+                "Check that the chief is running and saves there."
+            )
+        if found != shown:
+            shown = found
+            log.info(f"Waiting for a checkpoint at step {step} in {model_dir}; {state}.")
+        pause = poll_secs if timeout_secs is None else min(poll_secs, timeout_secs - waited)
+        time.sleep(pause)
+        slept += pause
+
+
+class StopAtCheckpointStepHook(StepLimit):
+    """Trains to `last_step`, then holds `fit` until `model_dir` has a checkpoint of that step or a later one.
+
+    It is for tasks other than the chief. After `timeout_secs` of waiting it raises `TimeoutError`.
+
+    ```python
+    tf_hooks.StopAtCheckpointStepHook("runs/a", last_step=1000, timeout_secs=3600)
+    ```
+    """
+
+    # Last, and in `end`: a worker that slept any earlier would hold up the save that it waits for.
+    run_order = 60
+
+    def __init__(
+        self,
+        model_dir: checks.PathLike,
+        last_step: int,
+        wait_after_file_check_secs: float = 30,
+        *,
+        timeout_secs: float | None = None,
+    ) -> None:
+        super().__init__(last_step=checks.integer("last_step", last_step, minimum=0))
+        self._model_dir = checks.path("model_dir", model_dir)
+        self._poll_secs = checks.number("wait_after_file_check_secs", wait_after_file_check_secs)
+        self._timeout_secs = checks.optional_number("timeout_secs", timeout_secs)
+
+    def after_create_session(self, session: Session, coord: Session) -> None:
+        if session.config.is_chief:
+            log.warn(
+                "StopAtCheckpointStepHook runs on the chief, which would wait for itself if it saved nothing. "
+                "Use make_stop_at_checkpoint_step_hook, which gives the chief a StopAtStepHook."
+            )
+        super().after_create_session(session, coord)
+
+    def end(self, session: Session) -> None:
+        if session.global_step >= self._last_step:
+            _wait_for_checkpoint(self._model_dir, self._last_step, self._poll_secs, self._timeout_secs)
+
+
+def make_stop_at_checkpoint_step_hook(config: RunConfig, last_step: int, wait_after_file_check_secs: float = 30) -> Hook:
+    """Returns a `StopAtStepHook` on the chief, and a `StopAtCheckpointStepHook` on any other task.
+
+    ```python
+    hook = tf_hooks.make_stop_at_checkpoint_step_hook(tf_hooks.RunConfig("runs/a"), last_step=3)
+    model.fit(x, y, callbacks=[hook])
+    ```
+    """
+    config = run_config.resolve(config)
+    checks.number("wait_after_file_check_secs", wait_after_file_check_secs)
+    if config.is_chief:
+        hook: Hook = StopAtStepHook(last_step=checks.integer("last_step", last_step, minimum=0))
+    else:
+        model_dir = run_config.model_dir_of(config, "make_stop_at_checkpoint_step_hook")
+        hook = StopAtCheckpointStepHook(model_dir, last_step, wait_after_file_check_secs)
+    hook.use_config(config)
+    return hook
+
+
+class GlobalStepWaiterHook(Hook):
+    """Holds `fit` back until the checkpoints in `model_dir` (by default the config's) reach `wait_until_step`.
+
+    It is for a job that follows another. Workers that train together share one step, and cannot stagger.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.GlobalStepWaiterHook(0, model_dir="runs/leader")])
+    ```
+    """
+
+    # Before resume and warm start, which may want the very checkpoint that it waits for.
+    run_order = -10
+    training_only = True
+
+    def __init__(self, wait_until_step: int, *, model_dir: checks.PathLike | None = None) -> None:
+        super().__init__()
+        self._step = checks.integer("wait_until_step", wait_until_step, minimum=0)
+        self._model_dir = checks.optional_path("model_dir", model_dir)
+
+    def initialize_state(self, session: Session) -> None:
+        if session.global_step >= self._step:
+            return
+        model_dir = self._model_dir or run_config.model_dir_of(session.config, "GlobalStepWaiterHook without model_dir")
+        own_folder = model_dir == session.config.model_dir and (latest_step(model_dir) or 0) < self._step
+        if own_folder and session.num_workers > 1:
+            raise ValueError(
+                f"GlobalStepWaiterHook would wait for ever: {model_dir} cannot reach step {self._step} without this "
+                "worker. Remove the hook, or pass another job's model_dir."
+            )
+        _wait_for_checkpoint(model_dir, self._step, _WAITER_POLL_SECS, None)

@@ -1,0 +1,84 @@
+"""The strategies that a test should run under."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import unittest
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_hooks.cluster import strategies as cluster_strategies
+from tf_hooks.common import checks
+
+_DEVICES = {
+    "default": [],
+    "one_device": ["CPU:0"],
+    "mirrored": ["CPU:0", "CPU:1"],
+    "mirrored_cpu_gpu": ["CPU:0", "GPU:0"],
+    "mirrored_two_gpus": ["GPU:0", "GPU:1"],
+}
+#: The names that `get_strategy` takes.
+STRATEGIES = tuple(_DEVICES)
+
+
+def set_up_devices() -> None:
+    """Splits the CPU into two devices. It works only before TensorFlow's first op; `combinations` calls it."""
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    if not tf.config.get_logical_device_configuration(cpu):
+        with contextlib.suppress(RuntimeError):
+            tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
+
+def get_strategy(name: str) -> tf.distribute.Strategy:
+    """Returns the strategy of that name, and skips the test where it needs a GPU that is not there.
+
+    ```python
+    with tf_hooks.testing.get_strategy("one_device").scope():
+        model = build_model()
+    ```
+    """
+    devices = _DEVICES[checks.one_of("strategy", name, STRATEGIES)]
+    set_up_devices()
+    gpus = sum(device.startswith("GPU") for device in devices)
+    if len(tf.config.list_logical_devices("GPU")) < gpus:
+        raise unittest.SkipTest(f"{name} needs {gpus} GPU{'s' * (gpus > 1)}")
+    if "CPU:1" in devices and len(tf.config.list_logical_devices("CPU")) < 2:
+        raise RuntimeError("TensorFlow started with one CPU device. Call tf_hooks.testing.set_up_devices() before any op.")
+    if len(devices) > 1:
+        return cluster_strategies.mirrored([f"/device:{device}" for device in devices])
+    return tf.distribute.OneDeviceStrategy(devices[0]) if devices else tf.distribute.get_strategy()
+
+
+def combinations(strategy: Sequence[str] = STRATEGIES, **axes: Sequence[Any]) -> list[dict[str, Any]]:
+    """Returns cases for `parameterized.named_parameters`: each strategy's name with each value of each axis.
+
+    ```python
+    from absl.testing import parameterized
+
+
+    class MyTest(parameterized.TestCase):
+        @parameterized.named_parameters(tf_hooks.testing.combinations(steps_per_execution=[1, 4]))
+        def test_it(self, strategy, steps_per_execution):
+            with tf_hooks.testing.get_strategy(strategy).scope():
+                ...
+    ```
+    """
+    set_up_devices()
+    grid = {"strategy": [checks.one_of("strategy", name, STRATEGIES) for name in strategy], **axes}
+    cases = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    return [
+        {"testcase_name": "_".join([case["strategy"], *(f"{axis}_{case[axis]}" for axis in axes)]), **case}
+        for case in cases
+    ]
+
+
+def parametrize(strategy: Sequence[str] = STRATEGIES, **axes: Sequence[Any]) -> Any:
+    """Returns `combinations` as a `pytest.mark.parametrize` decorator."""
+    import pytest
+
+    names = ["strategy", *axes]
+    cases = [pytest.param(*map(case.get, names), id=case["testcase_name"]) for case in combinations(strategy, **axes)]
+    return pytest.mark.parametrize(names, cases)

@@ -1,0 +1,160 @@
+"""What every hook must do, as tests."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import tempfile
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+
+from tf_hooks.checkpoints.saver import CheckpointSaverHook
+from tf_hooks.common import codec
+from tf_hooks.core.clock import global_step
+from tf_hooks.stopping.limits import StopAtStepHook
+from tf_hooks.testing.combinations import combinations, get_strategy
+
+if TYPE_CHECKING:
+    from absl.testing.parameterized import TestCase as _Base
+else:
+    _Base = object
+
+_BATCH, _BATCHES, _EPOCHS = 8, 6, 2
+_STOP = 9
+
+
+class _Subject:
+    """A model that is traced once, and set back to its start for each run."""
+
+    def __init__(self, model: keras.Model, data: tuple[Any, Any]) -> None:
+        self.model, self._data = model, data
+        self._start = [variable.numpy() for variable in self._variables()]
+        self.reset()
+        # Stock Keras cannot run stretches under every strategy, so the measure is a hook that only stops.
+        self.fit([StopAtStepHook(last_step=_STOP)])
+        self.expected = model.get_weights()
+
+    def _variables(self) -> list[Any]:
+        if not self.model.optimizer.built:
+            with self.model.distribute_strategy.scope():
+                self.model.optimizer.build(self.model.trainable_variables)
+        return [*self.model.variables, *self.model.optimizer.variables]
+
+    def reset(self) -> None:
+        for variable, value in zip(self._variables(), self._start, strict=True):
+            variable.assign(value)
+
+    def fit(self, callbacks: list[Any]) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*asks for control on every step")
+            self.model.fit(*self._data, batch_size=_BATCH, epochs=_EPOCHS, shuffle=False, verbose=0, callbacks=callbacks)
+
+
+class _Failure(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        raise ZeroDivisionError("planted by the conformance suite")
+
+
+_subjects: dict[Any, _Subject] = {}
+
+
+class HookConformance(_Base):
+    """A mixin that takes a hook through each strategy, at `steps_per_execution` 1 and 4.
+
+    The hook must leave the weights and the exact stop alone, serve a second `fit`, leave the model as it found
+    it after an error, and keep state that survives a checkpoint. The model has the layers `hidden` and `logits`.
+
+    ```python
+    from absl.testing import absltest
+
+
+    class MyHookTest(tf_hooks.testing.HookConformance, absltest.TestCase):
+        def make_hook(self, directory):
+            return tf_hooks.LoggingTensorHook(["loss"], every_n_iter=4)
+    ```
+    """
+
+    #: Set to False for a hook that is meant to change weights or to stop before step 9.
+    observes_only = True
+
+    def make_hook(self, directory: str) -> Any:
+        """Returns a new hook, or a list of them, that may write to `directory`."""
+        raise NotImplementedError(f"{type(self).__name__} must define make_hook(self, directory).")
+
+    def make_model(self, steps_per_execution: int) -> keras.Model:
+        """Returns a built and compiled model; it is called in the strategy's scope."""
+        layers = [keras.layers.Dense(8, "relu", name="hidden"), keras.layers.Dense(3, name="logits")]
+        model = keras.Sequential([keras.Input((4,)), *layers])
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile("adam", loss, metrics=["accuracy"], steps_per_execution=steps_per_execution)
+        return model
+
+    def make_data(self) -> tuple[Any, Any]:
+        """Returns 48 rows of features and labels."""
+        random = np.random.default_rng(0)
+        return random.normal(size=(_BATCH * _BATCHES, 4)).astype("float32"), random.integers(0, 3, _BATCH * _BATCHES)
+
+    def _check_conformance(self, strategy: str, steps_per_execution: int) -> None:
+        key = type(self).make_model, type(self).make_data, strategy, steps_per_execution
+        if key not in _subjects:
+            with get_strategy(strategy).scope():
+                model = self.make_model(steps_per_execution)
+            _subjects[key] = _Subject(model, self.make_data())
+        subject = _subjects[key]
+        with contextlib.ExitStack() as stack:
+
+            def folder() -> str:
+                return stack.enter_context(tempfile.TemporaryDirectory(dir=os.environ.get("TEST_TMPDIR")))
+
+            def hooks() -> list[Any]:
+                made = self.make_hook(folder())
+                return list(made) if isinstance(made, (list, tuple)) else [made]
+
+            self._check_two_fits(subject, hooks())
+            self._check_error(subject, hooks())
+            self._check_resume(subject, hooks, folder())
+
+    def _check_weights(self, subject: _Subject, what: str) -> None:
+        if self.observes_only:
+            self.assertEqual(global_step(subject.model), _STOP, f"The run did not stop on its step {what}.")
+            for found, expected in zip(subject.model.get_weights(), subject.expected, strict=True):
+                np.testing.assert_array_equal(found, expected, f"The hook changed the weights {what}.")
+
+    def _check_two_fits(self, subject: _Subject, hooks: list[Any]) -> None:
+        subject.reset()
+        subject.fit([*hooks, StopAtStepHook(last_step=_STOP)])
+        self._check_weights(subject, "in a plain fit")
+        for hook in hooks:
+            codec.dumps(hook.get_state())
+        subject.fit([StopAtStepHook(num_steps=2), *hooks])
+        if self.observes_only:
+            self.assertEqual(global_step(subject.model), _STOP + 2, "The hook does not serve a second fit.")
+
+    def _check_error(self, subject: _Subject, hooks: list[Any]) -> None:
+        subject.reset()
+        owners = [subject.model, subject.model.optimizer, *subject.model.layers]
+        before = [set(vars(owner)) for owner in owners]
+        with self.assertRaises(ZeroDivisionError):
+            subject.fit([*hooks, _Failure()])
+        self.assertEqual([set(vars(owner)) for owner in owners], before, "The hook left attributes on the model.")
+        self.assertTrue(pickle.dumps(subject.model))
+
+    def _check_resume(self, subject: _Subject, make_hooks: Any, directory: str) -> None:
+        for last_step in (4, _STOP):
+            subject.reset()
+            hooks = [hook for hook in make_hooks() if not isinstance(hook, CheckpointSaverHook)]
+            subject.fit([*hooks, CheckpointSaverHook(directory, save_steps=100), StopAtStepHook(last_step=last_step)])
+        self._check_weights(subject, "across a resume")
+
+
+def _as_test(strategy: str, steps_per_execution: int) -> Any:
+    return lambda self: self._check_conformance(strategy, steps_per_execution)
+
+
+# Plain methods, so that any TestCase can take the mixin.
+for _case in combinations(steps_per_execution=[1, 4]):
+    setattr(HookConformance, f"test_conforms_{_case.pop('testcase_name')}", _as_test(**_case))

@@ -1,0 +1,1 @@
+"""Loading weights from other runs and other formats."""

@@ -1,0 +1,50 @@
+"""`WarmStartHook`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tf_hooks.common import log
+from tf_hooks.core.hook import Hook
+from tf_hooks.core.session import Session
+from tf_hooks.warm_starting import settings
+from tf_hooks.warm_starting.loading import warm_start
+from tf_hooks.warm_starting.report import WarmStartReport
+
+
+class WarmStartHook(Hook):
+    """Warm-starts the model from paths or `WarmStartSettings`, in order, unless a checkpoint has resumed it.
+
+    It acts once per model, so a second `fit` goes on from the first. `report` says what it loaded.
+
+    ```python
+    build_model().save("old.keras")
+    model.fit(x, y, callbacks=[tf_hooks.WarmStartHook("old.keras"), tf_hooks.CheckpointSaverHook("runs/a", 600)])
+    ```
+    """
+
+    # After the saver, whose checkpoint wins.
+    run_order = 50
+    training_only = True
+
+    def __init__(self, *settings_or_paths: Any) -> None:
+        super().__init__()
+        if not settings_or_paths:
+            raise ValueError("WarmStartHook needs at least one path or WarmStartSettings. Received none.")
+        self._settings = [settings.as_settings(source) for source in settings_or_paths]
+        self.report: WarmStartReport | None = None
+
+    def initialize_state(self, session: Session) -> None:
+        done = session.progress.memo.setdefault("warm_started_by", [])
+        if session.progress.resumed or (self in done and session.global_step > 0):
+            return
+        self.report = warm_start(session.model, self._settings)
+        done.append(self)
+        if any(one.dry_run for one in self._settings):
+            log.info(f"A warm start would do this:\n{self.report}")
+            return
+        if self.report.step is not None:
+            session.progress.set_step(self.report.step)
+        left = f", leaving {len(self.report.skipped)} as initialised" if self.report.skipped else ""
+        sources = ", ".join(dict.fromkeys(self.report.sources.values())) or "nowhere"
+        log.info(f"Warm-started {len(self.report.loaded)} variables from {sources}{left}.")

@@ -1,0 +1,135 @@
+"""`warm_start`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_hooks.common import checks
+from tf_hooks.core.bridge import coordination, models, optimizers
+from tf_hooks.warm_starting import remapping
+from tf_hooks.warm_starting.planning import Plan, Value
+from tf_hooks.warm_starting.report import Remapped, WarmStartError, WarmStartReport
+from tf_hooks.warm_starting.settings import WarmStartSettings
+from tf_hooks.warm_starting.sources.opening import open_source
+from tf_hooks.warm_starting.targets import Target
+from tf_hooks.warm_starting.vocabularies import VocabInfo
+
+
+def warm_start(
+    target: Any,
+    ckpt_to_initialize_from: Any,
+    vars_to_warm_start: Any = ".*",
+    var_name_to_vocab_info: Mapping[Any, VocabInfo] | None = None,
+    var_name_to_prev_var_name: Mapping[Any, str] | Callable[[str], str | None] | None = None,
+    *,
+    transform: Callable[[Any, Any], Any] | None = None,
+    on_missing: str = "raise",
+    on_mismatch: str = "raise",
+    training_state: bool = False,
+    dry_run: bool = False,
+) -> WarmStartReport:
+    """Loads weights by name from almost any checkpoint, all or nothing, and reports what it did.
+
+    ```python
+    build_model().save("old.keras")
+    print(tf_hooks.warm_start(model, "old.keras", vars_to_warm_start="hidden/"))
+    ```
+
+    Args:
+        target: A Keras model or layer, a `tf.Module`, or a list or name-to-variable mapping.
+        ckpt_to_initialize_from: A file, checkpoint prefix or folder; or a list of those or of
+            `WarmStartSettings`, of which the later win.
+        vars_to_warm_start: A regular expression, a list of those or of variables, or None for only the
+            variables that have a vocabulary.
+        var_name_to_vocab_info: The `VocabInfo` of each variable whose vocabulary has changed.
+        var_name_to_prev_var_name: Names in the source, as a mapping or a function.
+        transform: `transform(variable, array)` returns the array to load.
+        on_missing: "raise" or "skip", for a name that the source lacks.
+        on_mismatch: "raise" or "skip", for a shape that differs.
+        training_state: Also take the global step and the optimizer's slots.
+        dry_run: Only report.
+    """
+    several = isinstance(ckpt_to_initialize_from, (list, tuple)) and ckpt_to_initialize_from
+    settings = [
+        source
+        if isinstance(source, WarmStartSettings)
+        else WarmStartSettings(
+            source,
+            vars_to_warm_start,
+            var_name_to_vocab_info,
+            var_name_to_prev_var_name,
+            transform=transform,
+            on_missing=on_missing,
+            on_mismatch=on_mismatch,
+            training_state=training_state,
+        )
+        for source in (several or [ckpt_to_initialize_from])
+    ]
+    return _load(Target(target), settings, dry_run=dry_run or any(one.dry_run for one in settings))
+
+
+def _load(target: Target, settings: Sequence[WarmStartSettings], *, dry_run: bool) -> WarmStartReport:
+    optimizer = _built_optimizer(target.root) if any(one.training_state for one in settings) else None
+    strategy = getattr(models.raw(next(iter(target.variables.values()))), "distribute_strategy", None)
+    seed = 1 if coordination.rank_and_size(strategy)[1] > 1 else None
+    report, values, problems, missing = WarmStartReport(), {}, [], {}
+    for one in settings:
+        try:
+            with open_source(checks.path("ckpt_to_initialize_from", one.ckpt_to_initialize_from)) as source:
+                plan = Plan(target, source, one, seed)
+                if one.training_state:
+                    plan.add_training_state(optimizer)
+                    report.step = plan.step
+        except WarmStartError as error:
+            problems += error.problems
+            continue
+        values.update(plan.values)
+        missing.update(plan.missing)
+        problems += plan.problems
+        report.skipped.update(plan.skipped)
+        report.sources.update(dict.fromkeys(plan.values, plan.path))
+        report.unused += plan.unused
+    if problems := problems + [problem for name, problem in missing.items() if name not in values]:
+        raise WarmStartError(*problems)
+    reasons = {**dict.fromkeys(target.variables, "not selected"), **report.skipped}
+    report.skipped = {name: why for name, why in reasons.items() if name not in values}
+    for name, value in values.items():
+        report.loaded[name] = value.origin
+        if value.positions is not None:
+            report.remapped[name] = Remapped(int(np.sum(value.positions >= 0)), int(np.sum(value.positions < 0)))
+        if not dry_run:
+            _assign(value)
+    if report.step is not None and not dry_run:
+        optimizers.set_calls(optimizer, report.step * optimizers.calls_per_update(optimizer))
+    return report
+
+
+def _built_optimizer(model: Any) -> Any:
+    optimizer = getattr(model, "optimizer", None)
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise WarmStartError("training_state=True needs a model with an optimizer. Call compile first.")
+    if not optimizer.built:
+        with models.scope(model):
+            optimizer.build(model.trainable_variables)
+    return optimizer
+
+
+def _assign(value: Value) -> None:
+    array, copies = value.array, models.copies(value.variable)
+    value.array = np.empty(0)
+    if value.positions is None:
+        tensor = tf.constant(array.copy() if array.base is not None or not array.flags.c_contiguous else array)
+    else:
+        # Everything has been read and checked, so the variable's own memory can go to the new table.
+        remapping.release(copies)
+        array = remapping.rearranged(array, value.positions, value.axis)
+        array[(slice(None),) * value.axis + (value.positions < 0,)] = value.backup
+        tensor = tf.constant(array)
+    # Through Keras where we can, so that a run on several workers hears of it.
+    for variable in [value.variable] if isinstance(value.variable, keras.Variable) else copies:
+        variable.assign(tensor)

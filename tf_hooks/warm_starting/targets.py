@@ -1,0 +1,95 @@
+"""The variables that a warm start may fill, by name."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_hooks.common import checks
+from tf_hooks.core import fetches, naming
+from tf_hooks.core.bridge import models, privates
+from tf_hooks.warm_starting.report import WarmStartError
+
+
+class Target:
+    """A model, a layer, a `tf.Module`, or a list or mapping of variables."""
+
+    def __init__(self, given: Any) -> None:
+        self.root = given
+        self.layers: dict[str, Any] = {}
+        if isinstance(given, keras.Layer) or type(given).__module__.startswith("tf_keras"):
+            if not isinstance(given, keras.Layer) or isinstance(given, keras.Model):
+                privates.check_stack(given)
+            self.layers = naming.layers_of(given if isinstance(given, keras.Model) else _Holder(given))
+            variables = naming.weights_of(self.layers) if given.built or given.weights else {}
+        else:
+            variables = _loose_variables(given)
+        if not variables:
+            raise WarmStartError("The target has no variables yet. Build it first, or pass a WarmStartHook to fit.")
+        self.stems = naming.automatic_stems(self.layers.values())
+        self.variables = naming.Directory(variables, self.stems)
+
+    def resolve(self, argument: str, keys: Iterable[Any], problems: list[str]) -> dict[Any, str]:
+        """Returns the variable that each key of a mapping means."""
+        spelled = {key: key.removesuffix(":0") if isinstance(key, str) else key for key in keys}
+        # `dense` and `dense_1` are the first and second, even where those are really dense_1 and dense_2.
+        by_order = any(isinstance(key, str) and key not in self.variables for key in spelled.values())
+        found = {}
+        for key, name in spelled.items():
+            ordinal = self.variables.by_portable.get(name) if by_order and isinstance(name, str) else None
+            if (match := ordinal or self.variables.find(name)) is not None:
+                found[key] = match
+            else:
+                problems.append(f"{argument} has {key!r}, which is no variable. {checks.nearest(str(key), self.variables)}")
+        return found
+
+    def select(self, selectors: list[Any], problems: list[str]) -> set[str]:
+        chosen = set()
+        for selector in selectors:
+            if fetches.is_variable(selector):
+                matches = [name for name, v in self.variables.items() if models.raw(v) is models.raw(selector)]
+            else:
+                matches = [name for name in self.variables if _matches(selector, name)] or [
+                    name for name, portable in self.variables.portable.items() if _matches(selector, portable)
+                ]
+            if not matches:
+                shown = getattr(selector, "pattern", getattr(selector, "name", selector))
+                problems.append(f"vars_to_warm_start has {shown!r}, which matches no variable. {checks.nearest(shown, self.variables)}")
+            chosen.update(matches)
+        return chosen
+
+
+def _matches(pattern: Any, name: str) -> bool:
+    # Patterns written for Estimator may count on a trailing `:0`.
+    return bool(re.match(pattern, name) or re.match(pattern, f"{name}:0"))
+
+
+class _Holder(keras.Layer):
+    """Puts a lone layer inside another, so that its weights are `<layer>/<weight>` as in a model."""
+
+    def __init__(self, layer: keras.Layer) -> None:
+        super().__init__(name="holder")
+        self.layer = layer
+
+
+def _loose_variables(given: Any) -> dict[str, Any]:
+    items: list[tuple[Any, Any]]
+    if isinstance(given, Mapping):
+        items = list(given.items())
+    elif isinstance(given, tf.Module):
+        inside = [weight for layer in vars(given).values() if isinstance(layer, keras.Layer) for weight in layer.weights]
+        items = [(None, variable) for variable in {id(models.raw(v)): v for v in (*given.variables, *inside)}.values()]
+    else:
+        items = [(None, variable) for variable in (given if isinstance(given, (list, tuple)) else [given])]
+    found: dict[str, Any] = {}
+    for name, variable in items:
+        if not fetches.is_variable(variable):
+            raise TypeError(
+                f"target must be a Keras model or layer, a tf.Module, or a list or mapping of variables. Received: {variable!r}."
+            )
+        found[naming.unique(fetches.tag_of(variable) if name is None else name.removesuffix(":0"), found)] = variable
+    return found

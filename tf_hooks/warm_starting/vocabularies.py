@@ -1,0 +1,162 @@
+"""Vocabularies from files, lists and Keras layers, and the mapping from an old one to a new one."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import json
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_hooks.common import checks, files
+from tf_hooks.warm_starting.report import WarmStartError
+
+MAX_FILE_BYTES = 2 * 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class VocabInfo:
+    """How the rows (`axis=0`) or columns (`axis=1`) of a table follow a change of vocabulary.
+
+    A vocabulary is a file with a token per line, a list, or a Keras lookup or `TextVectorization` layer. The
+    table has the first `new_vocab_size` tokens, then `num_oov_buckets`; a layer's size counts its mask and OOV
+    slots. Only the first `old_vocab_size` old tokens are used, or all with -1. The other values come from
+    `backup_initializer`, by default zeros.
+
+    ```python
+    np.savez("old.npz", table=np.float32([[1], [2]]))
+    table = tf.Variable(tf.zeros((3, 1)), name="table")
+    info = tf_hooks.VocabInfo(["b", "c", "a"], 3, 0, ["a", "b"])
+    tf_hooks.warm_start([table], "old.npz", var_name_to_vocab_info={"table": info})
+    assert table.numpy().tolist() == [[2], [0], [1]]
+    ```
+    """
+
+    new_vocab: Any
+    new_vocab_size: int
+    num_oov_buckets: int
+    old_vocab: Any
+    old_vocab_size: int = -1
+    backup_initializer: Any = None
+    axis: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("new_vocab", "old_vocab"):
+            vocabulary = getattr(self, name)
+            ordered = isinstance(vocabulary, (os.PathLike, Iterable)) and not isinstance(vocabulary, (set, dict))
+            if not (ordered or hasattr(vocabulary, "get_vocabulary")):
+                raise TypeError(f"{name} must be a path, a list of tokens or a lookup layer. Received: {name}={vocabulary!r}.")
+        checks.integer("new_vocab_size", self.new_vocab_size)
+        checks.integer("num_oov_buckets", self.num_oov_buckets, minimum=0)
+        checks.integer("old_vocab_size", self.old_vocab_size, minimum=-1)
+        if not isinstance(self.backup_initializer, str):
+            checks.function("backup_initializer", self.backup_initializer, optional=True)
+        if self.axis not in (0, 1):
+            raise ValueError(f"axis must be 0 for rows or 1 for columns. Received: axis={self.axis!r}.")
+
+
+class _Vocabulary(NamedTuple):
+    label: str
+    tokens: list[Any]
+    #: For a layer: the index of its "mask" and its single "oov" slot, and how many special slots it has.
+    roles: dict[str, int]
+    specials: int | None = None
+
+
+def _read_lines(path: str) -> list[str]:
+    try:
+        if files.gfile.stat(path).length > MAX_FILE_BYTES:
+            raise WarmStartError(f"The vocabulary {path} is over the limit of {MAX_FILE_BYTES:,} bytes.")
+        raw = files.read(path)
+        text = raw.decode(json.detect_encoding(raw))
+    except tf.errors.OpError:
+        raise WarmStartError(f"Cannot read the vocabulary file {path}. Give a file with one token per line.") from None
+    except UnicodeError as error:
+        line = raw[: getattr(error, "start", 0)].count(b"\n") + 1
+        raise WarmStartError(f"{path}, line {line}, is not UTF-8 or UTF-16. Save the file as UTF-8.") from None
+    # Not splitlines, which would also cut a token at a form feed or U+2028.
+    lines = text.replace("\r\n", "\n").split("\n" if "\n" in text else "\r")
+    while lines and not lines[-1]:
+        lines.pop()
+    return lines
+
+
+def _text(token: Any) -> str:
+    return token.decode("utf-8", "surrogateescape") if isinstance(token, bytes) else str(token)
+
+
+def _load(argument: str, vocabulary: Any) -> _Vocabulary:
+    if isinstance(vocabulary, (str, os.PathLike)):
+        path = checks.path(argument, vocabulary)
+        return _Vocabulary(path, _read_lines(path), {})
+    if not hasattr(vocabulary, "get_vocabulary"):
+        return _Vocabulary(argument, list(map(_text, vocabulary.numpy() if tf.is_tensor(vocabulary) else vocabulary)), {})
+    tokens: list[Any] = list(map(_text, vocabulary.get_vocabulary()))
+    specials = len(tokens) - len(vocabulary.get_vocabulary(include_special_tokens=False))
+    oov = min(specials, getattr(vocabulary, "num_oov_indices", 1))
+    roles = {"mask": 0} if specials > oov else {}
+    if oov == 1:
+        roles["oov"] = specials - 1
+    else:
+        # Unknown tokens are hashed into these, so they keep their meaning only among as many again.
+        tokens[specials - oov : specials] = [("oov", index, oov) for index in range(oov)]
+    return _Vocabulary(f"{argument} ({vocabulary.name})", tokens, roles, specials)
+
+
+def _refuse_duplicates(vocabulary: _Vocabulary, tokens: list[Any], distinct: int) -> None:
+    if distinct < len(tokens):
+        token = next(token for token, count in collections.Counter(tokens).items() if count > 1)
+        first = tokens.index(token)
+        raise WarmStartError(
+            f"{vocabulary.label} has the token {token!r} on line {first + 1} and again on line "
+            f"{tokens.index(token, first + 1) + 1}. Each token may stand once."
+        )
+
+
+def _first(vocabulary: _Vocabulary, size: int, argument: str) -> list[Any]:
+    if size > len(vocabulary.tokens):
+        raise WarmStartError(
+            f"{argument} is {size}, and {vocabulary.label} ends at line {len(vocabulary.tokens)}. Make them agree."
+        )
+    return vocabulary.tokens[:size]
+
+
+def old_positions(info: VocabInfo, new_length: int, old_length: int) -> np.ndarray:
+    """Returns each new position's place in the old table, or -1.
+
+    Args:
+        info: The vocabularies.
+        new_length: The length of the variable along the vocabulary's axis.
+        old_length: The same for the table in the source.
+    """
+    old = _load("old_vocab", info.old_vocab)
+    old_tokens = old.tokens if info.old_vocab_size < 0 else _first(old, info.old_vocab_size, "old_vocab_size")
+    if len(old_tokens) > old_length:
+        raise WarmStartError(
+            f"{old.label} has {len(old_tokens)} tokens, and the old table has {old_length} along axis {info.axis}, "
+            f"so line {old_length + 1} has no values. Give the vocabulary that it was trained with, or old_vocab_size."
+        )
+    places = dict(zip(old_tokens, range(len(old_tokens)), strict=True))
+    _refuse_duplicates(old, old_tokens, len(places))
+    new = _load("new_vocab", info.new_vocab)
+    size, buckets = info.new_vocab_size, info.num_oov_buckets
+    if new.specials is not None and len(new.tokens) == new_length and 0 <= new_length - size <= new.specials:
+        # The layer has placed its own special slots, however the caller counted them.
+        size, buckets = new_length, 0
+    tokens = _first(new, size, "new_vocab_size")
+    if size + buckets != new_length:
+        raise WarmStartError(
+            f"new_vocab_size {size} (to line {size} of {new.label}) and num_oov_buckets {buckets} make {size + buckets}, "
+            f"and the variable has {new_length} along axis {info.axis}. Make them agree."
+        )
+    _refuse_duplicates(new, tokens, len(set(tokens)))
+    positions = np.full(new_length, -1, np.int64)
+    positions[:size] = np.fromiter(map(places.get, tokens, itertools.repeat(-1)), np.int64, size)
+    for role in new.roles.keys() & old.roles.keys():
+        positions[new.roles[role]] = old.roles[role]
+    return positions
