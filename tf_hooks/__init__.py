@@ -24,9 +24,18 @@ _MODULES = {
     "warm_starting.hook": ('WarmStartHook',),
     "warm_starting.report": ('WarmStartError', 'WarmStartReport'),
     "warm_starting.vocabularies": ('VocabInfo',),
+    "evaluation.in_memory": ('InMemoryEvaluatorHook',),
+    "evaluation.results": ('read_eval_metrics',),
+    "evaluation.exporters": ('BestExporter', 'FinalExporter', 'LatestExporter'),
     "stopping.limits": ('StopAtStepHook', 'StopAtSecsHook'),
     "stopping.waiting": ('StopAtCheckpointStepHook', 'make_stop_at_checkpoint_step_hook', 'GlobalStepWaiterHook'),
+    "stopping.early": ('make_early_stopping_hook', 'stop_if_higher_hook', 'stop_if_lower_hook', 'stop_if_no_decrease_hook', 'stop_if_no_increase_hook'),
     "monitoring.logging_tensor": ('LoggingTensorHook',),
+    "monitoring.step_counter": ('StepCounterHook',),
+    "monitoring.summaries": ('SummarySaverHook',),
+    "monitoring.profiler": ('ProfilerHook',),
+    "monitoring.final_ops": ('FinalOpsHook',),
+    "monitoring.feed": ('FeedFnHook',),
     "health.pills": ('HealthPill', 'health_pill'),
     "health.alerts": ('NumericsAlert', 'NumericsAlertRegistry'),
     "health.stream": ('DebuggerDataStreamHandler',),
@@ -36,10 +45,15 @@ _MODULES = {
     "dumps.reader": ('DebugDumpDir',),
     "dumps.budget": ('DumpLimitError',),
     "numerics.nan_hook": ('NanTensorHook', 'NanLossDuringTrainingError'),
+    "numerics.guard": ('NumericsGuard',),
+    "numerics.report": ('FaultReport', 'NumericsError'),
+    "jobs.standard": ('standard_hooks',),
+    "jobs.specs": ('TrainSpec', 'EvalSpec'),
+    "jobs.train_and_evaluate": ('train_and_evaluate',),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
-__all__ = ['CheckpointSaverHook', 'CheckpointSaverListener', 'DebugDumpDir', 'DebuggerDataStreamHandler', 'DumpLimitError', 'DumpingDebugHook', 'DumpingDebugWrapper', 'GlobalStepWaiterHook', 'HealthPill', 'HealthPillHook', 'Hook', 'LoggingTensorHook', 'NanLossDuringTrainingError', 'NanTensorHook', 'NumericsAlert', 'NumericsAlertRegistry', 'RunConfig', 'RunContext', 'RunValues', 'SecondOrStepTimer', 'Session', 'SessionRunArgs', 'SessionRunHook', 'StopAtCheckpointStepHook', 'StopAtSecsHook', 'StopAtStepHook', 'StopReason', 'TFConfigError', 'VocabInfo', 'WarmStartError', 'WarmStartHook', 'WarmStartReport', 'WarmStartSettings', 'chief_only', 'global_step', 'health_pill', 'is_chief', 'latest_step', 'make_stop_at_checkpoint_step_hook', 'make_strategy', 'prepare_multi_worker', 'select_hooks', 'stop_reason', 'tap', 'warm_start']
+__all__ = ['BestExporter', 'CheckpointSaverHook', 'CheckpointSaverListener', 'DebugDumpDir', 'DebuggerDataStreamHandler', 'DumpLimitError', 'DumpingDebugHook', 'DumpingDebugWrapper', 'EvalSpec', 'FaultReport', 'FeedFnHook', 'FinalExporter', 'FinalOpsHook', 'GlobalStepWaiterHook', 'HealthPill', 'HealthPillHook', 'Hook', 'InMemoryEvaluatorHook', 'LatestExporter', 'LoggingTensorHook', 'NanLossDuringTrainingError', 'NanTensorHook', 'NumericsAlert', 'NumericsAlertRegistry', 'NumericsError', 'NumericsGuard', 'ProfilerHook', 'RunConfig', 'RunContext', 'RunValues', 'SecondOrStepTimer', 'Session', 'SessionRunArgs', 'SessionRunHook', 'StepCounterHook', 'StopAtCheckpointStepHook', 'StopAtSecsHook', 'StopAtStepHook', 'StopReason', 'SummarySaverHook', 'TFConfigError', 'TrainSpec', 'VocabInfo', 'WarmStartError', 'WarmStartHook', 'WarmStartReport', 'WarmStartSettings', 'chief_only', 'global_step', 'health_pill', 'is_chief', 'latest_step', 'make_early_stopping_hook', 'make_stop_at_checkpoint_step_hook', 'make_strategy', 'prepare_multi_worker', 'read_eval_metrics', 'select_hooks', 'standard_hooks', 'stop_if_higher_hook', 'stop_if_lower_hook', 'stop_if_no_decrease_hook', 'stop_if_no_increase_hook', 'stop_reason', 'tap', 'train_and_evaluate', 'warm_start']
 
 if TYPE_CHECKING:
     from tf_hooks.checkpoints.listing import latest_step
@@ -58,12 +72,26 @@ if TYPE_CHECKING:
     from tf_hooks.dumps.hook import DumpingDebugHook
     from tf_hooks.dumps.reader import DebugDumpDir
     from tf_hooks.dumps.wrapper import DumpingDebugWrapper
+    from tf_hooks.evaluation.exporters import BestExporter, FinalExporter, LatestExporter
+    from tf_hooks.evaluation.in_memory import InMemoryEvaluatorHook
+    from tf_hooks.evaluation.results import read_eval_metrics
     from tf_hooks.health.alerts import NumericsAlert, NumericsAlertRegistry
     from tf_hooks.health.hook import HealthPillHook
     from tf_hooks.health.pills import HealthPill, health_pill
     from tf_hooks.health.stream import DebuggerDataStreamHandler
+    from tf_hooks.jobs.specs import TrainSpec, EvalSpec
+    from tf_hooks.jobs.standard import standard_hooks
+    from tf_hooks.jobs.train_and_evaluate import train_and_evaluate
+    from tf_hooks.monitoring.feed import FeedFnHook
+    from tf_hooks.monitoring.final_ops import FinalOpsHook
     from tf_hooks.monitoring.logging_tensor import LoggingTensorHook
+    from tf_hooks.monitoring.profiler import ProfilerHook
+    from tf_hooks.monitoring.step_counter import StepCounterHook
+    from tf_hooks.monitoring.summaries import SummarySaverHook
+    from tf_hooks.numerics.guard import NumericsGuard
     from tf_hooks.numerics.nan_hook import NanTensorHook, NanLossDuringTrainingError
+    from tf_hooks.numerics.report import FaultReport, NumericsError
+    from tf_hooks.stopping.early import make_early_stopping_hook, stop_if_higher_hook, stop_if_lower_hook, stop_if_no_decrease_hook, stop_if_no_increase_hook
     from tf_hooks.stopping.limits import StopAtStepHook, StopAtSecsHook
     from tf_hooks.stopping.waiting import StopAtCheckpointStepHook, make_stop_at_checkpoint_step_hook, GlobalStepWaiterHook
     from tf_hooks.warm_starting.hook import WarmStartHook

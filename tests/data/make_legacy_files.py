@@ -61,14 +61,14 @@ def write_estimators(expected):
     }
     for name, optimizer in optimizers.items():
 
-        def model_fn(features, labels, mode, optimizer=optimizer):
+        def model_fn(features, labels, mode, params):
             with v1.variable_scope("out"):
                 kernel = v1.get_variable("kernel", (4, 1), partitioner=v1.fixed_size_partitioner(2))
                 loss = tf.reduce_mean((features @ kernel + v1.get_variable("bias", (1,)) - labels) ** 2)
-            return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=optimizer().minimize(loss, v1.train.get_global_step()))
+            return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=params["optimizer"]().minimize(loss, v1.train.get_global_step()))
 
         with tempfile.TemporaryDirectory() as folder:
-            estimator = tf.estimator.Estimator(model_fn, folder)
+            estimator = tf.estimator.Estimator(model_fn, folder, params={"optimizer": optimizer})
             for _ in range(2):
                 estimator.train(lambda: tf.data.Dataset.from_tensors((X, Y)).repeat(), steps=5)
             expected[name] = [estimator.get_variable_value(f"out/{weight}").tolist() for weight in ("kernel", "bias")]

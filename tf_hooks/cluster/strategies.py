@@ -24,23 +24,35 @@ def make_strategy(config: RunConfig | None = None) -> tf.distribute.Strategy:
     """Returns this process's one strategy: multi-worker in a cluster, mirrored on several GPUs, else the default.
 
     In a cluster, call it before any other use of TensorFlow. It waits for the other workers, says which are
-    missing, and gives up after `config.cluster_timeout_secs`.
+    missing, and gives up after `config.cluster_timeout_secs`. It also applies `config.tf_random_seed`.
 
     ```python
     with tf_hooks.make_strategy().scope():
         model = build_model()
     ```
     """
-    import tensorflow as tf
-
     config = run_config.resolve(config)
     if "ps" in config.cluster_spec:
         raise TFConfigError(
             "TF_CONFIG lists 'ps' tasks, and Keras 3 has no ParameterServerStrategy. "
             "Remove them, and the workers will train synchronously."
         )
-    if config.num_worker_replicas > 1 or (config.task_type == "worker" and not config.is_chief and config.master):
-        return _multi_worker(config)
+    together = config.num_worker_replicas > 1 or (config.task_type == "worker" and not config.is_chief and config.master)
+    strategy = _multi_worker(config) if together else _local(config)
+    apply_seed(config)
+    return strategy
+
+
+def apply_seed(config: RunConfig) -> None:
+    if config.tf_random_seed is not None:
+        import keras
+
+        keras.utils.set_random_seed(config.tf_random_seed)
+
+
+def _local(config: RunConfig) -> tf.distribute.Strategy:
+    import tensorflow as tf
+
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
     if len(devices) == 1 or config.task_type == "evaluator":
         return tf.distribute.get_strategy()

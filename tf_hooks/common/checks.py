@@ -12,6 +12,10 @@ from typing import Any
 PathLike = str | os.PathLike[str]
 
 
+class Default(int):
+    """An argument's default, told apart from the same number passed on purpose."""
+
+
 def integer(name: str, value: Any, minimum: int = 1) -> int:
     """Returns `value` as an int of at least `minimum`."""
     whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())

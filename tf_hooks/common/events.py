@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import socket
 import time
 import uuid
@@ -18,20 +17,27 @@ Event = tf.compat.v1.Event
 Summary = tf.compat.v1.Summary
 
 KINDS = ("scalar", "histogram", "image")
+_START = tf.compat.v1.SessionLog.START
 _BUCKETS = 30
 _MAX_IMAGES = 3
 
 
 class EventWriter:
-    """Appends events to a new file in `directory`."""
+    """Appends events to a new file in `directory`.
 
-    def __init__(self, directory: str) -> None:
+    With `resumed_at`, readers drop what earlier files hold about later steps, so a curve never doubles back.
+    """
+
+    def __init__(self, directory: str, resumed_at: int | None = None) -> None:
         files.gfile.makedirs(directory)
         # Readers go by the order of file names, so a later file must sort later even within a second.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{socket.gethostname()}.{uuid.uuid4().hex[:6]}"
         self._records = tf.io.TFRecordWriter(files.join(directory, name))
         self.write_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        if resumed_at is not None:
+            self.write_event(Event(wall_time=time.time(), step=resumed_at + 1, session_log={"status": _START}))
+        self.flush()
 
     def write_event(self, event: Any) -> None:
         self._records.write(event.SerializeToString())
@@ -110,7 +116,7 @@ def _images(name: str, array: np.ndarray) -> list[Any]:
 def read_events(directory: str) -> Iterator[Any]:
     """Yields a folder's events, oldest file first, up to where a writer has got."""
     for name in files.names_in(directory):
-        if "tfevents" not in os.path.basename(name):
+        if "tfevents" not in name:
             continue
         try:
             for record in tf.data.TFRecordDataset(files.join(directory, name)).as_numpy_iterator():
@@ -123,6 +129,8 @@ def read_scalars(directory: str) -> dict[int, dict[str, float]]:
     """Returns a folder's scalars by step; where a step was written twice, the later value counts."""
     scalars: dict[int, dict[str, float]] = {}
     for event in read_events(directory):
+        if event.session_log.status == _START:
+            scalars = {step: values for step, values in scalars.items() if step < event.step}
         for value in event.summary.value:
             if value.HasField("simple_value"):
                 scalars.setdefault(event.step, {})[value.tag] = value.simple_value

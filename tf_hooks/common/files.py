@@ -55,6 +55,17 @@ def write_atomically(path: str, content: bytes) -> None:
         raise
 
 
+def publish_folder(staging: str, path: str) -> None:
+    """Gives a folder its final name: in one step on a local disk, and file by file where folders are only names."""
+    inside = [join(folder, name) for folder, _, names in gfile.walk(staging) for name in names]
+    for file in inside:
+        sync(file)
+        if not is_local(path):
+            gfile.makedirs(os.path.dirname(target := path + file.removeprefix(staging)))
+            gfile.rename(file, target)
+    os.rename(staging, path) if is_local(path) else remove(staging)
+
+
 def remove(path: str) -> None:
     """Removes a file or a whole folder, if it is there."""
     with contextlib.suppress(tf.errors.NotFoundError):

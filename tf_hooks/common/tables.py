@@ -1,7 +1,8 @@
-"""Plain-text tables."""
+"""Values as people and scripts read them: plain-text tables and strict JSON."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,6 +11,17 @@ def printable(value: Any) -> str:
     """Returns `value` as text that cannot steer a terminal."""
     text = f"{value:.6g}" if isinstance(value, float) else str(value)
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def strict_json(value: Any) -> Any:
+    """Returns a nest with "nan", "inf" and "-inf" for those floats, which JSON lacks, and with bytes as text."""
+    if isinstance(value, dict):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [strict_json(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return str(value) if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)) else value
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

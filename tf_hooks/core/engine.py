@@ -68,6 +68,7 @@ class Engine:
         self.halted = False
         self.agreed_signal: int | None = None
         self.holds_signals = False
+        self.first_step: int | None = None
         self._tell_before = False
 
     @contextlib.contextmanager
@@ -112,6 +113,7 @@ class Engine:
 
     def start(self, *, has_batch_callbacks: bool = False) -> None:
         """Runs `after_create_session`, and agrees on what its hooks asked of every step."""
+        self.first_step = self.clock.step if self.mode == "train" else None
         self.hooks.call("after_create_session", self.session, self.session)
         asked = self.peers.exchange({**self.session.standing_requests(), "batch_callbacks": has_batch_callbacks})
         nan_keys = tuple(sorted({key for worker in asked for key in worker["nan_keys"]}))

@@ -24,6 +24,7 @@ _FIXED = {
     "gradients/*": "gradient:*",
     "outputs/*": "layer:*",
     "variables/*": "variable:*",
+    "metrics/*": "metric:*",
 }
 
 

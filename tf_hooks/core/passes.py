@@ -83,10 +83,6 @@ def _random_state_kept() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-class InterruptedEvaluationError(Exception):
-    """A signal cut an evaluation short, so it has no result."""
-
-
 def evaluate_locally(
     state: TrainingState,
     source: Any,
@@ -95,12 +91,15 @@ def evaluate_locally(
     config: RunConfig,
     global_step: int,
     signals: Signals | None = None,
-) -> dict[str, Any]:
-    """Evaluates on one device, and puts back the metrics, the seeds and the random state."""
+) -> dict[str, Any] | None:
+    """Evaluates on one device, and puts back the metrics, the seeds and the random state.
+
+    Returns None if a signal cuts it short.
+    """
     model, hooks = state.model, list(hooks)
     averaged = any(optimizers.averages(optimizer) for optimizer in state.optimizers.values())
     with _random_state_kept(), state.preserved(("metric", "seed")), state.localized(averaged=True):
-        batches = data.local_input(source() if is_input_fn(source) else source)
+        batches = data.local_input(made(source))
         program = StepProgram.of(model, "test", batches.dataset.element_spec, "averaged" if averaged else "local")
         engine = Engine(model, "test", program, hooks)
         engine.config, engine.signals, engine.session._global_step = config, signals or engine.signals, global_step
@@ -115,14 +114,23 @@ def evaluate_locally(
             iterator, limit = iter(batches.dataset), steps or batches.num_batches
             while engine.advance(Feed(iterator, engine.clock.step, limit and limit - engine.clock.step)):
                 pass
-            if engine.agreed_signal:
-                raise InterruptedEvaluationError
-            if engine.clock.step == 0 and engine.stop is None:
+            if engine.clock.step == 0 and not engine.halted:
                 raise ValueError("The evaluation data gave no batch. For a generator, pass the function that makes it.")
             engine.finish()
             logs = calls.final_logs(model, engine.stepper.logs)
+    if engine.agreed_signal:
+        return None
     return {name: float(value) if np.ndim(value) == 0 else np.asarray(value) for name, value in logs.items()}
 
 
-def is_input_fn(source: Any) -> bool:
-    return callable(source) and not isinstance(source, (tf.data.Dataset, keras.utils.PyDataset))
+def made(source: Any) -> Any:
+    """Returns the data, given it or a function that makes it."""
+    return source() if callable(source) and not isinstance(source, (tf.data.Dataset, keras.utils.PyDataset)) else source
+
+
+def checked_data(source: Any) -> Any:
+    if source is None or isinstance(source, (str, bytes, int, float)):
+        raise TypeError(
+            f"data must be a dataset, a PyDataset, a tuple of arrays, or a function that returns one. Received: {source!r}."
+        )
+    return source

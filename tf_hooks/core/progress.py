@@ -70,7 +70,7 @@ class Progress:
 
     def restore(self, snapshot: snapshots.Snapshot, data_position: str = "auto", replay_secs: float = 300) -> None:
         """Resumes from a snapshot, in `initialize_state`. Where it is of another model, nothing changes."""
-        pairs = snapshots.restore(self._engine.program, snapshot)
+        pairs = snapshots.restore_building(self._engine.program, snapshot)
         entries = self._engine.program.state.entries
         self._resumed_names = {name: saved for name, saved in pairs.items() if entries[name].per_replica}
         self.set_step(snapshot.step, keep_optimizer=True)

@@ -116,6 +116,8 @@ class Session:
                 return fetches.learning_rate(self._used_optimizer())
             if kind == "variable":
                 return fetches.read_variable(leaf, key, self.state)
+            if key == "metric:*":
+                return metrics
             if kind == "metric":
                 if name not in metrics:
                     raise ValueError(f"Cannot fetch the metric {name!r}. {checks.nearest(name, metrics)}")
@@ -165,6 +167,11 @@ class Session:
         """Returns whether a stop has been asked for."""
         return self._engine.stop is not None
 
+    @property
+    def writes_summaries(self) -> bool:
+        """Whether this task is the chief or an evaluator."""
+        return bool(self.config.is_chief or self.config.task_type == "evaluator")
+
     def write_summary(self, name: str, value: Any, *, kind: str | None = None, directory: str | None = None) -> None:
         """On the chief or an evaluator, writes a "scalar", "histogram" or "image" at the global step.
 
@@ -173,13 +180,16 @@ class Session:
         directory = checks.optional_path("directory", directory) or self.config.model_dir
         if directory is None:
             raise ValueError(f"The summary {name!r} has no folder. Pass one, or a RunConfig with a model_dir.")
-        if self.config.is_chief or self.config.task_type == "evaluator":
+        if self.writes_summaries:
             if directory not in self._writers:
-                self._writers[directory] = events.EventWriter(directory)
+                self._writers[directory] = events.EventWriter(directory, self._engine.first_step)
             self._writers[directory].write_values(self.global_step, events.summary_values(name, value, kind))
 
-    def evaluate(self, data: Any, steps: int | None = None, hooks: Iterable[Any] = ()) -> dict[str, Any]:
-        """Evaluates on this worker alone, with the averaged weights if there are any, leaving training untouched."""
+    def evaluate(self, data: Any, steps: int | None = None, hooks: Iterable[Any] = ()) -> dict[str, Any] | None:
+        """Evaluates on this worker alone, with the averaged weights if there are any, leaving training untouched.
+
+        Returns None if a signal cuts it short.
+        """
         from tf_hooks.core import passes  # An evaluation is a run with a session of its own.
 
         return passes.evaluate_locally(self.state, data, steps, hooks, self.config, self.global_step, self._engine.signals)
@@ -189,10 +199,11 @@ class Session:
         totals = self._engine.peers.call("totals")
         return sum(examples for examples, _ in totals), totals[self._engine.peers.rank][1]
 
-    def last_batch(self) -> list[Any]:
-        """Returns the last batch as each replica's share, in the order of its rows."""
-        shares = agreement.in_batch_order(self._engine.peers.call("batch"))
-        return list(tf.nest.map_structure(fetches.to_numpy, shares))
+    def last_batch(self) -> dict[int, Any]:
+        """Returns the shares of the last batch by replica, in the order of its rows."""
+        by_worker = self._engine.peers.call("batch")
+        numbered = [list(enumerate(shares, rank * len(shares))) for rank, shares in enumerate(by_worker)]
+        return {replica: tf.nest.map_structure(fetches.to_numpy, s) for replica, s in agreement.in_batch_order(numbered)}
 
     def watch_for_nan(self, fetch: Any) -> None:
         """Tests a fetch on every step inside the graph; `after_fault` follows a step on which it holds a NaN.
@@ -201,7 +212,7 @@ class Session:
         """
         self.check(fetch)
         key = fetches.key_of(fetch, self.state).replace("metric:", "log:", 1)
-        if key in ("global_step", "learning_rate", "variable:", "variable:*", *fetches.BATCH_KEYS):
+        if key in ("global_step", "learning_rate", "variable:", "variable:*", "log:*", *fetches.BATCH_KEYS):
             raise ValueError(f"Cannot watch {fetch!r} for NaN. Watch the loss, a metric, a layer, a weight or a tap.")
         self._nan_fetches.setdefault(fetches.from_program([key])[0], []).append(fetch)
 

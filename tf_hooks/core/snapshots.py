@@ -31,20 +31,23 @@ class MismatchError(ValueError):
     """A snapshot is of another model."""
 
 
-def restore(program: StepProgram, snapshot: Snapshot, kinds: Collection[str] | None = None) -> dict[str, str]:
+def restore_building(program: StepProgram, snapshot: Snapshot) -> dict[str, str]:
+    """Like `restore`, first making any variables of the snapshot's that only running the step creates."""
+    if len(_compare(program.state, snapshot, None)[0]) < len(snapshot.values):
+        program.build_fully()
+    return restore(program.state, snapshot)
+
+
+def restore(state: TrainingState, snapshot: Snapshot, kinds: Collection[str] | None = None) -> dict[str, str]:
     """Assigns the snapshot's variables of these kinds, and returns their names in it by their names here.
 
     Raises:
         MismatchError: With the differences, before anything has changed.
     """
-    pairs, problems = _compare(program.state, snapshot, kinds)
-    if problems or len(pairs) < sum(kinds is None or kind in kinds for kind in snapshot.kinds.values()):
-        program.build_fully()
-        pairs, problems = _compare(program.state, snapshot, kinds)
+    pairs, problems = _compare(state, snapshot, kinds)
     if problems:
         more = [f"and {len(problems) - _MAX_LISTED} more"] * (len(problems) > _MAX_LISTED)
         raise MismatchError("\n".join(f"  {line}" for line in problems[:_MAX_LISTED] + more))
-    state = program.state
     state.restore({ours: for_this_worker(state, ours, snapshot.values[theirs]) for ours, theirs in pairs.items()})
     return pairs
 

@@ -59,6 +59,10 @@ class TrainingState:
         if models.raw(variable) is not None:
             self.entries[naming.unique(name, self.entries)] = Entry(variable, kind, per_replica)
 
+    @property
+    def is_distributed(self) -> bool:
+        return any(entry.copies[0] is not models.raw(entry.variable) for entry in self.entries.values())
+
     def snapshot(self, kinds: Sequence[str] = KINDS) -> Values:
         """Returns this worker's values. They share memory with the variables until those are next written."""
         return {

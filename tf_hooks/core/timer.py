@@ -66,6 +66,9 @@ class SecondOrStepTimer:
 
 def timer_from(**arguments: Any) -> SecondOrStepTimer:
     """Builds a timer from a hook's two arguments, steps first, with errors that use the hook's names."""
+    given = {name: value for name, value in arguments.items() if not isinstance(value, checks.Default)}
+    if any(value is not None for value in given.values()):
+        arguments = {name: given.get(name) for name in arguments}
     checks.exactly_one(**arguments)
     steps, secs = arguments.items()
     return SecondOrStepTimer(checks.optional_number(*secs), checks.optional_integer(*steps))

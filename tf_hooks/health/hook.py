@@ -48,7 +48,7 @@ class HealthPillHook(Hook):
     def after_create_session(self, session: Session, coord: Session) -> None:
         session.check(self._tensors)
         self._reported = False
-        if session.config.is_chief or session.config.task_type == "evaluator":
+        if session.writes_summaries:
             self._writer = events.EventWriter(self._logdir)
 
     def before_run(self, run_context: RunContext) -> SessionRunArgs:

@@ -62,8 +62,8 @@ def rearranged(old: np.ndarray, positions: np.ndarray, axis: int) -> np.ndarray:
     return np.take(old, positions, axis, out=memory[start : start + size].view(old.dtype).reshape(shape), mode="clip")
 
 
-def release(copies: tuple[tf.Variable, ...]) -> None:
-    """Frees the memory of a variable that is about to be assigned."""
+def swap_in(copies: tuple[tf.Variable, ...], value: tf.Tensor) -> None:
+    """Assigns a value of any shape. An empty one frees the variable's memory."""
     for copy in copies:
         with tf.device(copy.device):
-            tf.raw_ops.AssignVariableOp(resource=copy.handle, value=tf.zeros(0, copy.dtype))
+            tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)

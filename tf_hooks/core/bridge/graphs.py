@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import tensorflow as tf
@@ -69,6 +70,13 @@ def listening_to_ops(listener: OpListener) -> Iterator[None]:
         yield
     finally:
         op_callbacks.remove_op_callback(callback)
+
+
+def differentiated_op(frame: FrameType) -> tuple[str, Sequence[Any], Sequence[Any]] | None:
+    """For the frame in which a tape takes one op's gradient, returns that op's type, inputs and outputs."""
+    if frame.f_code.co_name != "_gradient_function":
+        return None
+    return frame.f_locals["op_name"], frame.f_locals["inputs"] or (), frame.f_locals["outputs"] or ()
 
 
 def eager_name_scope() -> str:

@@ -1,0 +1,220 @@
+"""Exporters: servable copies of the model, written after evaluations."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import math
+import os
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_hooks.common import checks, files, log
+from tf_hooks.common.files import gfile
+from tf_hooks.core import roles
+from tf_hooks.core.state import TrainingState
+
+VERSION = 1
+_RECORD, _STAGING = "tf_hooks_export.json", ".tf_hooks-staging-"
+Metrics = Mapping[str, Any]
+
+
+class Exporter:
+    """Writes `<export folder>/<name>/<number>`, whole or not at all."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        signatures: Any = None,
+        assets_extra: Mapping[str, checks.PathLike] | None = None,
+        exports_to_keep: int | None = 5,
+        format: str = "saved_model",
+    ) -> None:
+        self.name = checks.folder_name("name", name)
+        self._format = checks.one_of("format", format, ("saved_model", "keras"))
+        self._keep = checks.optional_integer("exports_to_keep", exports_to_keep)
+        if signatures is not None and format == "keras":
+            raise ValueError("A .keras file has no signatures. Leave them out, or use format='saved_model'.")
+        self._signatures = signatures if _makes_signatures(signatures) else _checked_signatures(signatures)
+        self._assets = {target: checks.path("assets_extra", path) for target, path in (assets_extra or {}).items()}
+        for target, path in self._assets.items():
+            for part in target.split("/"):
+                checks.folder_name("assets_extra", part)
+            if not gfile.exists(path):
+                raise ValueError(f"assets_extra names {path!r}, and there is no such file.")
+
+    def _wants(self, metrics: Metrics, latest: Metrics | None, final: bool) -> bool:
+        return True
+
+    def export(self, state: TrainingState, export_dir: str, step: int, metrics: Metrics, *, final: bool) -> str | None:
+        """Exports the model if this result calls for it, and returns where."""
+        folder = files.join(export_dir, self.name)
+        earlier = _exports_in(folder)
+        newest = earlier[max(earlier)] if earlier else None
+        scalars = {name: value for name, value in metrics.items() if isinstance(value, float)}
+        repeated = newest is not None and json.dumps([newest["step"], newest["metrics"]]) == json.dumps([step, scalars])
+        if repeated or not self._wants(metrics, newest and newest["metrics"], final):
+            return None
+        for leftover in (name for name in files.names_in(folder) if name.startswith(_STAGING)):
+            files.remove(files.join(folder, leftover))
+        # TensorFlow Serving takes the highest number, and Estimator used the time.
+        number = max([int(time.time()), *(int(name) + 1 for name in files.names_in(folder) if name.isdecimal())])
+        path, staging = files.join(folder, str(number)), files.join(folder, _STAGING + uuid.uuid4().hex[:8])
+        try:
+            gfile.makedirs(staging)
+            with state.localized(averaged=True, detached=state.is_distributed):
+                self._write_model(state.model, staging)
+            for target, source in self._assets.items():
+                gfile.makedirs(os.path.dirname(copy := files.join(staging, "assets.extra", target)))
+                gfile.copy(source, copy)
+            record = {"version": VERSION, "step": step, "metrics": scalars}
+            files.write_atomically(files.join(staging, _RECORD), json.dumps(record).encode())
+            files.publish_folder(staging, path)
+        finally:
+            files.remove(staging)
+        for old in sorted([*earlier, number])[: -(self._keep or 0)]:
+            files.publish_folder(files.join(folder, str(old)), staging)
+            files.remove(staging)
+        log.info(f"step {step}: exported {path}.")
+        return path
+
+    def _write_model(self, model: keras.Model, folder: str) -> None:
+        if self._format == "keras":
+            with tempfile.TemporaryDirectory() as scratch:
+                model.save(os.path.join(scratch, "model.keras"))
+                gfile.copy(os.path.join(scratch, "model.keras"), files.join(folder, "model.keras"))
+            return
+        given = self._signatures
+        signatures = _checked_signatures(given(model)) if _makes_signatures(given) else given
+        # Keras lists every endpoint on stdout, and not all versions can be told not to.
+        with contextlib.redirect_stdout(io.StringIO()):
+            if not signatures:
+                model.export(folder)
+                return
+            archive = keras.export.ExportArchive()
+            archive.track(model)
+            for name, function in signatures.items():
+                # Traced afresh, since an earlier trace holds the training variables and not the exported ones.
+                fresh = getattr(function, "python_function", function)
+                specs = getattr(function, "input_signature", None) or function.structured_input_signature[0]
+                archive.add_endpoint(name, fresh, input_signature=list(specs))
+            archive.write_out(folder)
+
+
+def _makes_signatures(given: Any) -> bool:
+    return callable(given) and not isinstance(given, tf.types.experimental.Callable)
+
+
+def _checked_signatures(given: Any) -> dict[str, Any]:
+    signatures = dict(given) if isinstance(given, Mapping) else {} if given is None else {"serving_default": given}
+    for name, function in signatures.items():
+        if getattr(function, "input_signature", None) is None and not hasattr(function, "structured_input_signature"):
+            raise TypeError(f"signatures[{name!r}] must be a tf.function with an input_signature. Received: {function!r}.")
+    return signatures
+
+
+def _exports_in(folder: str) -> dict[int, Any]:
+    """Returns the record of each export of ours, by its number."""
+    found = {}
+    for name in filter(str.isdecimal, files.names_in(folder)):
+        with contextlib.suppress(tf.errors.OpError, ValueError):
+            found[int(name)] = json.loads(files.read(files.join(folder, name, _RECORD)))
+    return found
+
+
+class LatestExporter(Exporter):
+    """Exports after every evaluation, and keeps the last `exports_to_keep` (None: all).
+
+    `format` is "saved_model" or "keras". `signatures` is a `tf.function` with an `input_signature`, a dict of
+    them by name, or a function from the model to either. `assets_extra` maps names to files to copy in.
+
+    ```python
+    exporter = tf_hooks.LatestExporter("latest", exports_to_keep=1, format="keras")
+    model.fit(x, y, callbacks=[tf_hooks.InMemoryEvaluatorHook((x, y), output_dir="runs/a", exporters=[exporter])])
+    ```
+    """
+
+
+class FinalExporter(Exporter):
+    """Exports once, after the last evaluation. Its options are `LatestExporter`'s, and it deletes nothing.
+
+    ```python
+    tf_hooks.EvalSpec((x, y), exporters=[tf_hooks.FinalExporter("final")])
+    ```
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        signatures: Any = None,
+        assets_extra: Mapping[str, checks.PathLike] | None = None,
+        format: str = "saved_model",
+    ) -> None:
+        super().__init__(name, signatures=signatures, assets_extra=assets_extra, exports_to_keep=None, format=format)
+
+    def _wants(self, metrics: Metrics, latest: Metrics | None, final: bool) -> bool:
+        return final
+
+
+class _Consulted(dict[str, Any]):
+    """Results that note whether a comparison looked at a value that is not finite."""
+
+    saw_bad_value = False
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise ValueError(f"compare_fn asks for the metric {name!r}. The evaluation gave {', '.join(map(repr, self))}.")
+        value = super().__getitem__(name)
+        self.saw_bad_value |= isinstance(value, float) and not math.isfinite(value)
+        return value
+
+
+class BestExporter(Exporter):
+    """Exports when `compare_fn(best_eval_result, current_eval_result)` is true; by default, on a lower loss.
+
+    The best so far is read from its own exports, so it outlives a restart. A NaN is never best. The other
+    options are `LatestExporter`'s.
+
+    ```python
+    tf_hooks.BestExporter(compare_fn=lambda best, current: current["accuracy"] > best["accuracy"])
+    ```
+    """
+
+    def __init__(
+        self,
+        name: str = "best_exporter",
+        *,
+        signatures: Any = None,
+        assets_extra: Mapping[str, checks.PathLike] | None = None,
+        compare_fn: Callable[[Metrics, Metrics], bool] | None = None,
+        exports_to_keep: int | None = 5,
+        format: str = "saved_model",
+    ) -> None:
+        super().__init__(name, signatures=signatures, assets_extra=assets_extra, exports_to_keep=exports_to_keep, format=format)
+        self._is_better = checks.function("compare_fn", compare_fn or (lambda best, current: current["loss"] < best["loss"]))
+
+    def _wants(self, metrics: Metrics, latest: Metrics | None, final: bool) -> bool:
+        current = _Consulted(metrics)
+        better = self._is_better(_Consulted(latest or metrics), current)
+        return not current.saw_bad_value and (latest is None or bool(better))
+
+
+def checked_exporters(given: Any) -> list[Exporter]:
+    exporters = [given] if isinstance(given, Exporter) else roles.listed("exporters", given, Exporter)
+    names = [exporter.name for exporter in exporters]
+    if len(set(names)) < len(names):
+        raise ValueError(f"exporters must have different names, since each gets a folder. Received: {names}.")
+    return exporters
+
+
+def export_all(exporters: Iterable[Exporter], state: TrainingState, folder: str, step: int, metrics: Metrics, *, final: bool) -> list[str | None]:
+    return [exporter.export(state, files.join(folder, "export"), step, metrics, final=final) for exporter in exporters]

@@ -1,0 +1,108 @@
+"""`InMemoryEvaluatorHook`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from tf_hooks.common import checks
+from tf_hooks.core import passes, roles
+from tf_hooks.core.hook import Hook, RunContext, RunValues
+from tf_hooks.core.session import Session
+from tf_hooks.core.timed_hook import TimedHook
+from tf_hooks.core.timer import SecondOrStepTimer
+from tf_hooks.evaluation import exporters as exporting
+from tf_hooks.evaluation.results import ResultWriter, eval_dir_in
+
+
+class InMemoryEvaluatorHook(TimedHook):
+    """Evaluates before the first step, every `every_n_iter` steps and at the end, leaving training untouched.
+
+    `data` is what `evaluate` takes, a tuple of arrays, or a function that returns either. Results go to
+    `results`, and to `output_dir`: by default `eval` or `eval_<name>` in the config's `model_dir`, if it has one.
+    Exports go to `export` in `model_dir`, else in `output_dir`.
+
+    ```python
+    evaluator = tf_hooks.InMemoryEvaluatorHook((x, y), every_n_iter=2)
+    model.fit(x, y, callbacks=[evaluator])
+    print(evaluator.results[2]["accuracy"])
+    ```
+    """
+
+    # After the numeric checks, and before the stops that read its results.
+    run_order = 20
+    training_only = True
+
+    def __init__(
+        self,
+        data: Any,
+        steps: int | None = None,
+        *,
+        every_n_iter: int = 100,
+        name: str | None = None,
+        output_dir: checks.PathLike | None = None,
+        exporters: Iterable[exporting.Exporter] = (),
+        hooks: Iterable[Hook] = (),
+    ) -> None:
+        self._cadence = SecondOrStepTimer(every_steps=checks.integer("every_n_iter", every_n_iter))
+        super().__init__(self._cadence)
+        self._data = passes.checked_data(data)
+        self._steps = checks.optional_integer("steps", steps)
+        self._name = None if name is None else checks.folder_name("name", name)
+        self._output_dir = checks.optional_path("output_dir", output_dir)
+        self._exporters = exporting.checked_exporters(exporters)
+        self._hooks = roles.listed("hooks", hooks, Hook)
+        self._writer: ResultWriter | None = None
+        #: Each evaluation's metrics, by global step.
+        self.results: dict[int, dict[str, Any]] = {}
+
+    def after_create_session(self, session: Session, coord: Session) -> None:
+        model_dir, step = session.config.model_dir, session.global_step
+        self._export_root = model_dir or self._output_dir
+        if self._exporters and self._export_root is None:
+            raise ValueError("exporters need a folder. Give InMemoryEvaluatorHook an output_dir.")
+        directory = self._output_dir or (model_dir and eval_dir_in(model_dir, self._name))
+        self._writer = ResultWriter(directory if session.writes_summaries else None, self._name, resumed_at=step)
+        self.results = {past: metrics for past, metrics in self.results.items() if past <= step}
+        self._evaluated_at: int | None = None
+        if self._cadence.should_trigger_for_step(step):
+            self._evaluate(session)
+
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
+        self._evaluate(run_context.session)
+
+    def end(self, session: Session) -> None:
+        if self._evaluated_at != session.global_step:
+            self._evaluate(session)
+        if self._evaluated_at == session.global_step:
+            self._export(session, final=True)
+        self._close()
+
+    def on_error(self, error: BaseException) -> None:
+        self._close()
+
+    def get_state(self) -> dict[str, Any]:
+        return {**super().get_state(), "results": self.results}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self.results = state["results"]
+
+    def _evaluate(self, session: Session) -> None:
+        step = session.global_step
+        if (metrics := session.evaluate(self._data, self._steps, self._hooks)) is None:
+            return
+        self.results[step], self._evaluated_at = metrics, step
+        self._triggered(step)
+        assert self._writer is not None
+        self._writer.write(step, metrics)
+        self._export(session, final=False)
+
+    def _export(self, session: Session, *, final: bool) -> None:
+        if self._export_root is not None and session.writes_summaries:
+            step = session.global_step
+            exporting.export_all(self._exporters, session.state, self._export_root, step, self.results[step], final=final)
+
+    def _close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()

@@ -1,0 +1,68 @@
+"""What `train_and_evaluate` is to train and evaluate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from tf_hooks.common import checks
+from tf_hooks.core import passes, roles
+from tf_hooks.core.hook import Hook
+from tf_hooks.evaluation.exporters import Exporter, checked_exporters
+
+_THROTTLE_SECS = checks.Default(600)
+
+
+class TrainSpec:
+    """Training data, a last global step, callbacks, and any further arguments of `fit`.
+
+    `data` is what `fit` takes, a tuple of arrays, or a function that returns either. With `max_steps` and no
+    `epochs`, it is gone through as often as that takes.
+
+    ```python
+    tf_hooks.TrainSpec((x, y), max_steps=1000, batch_size=16)
+    ```
+    """
+
+    def __init__(
+        self, data: Any, max_steps: int | None = None, hooks: Iterable[keras.callbacks.Callback] = (), **fit_kwargs: Any
+    ) -> None:
+        self.data = passes.checked_data(data)
+        self.max_steps = checks.optional_integer("max_steps", max_steps)
+        self.hooks = roles.listed("hooks", hooks) + roles.listed("callbacks", fit_kwargs.pop("callbacks", ()))
+        self.fit_kwargs = fit_kwargs
+
+
+class EvalSpec:
+    """Evaluation data, at most `steps` batches of it (None: all), and what to do with the results.
+
+    The evaluator task starts after `start_delay_secs`, leaves `throttle_secs` between evaluations, and ends once
+    no new checkpoint has come for `timeout_secs`. A job that runs alone is throttled only if you pass a value.
+
+    ```python
+    tf_hooks.EvalSpec((x, y), steps=None, exporters=[tf_hooks.BestExporter()])
+    ```
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        steps: int | None = 100,
+        name: str | None = None,
+        hooks: Iterable[Hook] = (),
+        exporters: Iterable[Exporter] = (),
+        start_delay_secs: float = 0,
+        throttle_secs: float = _THROTTLE_SECS,
+        timeout_secs: float | None = None,
+    ) -> None:
+        self.data = passes.checked_data(data)
+        self.steps = checks.optional_integer("steps", steps)
+        self.name = None if name is None else checks.folder_name("name", name)
+        self.hooks = roles.listed("hooks", hooks, Hook)
+        self.exporters = checked_exporters(exporters)
+        self.start_delay_secs = checks.number("start_delay_secs", start_delay_secs)
+        self.throttle_secs = checks.number("throttle_secs", throttle_secs)
+        self.throttle_secs_alone = 0.0 if throttle_secs is _THROTTLE_SECS else self.throttle_secs
+        self.timeout_secs = checks.optional_number("timeout_secs", timeout_secs)

@@ -1,0 +1,54 @@
+"""`standard_hooks`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import keras
+
+from tf_hooks.checkpoints.saver import CheckpointSaverHook, CheckpointSaverListener
+from tf_hooks.cluster import run_config, strategies
+from tf_hooks.cluster.run_config import RunConfig
+from tf_hooks.core.hook import Hook
+from tf_hooks.core.roles import select_hooks
+from tf_hooks.monitoring.logging_tensor import LoggingTensorHook
+from tf_hooks.monitoring.step_counter import StepCounterHook
+from tf_hooks.monitoring.summaries import SummarySaverHook
+from tf_hooks.numerics.nan_hook import NanTensorHook
+
+_SAVE_SECS = 600
+
+
+def standard_hooks(config: RunConfig, *, saving_listeners: Iterable[CheckpointSaverListener] = ()) -> list[keras.callbacks.Callback]:
+    """Returns what Estimator added by itself: a NaN check, the loss, the step rate, summaries and checkpoints.
+
+    The last two need `config.model_dir`; checkpoints come every 600 seconds unless the config says otherwise.
+    It also applies `config.tf_random_seed`.
+
+    ```python
+    model.fit(x, y, callbacks=tf_hooks.standard_hooks(tf_hooks.RunConfig("runs/a")))
+    ```
+    """
+    config = run_config.resolve(config)
+    strategies.apply_seed(config)
+    everywhere: list[Hook] = [NanTensorHook()]
+    on_chief: list[Hook] = []
+    if config.log_step_count_steps:
+        everywhere.append(LoggingTensorHook(["loss"], every_n_iter=config.log_step_count_steps))
+        on_chief.append(StepCounterHook(config.log_step_count_steps))
+    if config.model_dir and config.save_summary_steps:
+        on_chief.append(SummarySaverHook(config.save_summary_steps))
+    if config.model_dir:
+        steps, secs = config.save_checkpoints_steps, config.save_checkpoints_secs
+        # On every task, since each resumes. Only the chief writes.
+        everywhere.append(
+            CheckpointSaverHook(
+                config.model_dir,
+                _SAVE_SECS if steps is None and secs is None else secs,
+                steps,
+                listeners=saving_listeners,
+                keep_max=config.keep_checkpoint_max,
+                keep_every_n_hours=config.keep_checkpoint_every_n_hours,
+            )
+        )
+    return select_hooks(everywhere, on_chief, config)

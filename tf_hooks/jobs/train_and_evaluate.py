@@ -1,0 +1,83 @@
+"""`train_and_evaluate`."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import keras
+
+from tf_hooks.checkpoints.listing import latest_step
+from tf_hooks.cluster import run_config
+from tf_hooks.cluster.run_config import RunConfig
+from tf_hooks.common import log
+from tf_hooks.core import clock, driver, passes
+from tf_hooks.core.bridge import coordination, privates
+from tf_hooks.core.hook import Hook
+from tf_hooks.core.session import Session
+from tf_hooks.jobs import evaluators
+from tf_hooks.jobs.specs import EvalSpec, TrainSpec
+from tf_hooks.jobs.standard import standard_hooks
+from tf_hooks.stopping.limits import StopAtStepHook
+
+_ENDLESS_EPOCHS = 10**9
+
+
+class _StopWhenDataIsSpent(Hook):
+    """Keeps endless epochs from spinning on a generator that has ended."""
+
+    def after_create_session(self, session: Session, coord: Session) -> None:
+        self._session, self._examples = session, [-1, -2]
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._examples = [self._examples[1], self._session.input_totals()[0]]
+        if self._examples[0] == self._examples[1]:
+            self._session.request_stop("the data gives no more batches", by=self)
+
+
+def train_and_evaluate(
+    model: keras.Model, config: RunConfig, train_spec: TrainSpec, eval_spec: EvalSpec
+) -> tuple[dict[str, Any] | None, list[str | None]]:
+    """Does this task's part of a job, and returns its last evaluation and each exporter's last export.
+
+    Alone, or as a `master` with no evaluator, it trains with `standard_hooks` and evaluates each checkpoint. A
+    chief or worker only trains. The `evaluator` task follows `config.model_dir` until the final checkpoint.
+
+    ```python
+    config = tf_hooks.RunConfig("runs/a", save_checkpoints_steps=5)
+    metrics, _ = tf_hooks.train_and_evaluate(model, config, tf_hooks.TrainSpec((x, y), 10), tf_hooks.EvalSpec((x, y)))
+    assert metrics["global_step"] == 10
+    ```
+    """
+    privates.check_stack(model)
+    config = run_config.resolve(config)
+    for name, spec, kind in (("train_spec", train_spec, TrainSpec), ("eval_spec", eval_spec, EvalSpec)):
+        if not isinstance(spec, kind):
+            raise TypeError(f"{name} must be a tf_hooks.{kind.__name__}. Received: {name}={spec!r}.")
+    if config.task_type not in ("chief", "master", "worker", "evaluator"):
+        raise ValueError(f"There is no work for a {config.task_type!r} task: Keras 3 has no ParameterServerStrategy.")
+    outcome = evaluators.Outcome(run_config.model_dir_of(config, "train_and_evaluate"), eval_spec)
+    with contextlib.closing(outcome), log.context(run_config.task_name(config), lambda: None):
+        if config.task_type == "evaluator":
+            evaluators.follow(model, config, outcome, train_spec.max_steps)
+        else:
+            _train(model, config, train_spec, outcome)
+    return outcome.metrics and {**outcome.metrics, "global_step": outcome.step}, outcome.exports
+
+
+def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, outcome: evaluators.Outcome) -> None:
+    evaluates = not config.cluster_spec or (config.task_type == "master" and "evaluator" not in config.cluster_spec)
+    hooks = [*standard_hooks(config, saving_listeners=[evaluators.EvaluateOnSave(outcome)] * evaluates), *spec.hooks]
+    arguments: dict[str, Any] = {"verbose": 0, **spec.fit_kwargs}
+    if spec.max_steps is not None:
+        hooks += [StopAtStepHook(last_step=spec.max_steps), _StopWhenDataIsSpent()]
+        arguments.setdefault("epochs", _ENDLESS_EPOCHS)
+    if coordination.rank_and_size(model.distribute_strategy)[1] > 1:
+        driver.prepare_multi_worker(model)
+    source = passes.made(spec.data)
+    parts = source if isinstance(source, tuple) else (source,)
+    if config.is_chief:
+        evaluators.mark_finished(outcome.model_dir, None)
+    model.fit(**dict(zip(("x", "y", "sample_weight"), parts, strict=False)), callbacks=hooks, **arguments)
+    if config.is_chief:
+        evaluators.mark_finished(outcome.model_dir, latest_step(outcome.model_dir))

@@ -1,0 +1,59 @@
+"""`FinalOpsHook`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_hooks.core import fetches
+from tf_hooks.core.hook import Hook
+from tf_hooks.core.session import Session
+from tf_hooks.monitoring.feed import variables_to_feed
+
+
+def _is_function(leaf: Any) -> bool:
+    return callable(leaf) and not isinstance(leaf, (keras.Layer, keras.metrics.Metric))
+
+
+class FinalOpsHook(Hook):
+    """Keeps the values that a nest of fetches, or of functions without arguments, has at the end of the run.
+
+    The variables in `final_ops_feed_dict` hold the given values meanwhile.
+
+    ```python
+    hook = tf_hooks.FinalOpsHook({"step": "global_step", "accuracy": "accuracy"})
+    model.fit(x, y, callbacks=[hook])
+    print(hook.final_ops_values)
+    ```
+    """
+
+    def __init__(self, final_ops: Any, final_ops_feed_dict: Mapping[Any, Any] | None = None) -> None:
+        super().__init__()
+        self._final_ops = final_ops
+        self._fetches = [None if _is_function(leaf) else leaf for leaf in tf.nest.flatten(final_ops)]
+        for fetch in self._fetches:
+            if fetch is not None:
+                fetches.checked("Each of final_ops", fetch)
+        self._feeds = final_ops_feed_dict
+        #: None until a run has ended; a value is None where it needs a step and none ran.
+        self.final_ops_values: Any = None
+
+    def after_create_session(self, session: Session, coord: Session) -> None:
+        self.final_ops_values = None
+        session.check(self._fetches)
+        variables_to_feed(session, self._feeds)
+
+    def end(self, session: Session) -> None:
+        with contextlib.ExitStack() as stack:
+            for variable, value in variables_to_feed(session, self._feeds):
+                stack.callback(variable.assign, variable.numpy())
+                variable.assign(value)
+            values = session.run([fetch if session.can_run(fetch) else None for fetch in self._fetches])
+            for index, leaf in enumerate(tf.nest.flatten(self._final_ops)):
+                if _is_function(leaf):
+                    values[index] = tf.nest.map_structure(fetches.to_numpy, leaf())
+        self.final_ops_values = tf.nest.pack_sequence_as(self._final_ops, values)

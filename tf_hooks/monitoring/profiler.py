@@ -1,0 +1,83 @@
+"""`ProfilerHook`."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_hooks.common import checks, files, log
+from tf_hooks.core import timer
+from tf_hooks.core.hook import RunContext, RunValues
+from tf_hooks.core.session import Session
+from tf_hooks.core.timed_hook import TimedHook
+
+
+class ProfilerHook(TimedHook):
+    """On the chief, records one step every `save_steps` or `save_secs` for TensorBoard's profiler.
+
+    `output_dir` is by default the config's `model_dir`, else the current folder. The first step, which is spent
+    tracing, is never recorded. A trace always has dataflow and memory, whatever the two `show_` flags say.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.ProfilerHook(save_steps=3, output_dir="runs/a")])
+    ```
+    """
+
+    # Its after_run comes before the other hooks', whose work is no part of the step.
+    run_order = -5
+
+    def __init__(
+        self,
+        save_steps: int | None = None,
+        save_secs: float | None = None,
+        output_dir: checks.PathLike = "",
+        show_dataflow: bool = True,
+        show_memory: bool = False,
+    ) -> None:
+        super().__init__(timer.timer_from(save_steps=save_steps, save_secs=save_secs))
+        self._output_dir = checks.optional_path("output_dir", output_dir or None)
+        self._trace: tf.profiler.experimental.Trace | None = None
+
+    def after_create_session(self, session: Session, coord: Session) -> None:
+        self._directory = self._output_dir or session.config.model_dir or "."
+        self._earliest = session.step + 2 if session.writes_summaries else None
+        if self._timer is not None and self._timer.last_triggered_step() is None:
+            self._triggered(session.step)
+
+    def next_step(self, step: int) -> int | None:
+        due = super().next_step(step)
+        return None if due is None or self._earliest is None else max(due, self._earliest)
+
+    def before_run(self, run_context: RunContext) -> None:
+        self._stop()
+        # TensorBoard lists a run only where it finds an event file.
+        run_context.session.write_summary("profiled_step", run_context.step + 1, directory=self._directory)
+        try:
+            tf.profiler.experimental.start(self._directory)
+        except (tf.errors.AlreadyExistsError, tf.errors.UnavailableError):
+            log.warn("ProfilerHook passes over a step, since another profiler is running.")
+            return
+        self._trace = tf.profiler.experimental.Trace("train", step_num=run_context.step + 1, _r=1)
+        self._trace.__enter__()
+
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
+        self._triggered(run_context.step)
+        self._stop(f"step_{run_context.step:09d}")
+
+    def end(self, session: Session) -> None:
+        self._stop()
+
+    def on_error(self, error: BaseException) -> None:
+        self._stop()
+
+    def _stop(self, name: str | None = None) -> None:
+        """Ends a trace; one with no name is of a step that never finished, and is dropped."""
+        if self._trace is None:
+            return
+        self._trace.__exit__(None, None, None)
+        self._trace = None
+        folder = files.join(self._directory, "plugins", "profile")
+        before = set(files.names_in(folder))
+        tf.profiler.experimental.stop(save=name is not None)
+        # The profiler names a trace by the second, so the next could overwrite it.
+        for made in set(files.names_in(folder)) - before:
+            files.gfile.rename(files.join(folder, made), files.join(folder, f"{made}_{name}"), overwrite=True)

@@ -1,0 +1,30 @@
+"""Where a hook's summaries go: a folder, or a writer of the user's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_hooks.common import checks, events
+from tf_hooks.core.session import Session
+
+
+class Sink:
+    def __init__(self, output_dir: checks.PathLike | None, summary_writer: Any) -> None:
+        if summary_writer is not None and not isinstance(summary_writer, tf.summary.SummaryWriter):
+            raise TypeError(f"summary_writer must come from tf.summary.create_file_writer. Received: {summary_writer!r}.")
+        self._directory = checks.optional_path("output_dir", output_dir)
+        self._writer = summary_writer
+
+    def exists(self, session: Session) -> bool:
+        return bool(self._writer or self._directory or session.config.model_dir)
+
+    def write(self, session: Session, name: str, value: Any, kind: str | None = None) -> None:
+        if self._writer is None:
+            session.write_summary(name, value, kind=kind, directory=self._directory)
+        elif session.writes_summaries:
+            summary = events.Summary(value=events.summary_values(name, value, kind))
+            with self._writer.as_default():
+                tf.summary.experimental.write_raw_pb(summary.SerializeToString(), step=session.global_step)
+            self._writer.flush()

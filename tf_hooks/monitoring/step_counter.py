@@ -1,0 +1,55 @@
+"""`StepCounterHook`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tf_hooks.common import checks, log
+from tf_hooks.core import timer
+from tf_hooks.core.hook import RunContext, RunValues
+from tf_hooks.core.timed_hook import TimedHook
+from tf_hooks.monitoring.sinks import Sink
+
+_EVERY_N_STEPS = checks.Default(100)
+
+
+class StepCounterHook(TimedHook):
+    """Logs steps and examples per second, and the share of the time spent waiting for input.
+
+    With a folder or a writer, or a config that has a `model_dir`, it also writes them as the summaries
+    `global_step/sec`, `examples/sec` and `input_wait_share`.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.StepCounterHook(every_n_steps=2)])
+    ```
+    """
+
+    def __init__(
+        self,
+        every_n_steps: int | None = _EVERY_N_STEPS,
+        every_n_secs: float | None = None,
+        output_dir: checks.PathLike | None = None,
+        summary_writer: Any = None,
+    ) -> None:
+        super().__init__(timer.timer_from(every_n_steps=every_n_steps, every_n_secs=every_n_secs))
+        self._sink = Sink(output_dir, summary_writer)
+
+    def begin(self) -> None:
+        super().begin()
+        self._last: tuple[int, float] | None = None
+
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
+        session = run_context.session
+        seconds, steps = self._triggered(run_context.step)
+        last, self._last = self._last, session.input_totals()
+        if last is None or not seconds or not steps:
+            return
+        rates = {
+            "global_step/sec": steps / seconds,
+            "examples/sec": (self._last[0] - last[0]) / seconds,
+            "input_wait_share": min(1.0, (self._last[1] - last[1]) / seconds),
+        }
+        line = "step {}: global_step/sec: {:.4g}, examples/sec: {:.6g}, waiting for input: {:.0%}"
+        log.info(line.format(run_context.step, *rates.values()))
+        for name, value in rates.items() if self._sink.exists(session) else ():
+            self._sink.write(session, name, value)

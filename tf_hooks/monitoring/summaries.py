@@ -1,0 +1,70 @@
+"""`SummarySaverHook`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_hooks.common import checks
+from tf_hooks.core import fetches, timer
+from tf_hooks.core.hook import RunContext, RunValues, SessionRunArgs
+from tf_hooks.core.session import Session
+from tf_hooks.core.timed_hook import TimedHook
+from tf_hooks.monitoring.sinks import Sink
+
+
+class SummarySaverHook(TimedHook):
+    """Writes fetches for TensorBoard at the global step: after the first step, and then on a cadence.
+
+    `scalars`, `histograms` and `images` are lists or dicts of fetches. Those in `summary_op` become scalars or
+    histograms by their size. With none of these, it writes the batch's loss, the learning rate and the metrics.
+
+    ```python
+    hook = tf_hooks.SummarySaverHook(100, output_dir="runs/a", scalars=["loss"], histograms=["hidden/kernel"])
+    model.fit(x, y, callbacks=[hook])
+    ```
+    """
+
+    def __init__(
+        self,
+        save_steps: int | None = None,
+        save_secs: float | None = None,
+        output_dir: checks.PathLike | None = None,
+        summary_writer: Any = None,
+        *,
+        summary_op: Any = None,
+        scalars: Any = None,
+        histograms: Any = None,
+        images: Any = None,
+    ) -> None:
+        super().__init__(timer.timer_from(save_steps=save_steps, save_secs=save_secs))
+        self._sink = Sink(output_dir, summary_writer)
+        given = {"summary_op": summary_op, "scalars": scalars, "histograms": histograms, "images": images}
+        self._wanted = {name: fetches.tagged(name, value) for name, value in given.items() if value is not None}
+        if not self._wanted:
+            self._wanted = {"summary_op": {"": "metrics/*"}, "scalars": {"loss": "loss", "learning_rate": "learning_rate"}}
+
+    def after_create_session(self, session: Session, coord: Session) -> None:
+        if not self._sink.exists(session):
+            raise ValueError("SummarySaverHook has nowhere to write. Give it output_dir or summary_writer.")
+        self._writes = session.writes_summaries
+        if self.next_step(session.step) != session.step + 1:
+            session.check(self._wanted)
+
+    def next_step(self, step: int) -> int | None:
+        return super().next_step(step) if self._writes else None
+
+    def before_run(self, run_context: RunContext) -> SessionRunArgs:
+        return SessionRunArgs(self._wanted)
+
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
+        self._triggered(run_context.step)
+        summaries = {}
+        for argument, results in run_values.results.items():
+            kind = None if argument == "summary_op" else argument.removesuffix("s")
+            for path, value in tf.__internal__.nest.flatten_with_tuple_paths(results):
+                name = "/".join(str(part).removesuffix("/*") for part in path if part != "")
+                summaries[name] = value, kind
+        for name, (value, kind) in summaries.items():
+            self._sink.write(run_context.session, name, value, kind)

@@ -1,0 +1,98 @@
+"""Fault bundles: a report, and the batch, weights and random state that reproduce it."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_hooks.checkpoints.bundles import check_version
+from tf_hooks.common import codec, files, log
+from tf_hooks.core import recording, snapshots
+from tf_hooks.core.bridge import privates
+from tf_hooks.core.program import StepProgram
+from tf_hooks.core.state import TrainingState
+from tf_hooks.dumps import budget, records
+from tf_hooks.numerics import diagnosis, remedies
+from tf_hooks.numerics.report import FaultReport
+
+VERSION = 1
+REPORT, TENSORS = "report.json", "tensors" + records.SUFFIX
+_MAX_REPORT_BYTES = 256 * 2**20
+
+
+def evidence_from(state: TrainingState, snapshot: snapshots.Snapshot, names: dict[str, str], scene: dict[str, Any]) -> diagnosis.Evidence:
+    """Pairs each share of the batch with its replica's values. `names` gives their names in the snapshot."""
+    own = {name: snapshot.values[saved] for name, saved in names.items() if state.entries[name].per_replica}
+    values = [{name: [copies[replica % len(copies)]] for name, copies in own.items()} for replica in scene["replicas"]]
+    return diagnosis.Evidence(scene["step"], tuple(scene["symptoms"]), scene["shares"], values)
+
+
+def write(allowance: budget.Budget, folder: str, report: FaultReport, snapshot: snapshots.Snapshot, scene: dict[str, Any]) -> None:
+    """Writes a bundle within the budget, or failing that the report alone, and sets `report.bundle`."""
+    path = os.path.join(folder, f"fault-{report.step:09d}-{uuid.uuid4().hex[:6]}")
+    arrays: list[np.ndarray] = []
+    replay = codec.split({"scene": scene, "values": snapshot.values, "kinds": snapshot.kinds}, arrays)
+    tensors = [records.Tensor(str(index), "", "DebugIdentity", array) for index, array in enumerate(arrays)]
+    for kept, how in ((tensors, replay), ([], None)):
+        text = json.dumps({"version": VERSION, **report.to_json(), "replay": how}).encode()
+        try:
+            with allowance.held():
+                allowance.write(records.Record(report.step, kept), os.path.join(path, TENSORS), extra=len(text) + 8192)
+        except budget.DumpLimitError as error:
+            if kept:
+                log.warn(f"A fault's batch and weights were not kept. {error}")
+            continue
+        # Last, so that a bundle with a report is whole.
+        files.write_atomically(os.path.join(path, REPORT), text)
+        report.bundle = path
+        return
+
+
+def _load(path: str) -> tuple[FaultReport, Any]:
+    try:
+        fields = json.loads(files.read(os.path.join(path, REPORT), _MAX_REPORT_BYTES))
+        check_version(fields.pop("version"), VERSION, path)
+        replay = fields.pop("replay")
+        return FaultReport.from_json({**fields, "bundle": path}), replay
+    except (tf.errors.OpError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{path} is no fault bundle, or a damaged one. Give a fault-* folder from a report_dir.") from error
+
+
+def reports_under(root: str) -> Iterator[FaultReport]:
+    for folder, _, names in sorted(os.walk(root)):
+        if REPORT in names and TENSORS in names:
+            yield _load(folder)[0]
+
+
+def replay(path: str, model: keras.Model) -> FaultReport:
+    """Loads a bundle's weights into `model`, and diagnoses its batch afresh."""
+    privates.check_stack(model)
+    path = os.path.dirname(path) if os.path.basename(path) == REPORT else path
+    recorded, tree = _load(path)
+    if tree is None:
+        raise ValueError(f"{path} holds only a report, since its tensors did not fit the budget. Raise max_bytes.")
+    try:
+        saved = codec.join(tree, [stored.read() for stored in records.scan(os.path.join(path, TENSORS))])
+    except (IndexError, OSError) as error:
+        raise ValueError(f"The tensors in {path} are missing or cut short.") from error
+    if not model.compiled or model.distribute_strategy.num_replicas_in_sync > 1:
+        raise ValueError("A replay needs the model compiled as in the run, and built outside any strategy.")
+    share = tf.nest.map_structure(recording.as_tensor, max(saved["scene"]["shares"], key=lambda s: np.size(tf.nest.flatten(s)[0])))
+    program = StepProgram.of(model, "train", tf.data.Dataset.from_tensors(share).element_spec)
+    program.build()
+    snapshot = snapshots.Snapshot(recorded.step, saved["values"], saved["kinds"], {})
+    try:
+        names = snapshots.restore_building(program, snapshot)
+    except snapshots.MismatchError as error:
+        raise ValueError(f"{path} is a fault of another model:\n{error}") from None
+    report = diagnosis.diagnose(program.state, evidence_from(program.state, snapshot, names, saved["scene"]))
+    report.recent_losses, report.recent_gradient_norms = recorded.recent_losses, recorded.recent_gradient_norms
+    report.remedy, report.bundle = remedies.remedy(report), path
+    return report

@@ -1,0 +1,57 @@
+"""A run's loss and gradient norm, with its faults, as lines of JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tf_hooks.checkpoints.bundles import check_version
+from tf_hooks.common import log
+from tf_hooks.core.faults import StepRecord
+
+VERSION = 1
+NAME = "history.jsonl"
+# Every step is kept at first and ever fewer later, so that a run of any length fits in about a megabyte.
+_DENSE_STEPS = 1000
+
+
+class Journal:
+    def __init__(self, folder: str) -> None:
+        os.makedirs(folder, exist_ok=True)
+        self._path = os.path.join(folder, NAME)
+        self._last: StepRecord | None = None
+
+    def add_steps(self, recent: list[StepRecord]) -> None:
+        """Writes the records that came since the last call."""
+        start = next((index + 1 for index in reversed(range(len(recent))) if recent[index] is self._last), 0)
+        fresh = recent[start:]
+        # The last few stay whatever their number, since they may lead up to a fault.
+        kept = [r for r in fresh[:-10] if r.step % max(1, r.step // _DENSE_STEPS) == 0] + fresh[-10:]
+        self._append({"step": r.step, "loss": r.loss, "gradient_norm": r.gradient_norm} for r in kept)
+        self.pass_over(recent)
+
+    def pass_over(self, recent: list[StepRecord]) -> None:
+        self._last = recent[-1] if recent else None
+
+    def add_fault(self, step: int, action: str, phase: str) -> None:
+        self._append([{"step": step, "action": action, "phase": phase}])
+
+    def _append(self, entries: Iterable[dict[str, Any]]) -> None:
+        try:
+            with open(self._path, "a") as file:
+                # The leading newline ends any line that a killed writer left half done.
+                file.writelines("\n" + json.dumps({"version": VERSION, **entry}) for entry in entries)
+        except OSError as error:
+            log.warn(f"Cannot add to {self._path}: {error.strerror}. Training goes on.")
+
+
+def read(path: str) -> Iterator[dict[str, Any]]:
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        for line in file:
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                entry = json.loads(line)
+                check_version(entry["version"], VERSION, path)
+                yield entry

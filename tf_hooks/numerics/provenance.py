@@ -1,0 +1,226 @@
+"""Follows each bad value of an eager step back to the op that made it out of good ones."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_hooks.core.bridge import graphs
+from tf_hooks.core.state import TrainingState
+from tf_hooks.health import pills
+
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (keras.__file__, tf.__file__, np.__file__, os.path.dirname(__file__))
+)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter", "ResourceApply", "ResourceSparse")
+
+
+class Place(NamedTuple):
+    """Where in the user's model an op ran."""
+
+    phase: str
+    layer: str | None
+    line: tuple[str, int] | None
+    op_type: str
+
+    @property
+    def source(self) -> str | None:
+        return self.line and f"{self.line[0]}:{self.line[1]}: {linecache.getline(*self.line).strip()}"
+
+
+@dataclasses.dataclass
+class Origin:
+    """The birth of a bad value."""
+
+    order: int
+    phase: str
+    detail: str
+    output: pills.HealthPill
+    rows: list[int]
+    layer: str | None = None
+    op_type: str | None = None
+    source: str | None = None
+    inputs: list[pills.HealthPill] = dataclasses.field(default_factory=list)
+    #: An Inf that comes from a constant, such as a mask. It is to blame only once it turns into something worse.
+    deliberate: bool = False
+
+
+def _array(value: Any) -> np.ndarray | None:
+    """Returns the numbers in an op's input or output, if it holds numbers."""
+    if isinstance(value, tf.Tensor) and value.dtype in (tf.resource, tf.variant, tf.string):
+        return None
+    array = np.asarray(value)
+    return array if pills.is_real(array) else None
+
+
+def _is_bad(array: np.ndarray | None) -> bool:
+    return array is not None and bool(pills.bad_values(array).any())
+
+
+def _has_nan(array: Any) -> bool:
+    return bool((array != array).any())
+
+
+class Provenance:
+    """An op listener. Blame is passed forward as ops run, so a long recurrence needs no recursion."""
+
+    def __init__(self, state: TrainingState, share: Any, rows: int) -> None:
+        self._rows = rows
+        self._order = itertools.count()
+        self._top = sys._getframe(1)
+        self._origins: dict[int | None, Origin] = {}
+        self._places: dict[int | None, Place] = {}
+        self._from_batch: set[int | None] = set()
+        self._variables = {graphs.tensor_id(e.copies[0]): (name, e.copies[0]) for name, e in state.entries.items()}
+        for part, nest in zip(("features", "labels", "sample weights"), keras.utils.unpack_x_y_sample_weight(share), strict=True):
+            for leaf in tf.nest.flatten(nest):
+                self._note_input(part, leaf)
+
+    def _note_input(self, part: str, leaf: Any) -> None:
+        values = leaf.flat_values if isinstance(leaf, tf.RaggedTensor) else getattr(leaf, "values", leaf)
+        if leaf is None or (array := _array(values)) is None:
+            return
+        self._from_batch.add(graphs.tensor_id(values))
+        if _is_bad(array):
+            dense = leaf.to_tensor() if isinstance(leaf, tf.RaggedTensor) else keras.ops.convert_to_numpy(leaf)
+            detail = f"the batch's {part} came with a NaN or an Inf"
+            origin = Origin(next(self._order), "input", detail, pills.health_pill(array), self._bad_rows(np.asarray(dense)))
+            self._origins[graphs.tensor_id(values)] = origin
+
+    def origin_of(self, values: Sequence[Any]) -> Origin | None:
+        """Returns the earliest origin behind some tensors or variables."""
+        found = (self._origins.get(graphs.tensor_id(value)) for value in values)
+        return min(filter(None, found), key=lambda origin: (origin.deliberate, origin.order), default=None)
+
+    def __call__(self, op_type: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        ids = [graphs.tensor_id(value) for value in inputs]
+        results = [(graphs.tensor_id(output), _array(output)) for output in outputs]
+        written = self._variables.get(ids[0]) if op_type.startswith(_WRITES) else None
+        if written is not None:
+            results = [(ids[0], _array(written[1]))]
+        if all(array is None or array.dtype.kind in "biu" for _, array in results):
+            self._pass_on_batch(ids, results)
+            return
+        place = self._place(op_type)
+        self._pass_on_batch(ids, results)
+        for key, array in results:
+            self._places[key] = place
+            if _is_bad(array):
+                assert array is not None
+                self._origins[key] = self._blame(place, inputs, key, array)
+            else:
+                self._origins.pop(key, None)
+        if written is not None and (origin := self._origins.get(ids[0])) and origin.phase == "update" and not origin.layer:
+            origin.detail += f", on the way into {written[0]}"
+            origin.layer = _layer_in(written[0])
+
+    def _pass_on_batch(self, ids: list[int | None], results: list[tuple[int | None, Any]]) -> None:
+        if not self._from_batch.isdisjoint(ids):
+            self._from_batch.update(key for key, _ in results)
+
+    def _blame(self, place: Place, inputs: Sequence[Any], key: int | None, output: np.ndarray) -> Origin:
+        arrays = [_array(value) for value in inputs]
+        if place.op_type in ("Select", "SelectV2") and arrays[0] is not None and arrays[0].ndim in (0, output.ndim):
+            # A NaN in the branch that was not taken is masked away on purpose.
+            taken = [None, np.where(arrays[0], arrays[1], 0), np.where(arrays[0], 0, arrays[2])]  # type: ignore[arg-type]
+        else:
+            taken = arrays
+        suspects = []
+        for value, array in zip(inputs, taken, strict=True):
+            origin = self._origins.get(graphs.tensor_id(value))
+            if _is_bad(array) or (array is None and origin is not None):
+                suspects.append((array is not None and not _has_nan(array), origin))
+        inherited = [(only_inf, origin) for only_inf, origin in suspects if origin is not None]
+        if inherited:
+            origin = min(inherited, key=lambda item: (item[0], item[1].deliberate, item[1].order))[1]
+            if not (origin.deliberate and _has_nan(output)):
+                return origin
+        pill, order = pills.health_pill(output), next(self._order)
+        stored = self._variables.get(graphs.tensor_id(inputs[0])) if inputs else None
+        if stored is not None and not place.op_type.startswith(_WRITES):
+            detail = f"{stored[0]} held a NaN or an Inf before this step"
+            return Origin(order, "state", detail, pill, [], _layer_in(stored[0]), deliberate=not pill.nan_count)
+        made = "a NaN" if pill.nan_count else "an Inf"
+        detail = f"{place.op_type} made {made} out of {'an infinite constant or mask' if suspects else 'finite values'}"
+        forward = self._forward_place() if place.phase == "gradient" else None
+        return Origin(
+            order,
+            place.phase,
+            detail + (f", in the gradient of {forward.op_type}" if forward else ""),
+            pill,
+            self._bad_rows(output) if key in self._from_batch else [],
+            (forward or place).layer,
+            place.op_type,
+            (forward or place).source,
+            [pills.health_pill(array) for array in arrays if array is not None],
+            deliberate=(bool(suspects) or place.op_type in ("Const", "_EagerConst")) and not pill.nan_count,
+        )
+
+    def _bad_rows(self, array: np.ndarray) -> list[int]:
+        if array.ndim == 0 or len(array) != self._rows:
+            return []
+        return np.flatnonzero(pills.bad_values(array).any(axis=tuple(range(1, array.ndim)))).tolist()
+
+    def _stack(self) -> list[FrameType]:
+        """Returns the frames inside the replay, the outermost first."""
+        frames, frame = [], sys._getframe(1)
+        while frame is not self._top and frame.f_back is not None:
+            frames.append(frame)
+            frame = frame.f_back
+        return frames[::-1]
+
+    def _place(self, op_type: str) -> Place:
+        phase, layer, line, sealed = "loss", None, None, False
+        for frame in self._stack():
+            code = frame.f_code
+            if not code.co_filename.startswith(_LIBRARIES) and not _is_standard(code.co_filename):
+                line = code.co_filename, frame.f_lineno
+            owner = frame.f_locals.get("self") if code.co_name in ("__call__", "apply", "gradient") else None
+            if isinstance(owner, tf.GradientTape):
+                phase, sealed = "gradient", True
+            elif isinstance(owner, keras.optimizers.Optimizer):
+                phase, sealed = "update", True
+            elif code.co_name == "compute_loss" or isinstance(owner, keras.losses.Loss):
+                phase, layer, sealed = "loss", None, False
+            elif isinstance(owner, keras.Operation) and not sealed and (layer is None or _is_named_by_user(owner, frame)):
+                # The insides of one of Keras' own layers are nothing that the user wrote or named.
+                phase, layer = "forward", owner.name
+                sealed = type(owner).__module__.startswith("keras.") and not isinstance(owner, keras.Model)
+        return Place(phase, layer, line, op_type)
+
+    def _forward_place(self) -> Place | None:
+        """Returns the place of the op whose gradient is being computed."""
+        for frame in reversed(self._stack()):
+            if (differentiated := graphs.differentiated_op(frame)) is not None:
+                op_type, inputs, outputs = differentiated
+                place = next(filter(None, (self._places.get(graphs.tensor_id(t)) for t in (*outputs, *inputs))), None)
+                return place and place._replace(op_type=op_type)
+        return None
+
+
+def _is_standard(filename: str) -> bool:
+    return filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
+
+
+def _is_named_by_user(operation: Any, frame: FrameType) -> bool:
+    """Whether an operation is a layer, or stands in a functional model in place of one."""
+    return isinstance(operation, keras.Layer) or bool(frame.f_back and frame.f_back.f_code.co_filename.endswith("functional.py"))
+
+
+def _layer_in(variable: str) -> str | None:
+    """Returns `dense` for `block/dense/kernel`, and for a slot such as `optimizer/dense/kernel/velocity`."""
+    parts = variable.split("/")
+    parts = parts[1:-1] if "optimizer" in parts[0] else parts
+    return parts[-2] if len(parts) > 1 else None

@@ -1,0 +1,37 @@
+"""The likely cure for a fault."""
+
+from __future__ import annotations
+
+from tf_hooks.numerics.report import FaultReport
+
+_BY_OP = {
+    ("Log", "Log1p", "Xlogy"): "Keep its argument above 0, as in log(x + 1e-7), or compute the loss from logits.",
+    ("RealDiv", "Div", "Reciprocal", "Inv"): "Add an epsilon to the divisor, or use keras.ops.divide_no_nan.",
+    ("Exp", "Expm1"): "Subtract the maximum or clip before exp, and compute it in float32.",
+    ("Softmax", "LogSoftmax"): "Leave at least one position of each row unmasked, or mask with -1e9 and not -inf.",
+    ("Sqrt", "Rsqrt"): "Keep its argument above 0, as in sqrt(maximum(x, 1e-12)).",
+    ("SqrtGrad", "RsqrtGrad"): "The slope of sqrt is infinite at 0. Use sqrt(x + 1e-12), also inside a norm.",
+}
+_BY_PHASE = {
+    "input": "Mend or filter these rows in the input pipeline; on_fault='skip' gets past them meanwhile.",
+    "forward": "Bound the values that enter this op.",
+    "loss": "Bound the values that enter this op; for probabilities, use from_logits=True.",
+    "gradient": "Keep this op away from where its slope is infinite. tf.where does not shield the branch not taken.",
+    "update": "The gradient is finite but too large for the optimizer. Scale the inputs, or set clipvalue.",
+    "state": "Check what this layer averages: no replica's share may be empty (drop_remainder=True) or overflow.",
+}
+_DIVERGING = "The run had been diverging. Lower the learning rate or set global_clipnorm; on_fault='rollback' goes back."
+_GROWTH = 100
+
+
+def remedy(report: FaultReport) -> str:
+    if not report.reproduced:
+        return "Dump the step itself with DumpingDebugHook(on_fault_only=True), or try without jit_compile."
+    growing = any(
+        len(series) > 1 and abs(series[-1]) > _GROWTH * abs(series[0]) > 0
+        for series in (report.recent_losses, report.recent_gradient_norms)
+    )
+    if growing and report.phase != "input":
+        return _DIVERGING
+    by_op = (text for ops, text in _BY_OP.items() if report.op_type in ops and report.phase not in ("update", "state"))
+    return next(by_op, _BY_PHASE[report.phase])

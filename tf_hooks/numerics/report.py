@@ -1,0 +1,92 @@
+"""`FaultReport`: what went wrong in a step, where, and what to try."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from tf_hooks.common.tables import printable, strict_json
+from tf_hooks.health.pills import HealthPill
+
+_SHOWN_ROWS, _SHOWN_INPUTS = 12, 3
+
+
+@dataclasses.dataclass
+class FaultReport:
+    """The diagnosis of one refused update. It prints as a few readable lines."""
+
+    #: The update that was refused.
+    step: int
+    #: "input", "forward", "loss", "gradient", "update" or "state".
+    phase: str
+    #: The first layer and op that made a bad value out of good ones, where there is one and the replay found it.
+    layer: str | None = None
+    op_type: str | None = None
+    #: The rows to blame, as indices in the global batch.
+    rows: list[int] = dataclasses.field(default_factory=list)
+    input_pills: list[HealthPill] = dataclasses.field(default_factory=list)
+    output_pill: HealthPill | None = None
+    #: The user's own line nearest to the op, as `file:line: code`.
+    source: str | None = None
+    detail: str = ""
+    remedy: str = ""
+    #: False if replaying the batch gave no fault; then `phase` is only where the step showed one.
+    reproduced: bool = True
+    recent_losses: list[float] = dataclasses.field(default_factory=list)
+    recent_gradient_norms: list[float] = dataclasses.field(default_factory=list)
+    #: What the guard did: "raise", "stop", "skip" or "rollback".
+    action: str | None = None
+    #: The folder of the evidence, if it was kept.
+    bundle: str | None = None
+
+    def facts(self) -> list[tuple[str, str]]:
+        """Returns the labelled lines of the report."""
+        rows = ", ".join(map(str, self.rows[:_SHOWN_ROWS]))
+        facts = [
+            ("what", self.detail),
+            ("layer", self.layer),
+            ("op", self.op_type),
+            *[("input", str(pill)) for pill in self.input_pills[:_SHOWN_INPUTS]],
+            ("output" if self.op_type else "values", self.output_pill and str(self.output_pill)),
+            ("rows", rows + (f", ... ({len(self.rows)} in all)" if len(self.rows) > _SHOWN_ROWS else "")),
+            ("source", self.source),
+            ("recent losses", " ".join(f"{value:.3g}" for value in self.recent_losses)),
+            ("gradient norms", " ".join(f"{value:.3g}" for value in self.recent_gradient_norms)),
+            ("try", self.remedy),
+            ("bundle", self.bundle),
+        ]
+        return [(label, text) for label, text in facts if text]
+
+    def __str__(self) -> str:
+        lines = [f"  {label + ':':<16}{printable(text)}" for label, text in self.facts()]
+        return "\n".join([f"Numeric fault at step {self.step}, in phase {self.phase!r}. The update was refused.", *lines])
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the report as strict JSON, in which a number that is not finite is text."""
+        return dict(strict_json(dataclasses.asdict(self)))
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> FaultReport:
+        """Undoes `to_json`."""
+
+        def pill(given: dict[str, Any]) -> HealthPill:
+            moments = {name: float(given[name]) for name in ("min", "max", "mean", "variance")}
+            return HealthPill(**{**given, **moments, "shape": tuple(given["shape"])})
+
+        report = cls(**fields)
+        report.input_pills = list(map(pill, fields["input_pills"]))
+        report.output_pill = fields["output_pill"] and pill(fields["output_pill"])
+        report.recent_losses = list(map(float, report.recent_losses))
+        report.recent_gradient_norms = list(map(float, report.recent_gradient_norms))
+        return report
+
+
+class NumericsError(ArithmeticError):
+    """`NumericsGuard` refused an update and will not go on. `report` is the `FaultReport`."""
+
+    def __init__(self, report: FaultReport, why: str = "") -> None:
+        super().__init__(report, why)
+        self.report = report
+
+    def __str__(self) -> str:
+        return f"{self.args[1]}\n{self.report}".strip()
