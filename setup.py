@@ -22,10 +22,21 @@ setuptools.setup(
     # So it is an extra, and whichever one is installed is left alone.
     install_requires=["keras>=3.8", "absl-py", "h5py", "numpy"],
     extras_require={
-        "cpu": ["tensorflow-cpu>=2.18; platform_machine in 'x86_64 AMD64'", "tensorflow>=2.18; platform_machine not in 'x86_64 AMD64'"],
+        "cpu": [
+            "tensorflow-cpu>=2.18; platform_machine in 'x86_64 AMD64'",
+            "tensorflow>=2.18; platform_machine not in 'x86_64 AMD64'",
+        ],
         "tensorflow": ["tensorflow>=2.18"],
-        "examples": ["scikit-learn", "huggingface_hub"],
-        "test": ["pytest", "pytest-xdist", "pytest-timeout", "hypothesis", "scikit-learn", "tensorboard", "safetensors"],
+        "examples": ["scikit-learn", "huggingface_hub", "safetensors"],
+        "test": [
+            "pytest",
+            "pytest-xdist",
+            "pytest-timeout",
+            "hypothesis",
+            "scikit-learn",
+            "tensorboard",
+            "safetensors",
+        ],
         "lint": ["ruff", "mypy"],
     },
     entry_points={"console_scripts": ["tf-hooks = tf_hooks.cli.main:main"]},

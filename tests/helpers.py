@@ -45,7 +45,11 @@ def make_model(strategy="default", optimizer=None, *, rich=False, built=True, la
     keras.utils.set_random_seed(seed)
     with (testing.get_strategy(strategy) if isinstance(strategy, str) else strategy).scope():
         middle = [keras.layers.BatchNormalization(name="norm"), keras.layers.Dropout(0.2)] if rich else []
-        stack = layers() if layers else [keras.layers.Dense(5, "tanh", name="hidden"), *middle, keras.layers.Dense(1, name="out")]
+        stack = (
+            layers()
+            if layers
+            else [keras.layers.Dense(5, "tanh", name="hidden"), *middle, keras.layers.Dense(1, name="out")]
+        )
         model = keras.Sequential([keras.Input((4,))] * built + stack)
         compile_arguments.setdefault("loss", "mse")
         compile_arguments.setdefault("metrics", ["mae"])
@@ -149,13 +153,20 @@ class Clock:
         self.on_sleep()
 
     def per_batch(self, seconds):
-        return keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: setattr(self, "now", self.now + seconds))
+        return keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda *_, **__: setattr(self, "now", self.now + seconds)
+        )
 
 
 def python(*arguments, timeout=240, check=True, environment=None, **options):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **(environment or {})}
     done = subprocess.run(
-        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, env=environment, **options
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        env=environment,
+        **options,
     )
     if check and done.returncode:
         raise AssertionError(f"Status {done.returncode}:\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}")

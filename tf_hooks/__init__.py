@@ -7,53 +7,127 @@ __version__ = "0.1.0"
 
 # Names are imported on first use, so that asking for a role does not cost an import of TensorFlow.
 _MODULES = {
-    "cluster.run_config": ('RunConfig', 'is_chief'),
-    "cluster.tf_config": ('TFConfigError',),
-    "cluster.strategies": ('make_strategy',),
-    "core.roles": ('select_hooks', 'chief_only'),
-    "core.driver": ('prepare_multi_worker',),
-    "core.hook": ('Hook', 'SessionRunHook', 'RunContext', 'RunValues', 'SessionRunArgs', 'StopReason'),
-    "core.session": ('Session',),
-    "core.recording": ('tap',),
-    "core.clock": ('global_step', 'stop_reason'),
-    "core.timer": ('SecondOrStepTimer',),
-    "checkpoints.saver": ('CheckpointSaverHook', 'CheckpointSaverListener'),
-    "checkpoints.listing": ('latest_step',),
-    "warm_starting.loading": ('warm_start',),
-    "warm_starting.settings": ('WarmStartSettings',),
-    "warm_starting.hook": ('WarmStartHook',),
-    "warm_starting.report": ('WarmStartError', 'WarmStartReport'),
-    "warm_starting.vocabularies": ('VocabInfo',),
-    "evaluation.in_memory": ('InMemoryEvaluatorHook',),
-    "evaluation.results": ('read_eval_metrics',),
-    "evaluation.exporters": ('BestExporter', 'FinalExporter', 'LatestExporter'),
-    "stopping.limits": ('StopAtStepHook', 'StopAtSecsHook'),
-    "stopping.waiting": ('StopAtCheckpointStepHook', 'make_stop_at_checkpoint_step_hook', 'GlobalStepWaiterHook'),
-    "stopping.early": ('make_early_stopping_hook', 'stop_if_higher_hook', 'stop_if_lower_hook', 'stop_if_no_decrease_hook', 'stop_if_no_increase_hook'),
-    "monitoring.logging_tensor": ('LoggingTensorHook',),
-    "monitoring.step_counter": ('StepCounterHook',),
-    "monitoring.summaries": ('SummarySaverHook',),
-    "monitoring.profiler": ('ProfilerHook',),
-    "monitoring.final_ops": ('FinalOpsHook',),
-    "monitoring.feed": ('FeedFnHook',),
-    "health.pills": ('HealthPill', 'health_pill'),
-    "health.alerts": ('NumericsAlert', 'NumericsAlertRegistry'),
-    "health.stream": ('DebuggerDataStreamHandler',),
-    "health.hook": ('HealthPillHook',),
-    "dumps.hook": ('DumpingDebugHook',),
-    "dumps.wrapper": ('DumpingDebugWrapper',),
-    "dumps.reader": ('DebugDumpDir',),
-    "dumps.budget": ('DumpLimitError',),
-    "numerics.nan_hook": ('NanTensorHook', 'NanLossDuringTrainingError'),
-    "numerics.guard": ('NumericsGuard',),
-    "numerics.report": ('FaultReport', 'NumericsError'),
-    "jobs.standard": ('standard_hooks',),
-    "jobs.specs": ('TrainSpec', 'EvalSpec'),
-    "jobs.train_and_evaluate": ('train_and_evaluate',),
+    "cluster.run_config": ("RunConfig", "is_chief"),
+    "cluster.tf_config": ("TFConfigError",),
+    "cluster.strategies": ("make_strategy",),
+    "core.roles": ("select_hooks", "chief_only"),
+    "core.driver": ("prepare_multi_worker",),
+    "core.hook": ("Hook", "SessionRunHook", "RunContext", "RunValues", "SessionRunArgs", "StopReason"),
+    "core.session": ("Session",),
+    "core.recording": ("tap",),
+    "core.clock": ("global_step", "stop_reason"),
+    "core.timer": ("SecondOrStepTimer",),
+    "checkpoints.saver": ("CheckpointSaverHook", "CheckpointSaverListener"),
+    "checkpoints.listing": ("latest_step",),
+    "warm_starting.loading": ("warm_start",),
+    "warm_starting.settings": ("WarmStartSettings",),
+    "warm_starting.hook": ("WarmStartHook",),
+    "warm_starting.report": ("WarmStartError", "WarmStartReport"),
+    "warm_starting.vocabularies": ("VocabInfo",),
+    "evaluation.in_memory": ("InMemoryEvaluatorHook",),
+    "evaluation.results": ("read_eval_metrics",),
+    "evaluation.exporters": ("BestExporter", "FinalExporter", "LatestExporter"),
+    "stopping.limits": ("StopAtStepHook", "StopAtSecsHook"),
+    "stopping.waiting": ("StopAtCheckpointStepHook", "make_stop_at_checkpoint_step_hook", "GlobalStepWaiterHook"),
+    "stopping.early": (
+        "make_early_stopping_hook",
+        "stop_if_higher_hook",
+        "stop_if_lower_hook",
+        "stop_if_no_decrease_hook",
+        "stop_if_no_increase_hook",
+    ),
+    "monitoring.logging_tensor": ("LoggingTensorHook",),
+    "monitoring.step_counter": ("StepCounterHook",),
+    "monitoring.summaries": ("SummarySaverHook",),
+    "monitoring.profiler": ("ProfilerHook",),
+    "monitoring.final_ops": ("FinalOpsHook",),
+    "monitoring.feed": ("FeedFnHook",),
+    "health.pills": ("HealthPill", "health_pill"),
+    "health.alerts": ("NumericsAlert", "NumericsAlertRegistry"),
+    "health.stream": ("DebuggerDataStreamHandler",),
+    "health.hook": ("HealthPillHook",),
+    "dumps.hook": ("DumpingDebugHook",),
+    "dumps.wrapper": ("DumpingDebugWrapper",),
+    "dumps.reader": ("DebugDumpDir",),
+    "dumps.budget": ("DumpLimitError",),
+    "numerics.nan_hook": ("NanTensorHook", "NanLossDuringTrainingError"),
+    "numerics.guard": ("NumericsGuard",),
+    "numerics.report": ("FaultReport", "NumericsError"),
+    "jobs.standard": ("standard_hooks",),
+    "jobs.specs": ("TrainSpec", "EvalSpec"),
+    "jobs.train_and_evaluate": ("train_and_evaluate",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
-__all__ = ['BestExporter', 'CheckpointSaverHook', 'CheckpointSaverListener', 'DebugDumpDir', 'DebuggerDataStreamHandler', 'DumpLimitError', 'DumpingDebugHook', 'DumpingDebugWrapper', 'EvalSpec', 'FaultReport', 'FeedFnHook', 'FinalExporter', 'FinalOpsHook', 'GlobalStepWaiterHook', 'HealthPill', 'HealthPillHook', 'Hook', 'InMemoryEvaluatorHook', 'LatestExporter', 'LoggingTensorHook', 'NanLossDuringTrainingError', 'NanTensorHook', 'NumericsAlert', 'NumericsAlertRegistry', 'NumericsError', 'NumericsGuard', 'ProfilerHook', 'RunConfig', 'RunContext', 'RunValues', 'SecondOrStepTimer', 'Session', 'SessionRunArgs', 'SessionRunHook', 'StepCounterHook', 'StopAtCheckpointStepHook', 'StopAtSecsHook', 'StopAtStepHook', 'StopReason', 'SummarySaverHook', 'TFConfigError', 'TrainSpec', 'VocabInfo', 'WarmStartError', 'WarmStartHook', 'WarmStartReport', 'WarmStartSettings', 'chief_only', 'global_step', 'health_pill', 'is_chief', 'latest_step', 'make_early_stopping_hook', 'make_stop_at_checkpoint_step_hook', 'make_strategy', 'prepare_multi_worker', 'read_eval_metrics', 'select_hooks', 'standard_hooks', 'stop_if_higher_hook', 'stop_if_lower_hook', 'stop_if_no_decrease_hook', 'stop_if_no_increase_hook', 'stop_reason', 'tap', 'train_and_evaluate', 'warm_start']
+__all__ = [
+    "BestExporter",
+    "CheckpointSaverHook",
+    "CheckpointSaverListener",
+    "DebugDumpDir",
+    "DebuggerDataStreamHandler",
+    "DumpLimitError",
+    "DumpingDebugHook",
+    "DumpingDebugWrapper",
+    "EvalSpec",
+    "FaultReport",
+    "FeedFnHook",
+    "FinalExporter",
+    "FinalOpsHook",
+    "GlobalStepWaiterHook",
+    "HealthPill",
+    "HealthPillHook",
+    "Hook",
+    "InMemoryEvaluatorHook",
+    "LatestExporter",
+    "LoggingTensorHook",
+    "NanLossDuringTrainingError",
+    "NanTensorHook",
+    "NumericsAlert",
+    "NumericsAlertRegistry",
+    "NumericsError",
+    "NumericsGuard",
+    "ProfilerHook",
+    "RunConfig",
+    "RunContext",
+    "RunValues",
+    "SecondOrStepTimer",
+    "Session",
+    "SessionRunArgs",
+    "SessionRunHook",
+    "StepCounterHook",
+    "StopAtCheckpointStepHook",
+    "StopAtSecsHook",
+    "StopAtStepHook",
+    "StopReason",
+    "SummarySaverHook",
+    "TFConfigError",
+    "TrainSpec",
+    "VocabInfo",
+    "WarmStartError",
+    "WarmStartHook",
+    "WarmStartReport",
+    "WarmStartSettings",
+    "chief_only",
+    "global_step",
+    "health_pill",
+    "is_chief",
+    "latest_step",
+    "make_early_stopping_hook",
+    "make_stop_at_checkpoint_step_hook",
+    "make_strategy",
+    "prepare_multi_worker",
+    "read_eval_metrics",
+    "select_hooks",
+    "standard_hooks",
+    "stop_if_higher_hook",
+    "stop_if_lower_hook",
+    "stop_if_no_decrease_hook",
+    "stop_if_no_increase_hook",
+    "stop_reason",
+    "tap",
+    "train_and_evaluate",
+    "warm_start",
+]
 
 if TYPE_CHECKING:
     from tf_hooks.checkpoints.listing import latest_step
@@ -63,9 +137,9 @@ if TYPE_CHECKING:
     from tf_hooks.cluster.tf_config import TFConfigError
     from tf_hooks.core.clock import global_step, stop_reason
     from tf_hooks.core.driver import prepare_multi_worker
-    from tf_hooks.core.hook import Hook, SessionRunHook, RunContext, RunValues, SessionRunArgs, StopReason
+    from tf_hooks.core.hook import Hook, RunContext, RunValues, SessionRunArgs, SessionRunHook, StopReason
     from tf_hooks.core.recording import tap
-    from tf_hooks.core.roles import select_hooks, chief_only
+    from tf_hooks.core.roles import chief_only, select_hooks
     from tf_hooks.core.session import Session
     from tf_hooks.core.timer import SecondOrStepTimer
     from tf_hooks.dumps.budget import DumpLimitError
@@ -79,7 +153,7 @@ if TYPE_CHECKING:
     from tf_hooks.health.hook import HealthPillHook
     from tf_hooks.health.pills import HealthPill, health_pill
     from tf_hooks.health.stream import DebuggerDataStreamHandler
-    from tf_hooks.jobs.specs import TrainSpec, EvalSpec
+    from tf_hooks.jobs.specs import EvalSpec, TrainSpec
     from tf_hooks.jobs.standard import standard_hooks
     from tf_hooks.jobs.train_and_evaluate import train_and_evaluate
     from tf_hooks.monitoring.feed import FeedFnHook
@@ -89,11 +163,21 @@ if TYPE_CHECKING:
     from tf_hooks.monitoring.step_counter import StepCounterHook
     from tf_hooks.monitoring.summaries import SummarySaverHook
     from tf_hooks.numerics.guard import NumericsGuard
-    from tf_hooks.numerics.nan_hook import NanTensorHook, NanLossDuringTrainingError
+    from tf_hooks.numerics.nan_hook import NanLossDuringTrainingError, NanTensorHook
     from tf_hooks.numerics.report import FaultReport, NumericsError
-    from tf_hooks.stopping.early import make_early_stopping_hook, stop_if_higher_hook, stop_if_lower_hook, stop_if_no_decrease_hook, stop_if_no_increase_hook
-    from tf_hooks.stopping.limits import StopAtStepHook, StopAtSecsHook
-    from tf_hooks.stopping.waiting import StopAtCheckpointStepHook, make_stop_at_checkpoint_step_hook, GlobalStepWaiterHook
+    from tf_hooks.stopping.early import (
+        make_early_stopping_hook,
+        stop_if_higher_hook,
+        stop_if_lower_hook,
+        stop_if_no_decrease_hook,
+        stop_if_no_increase_hook,
+    )
+    from tf_hooks.stopping.limits import StopAtSecsHook, StopAtStepHook
+    from tf_hooks.stopping.waiting import (
+        GlobalStepWaiterHook,
+        StopAtCheckpointStepHook,
+        make_stop_at_checkpoint_step_hook,
+    )
     from tf_hooks.warm_starting.hook import WarmStartHook
     from tf_hooks.warm_starting.loading import warm_start
     from tf_hooks.warm_starting.report import WarmStartError, WarmStartReport

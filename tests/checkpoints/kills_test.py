@@ -21,10 +21,18 @@ STEPS = 120
 
 def train(directory):
     def layers():
-        return [keras.layers.Dense(300, "tanh"), keras.layers.Dropout(0.1), keras.layers.Dense(300), keras.layers.Dense(1)]
+        return [
+            keras.layers.Dense(300, "tanh"),
+            keras.layers.Dropout(0.1),
+            keras.layers.Dense(300),
+            keras.layers.Dense(1),
+        ]
 
     model = helpers.make_model(layers=layers)
-    hooks = [tf_hooks.CheckpointSaverHook(directory, save_steps=1, keep_max=1), tf_hooks.StopAtStepHook(last_step=STEPS)]
+    hooks = [
+        tf_hooks.CheckpointSaverHook(directory, save_steps=1, keep_max=1),
+        tf_hooks.StopAtStepHook(last_step=STEPS),
+    ]
     helpers.fit(model, hooks, helpers.dataset().shuffle(8, seed=1), epochs=STEPS)
     return model
 
@@ -81,7 +89,10 @@ class KillsTest(helpers.TestCase):
 
     def test_a_write_that_finds_no_room_is_raised_and_loses_nothing(self):
         def run(last_step):
-            hooks = [tf_hooks.CheckpointSaverHook(self.dir, save_steps=2, keep_max=1), tf_hooks.StopAtStepHook(last_step=last_step)]
+            hooks = [
+                tf_hooks.CheckpointSaverHook(self.dir, save_steps=2, keep_max=1),
+                tf_hooks.StopAtStepHook(last_step=last_step),
+            ]
             helpers.fit(helpers.shared_model(), hooks)
 
         run(2)
@@ -91,7 +102,9 @@ class KillsTest(helpers.TestCase):
             f"helpers.fit(model, [tf_hooks.CheckpointSaverHook({str(self.dir)!r}, save_steps=2, keep_max=1)])"
         )
         before = sorted(os.listdir(self.dir))
-        self.assertIn("OSError: Could not write the checkpoint of step 4", helpers.python("-c", code, check=False).stderr)
+        self.assertIn(
+            "OSError: Could not write the checkpoint of step 4", helpers.python("-c", code, check=False).stderr
+        )
         self.assertEqual(sorted(os.listdir(self.dir)), before)
         self.assertEqual(bundles.read(str(self.dir / "model.ckpt-2")).step, 2)
 

@@ -64,9 +64,15 @@ class ResumeTest(helpers.TestCase):
             for end in [*ends, None]:
                 model = make()
                 keras.utils.set_random_seed(3)
-                hooks = [Saver(self.dir / name, **{"save_steps": 100, **saver}), *callbacks(), *([Stop(last_step=end)] if end else [])]
+                hooks = [
+                    Saver(self.dir / name, **{"save_steps": 100, **saver}),
+                    *callbacks(),
+                    *([Stop(last_step=end)] if end else []),
+                ]
                 history = fit(model, hooks, **{"epochs": 3, **arguments()}).history
-            results.append((model.get_weights(), {key: values[-1] for key, values in history.items()}, tf_hooks.global_step(model)))
+            results.append(
+                (model.get_weights(), {key: values[-1] for key, values in history.items()}, tf_hooks.global_step(model))
+            )
         self.assert_same_weights(results[0][0], results[1][0])
         self.assertEqual(results[0][1:], results[1][1:])
         return results[0]
@@ -115,7 +121,9 @@ class ResumeTest(helpers.TestCase):
 
     def test_the_best_model_is_kept_after_a_restart(self):
         def best():
-            return keras.callbacks.ModelCheckpoint(self.dir / "best.weights.h5", "val_loss", save_best_only=True, save_weights_only=True)
+            return keras.callbacks.ModelCheckpoint(
+                self.dir / "best.weights.h5", "val_loss", save_best_only=True, save_weights_only=True
+            )
 
         x, y = helpers.data()
         fit(shared_model(), [Saver(self.dir, save_steps=99), best()], validation_data=(x, y))
@@ -142,7 +150,9 @@ class ResumeTest(helpers.TestCase):
 
     def test_under_another_strategy_and_other_automatic_names(self):
         def make(strategy):
-            return make_model(strategy, layers=lambda: [keras.layers.Dense(4, "tanh"), keras.layers.Dense(4), keras.layers.Dense(1)])
+            return make_model(
+                strategy, layers=lambda: [keras.layers.Dense(4, "tanh"), keras.layers.Dense(4), keras.layers.Dense(1)]
+            )
 
         expected = fit(straight := make("default")).history
         for strategy, last_step in (("mirrored", 3), ("default", 5), ("mirrored", 8)):
@@ -154,7 +164,12 @@ class ResumeTest(helpers.TestCase):
         def run(last_step, **saver):
             source = dataset(5).shuffle(5, seed=1).repeat()
             with self.warnings_about("cannot be restored") as found:
-                fit(shared_model(), [Saver(self.dir, save_steps=999, replay_secs=0, **saver), Stop(last_step=last_step)], source, steps_per_epoch=999)
+                fit(
+                    shared_model(),
+                    [Saver(self.dir, save_steps=999, replay_secs=0, **saver), Stop(last_step=last_step)],
+                    source,
+                    steps_per_epoch=999,
+                )
             return found
 
         self.assertEqual(run(30) + run(40), [])

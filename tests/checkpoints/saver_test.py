@@ -17,7 +17,9 @@ Saver, Stop = tf_hooks.CheckpointSaverHook, tf_hooks.StopAtStepHook
 
 
 def kept(directory):
-    return sorted(int(name[11:-6]) for name in tf.io.gfile.listdir(str(directory)) if name.strip("/").endswith(".index"))
+    return sorted(
+        int(name[11:-6]) for name in tf.io.gfile.listdir(str(directory)) if name.strip("/").endswith(".index")
+    )
 
 
 class Listener(tf_hooks.CheckpointSaverListener):
@@ -62,7 +64,9 @@ class EstimatorReferenceTest(helpers.TestCase):
 class SaverTest(helpers.TestCase):
     def save(self, last_step=8, directory=None, model=None, **arguments):
         model = model or shared_model()
-        fit(model, [Saver(directory or self.dir, **{"save_steps": 2, **arguments}), Stop(last_step=last_step)], epochs=9)
+        fit(
+            model, [Saver(directory or self.dir, **{"save_steps": 2, **arguments}), Stop(last_step=last_step)], epochs=9
+        )
         return model
 
     def test_tensorflow_reads_it_by_name(self):
@@ -112,7 +116,9 @@ class SaverTest(helpers.TestCase):
         self.save()
         model = make_model(rich=True, seed=1)
         before = model.get_weights()
-        self.assertRaisesRegex(ValueError, r"norm/gamma is \(5,\) float32 in the model and missing", self.save, model=model)
+        self.assertRaisesRegex(
+            ValueError, r"norm/gamma is \(5,\) float32 in the model and missing", self.save, model=model
+        )
         self.assert_same_weights(model, before)
 
     def test_retention_across_restarts(self):
@@ -160,7 +166,10 @@ class SaverTest(helpers.TestCase):
         model = shared_model()
         before = model.get_weights()[0]
         with mock.patch.object(bundles, "write", slow_write):
-            fit(model, [Saver(self.dir, save_steps=99), At(5, lambda _: (on_disk.extend(kept(self.dir)), release.set()))])
+            fit(
+                model,
+                [Saver(self.dir, save_steps=99), At(5, lambda _: (on_disk.extend(kept(self.dir)), release.set()))],
+            )
         self.assertEqual((on_disk, kept(self.dir)), ([], [0, 8]))
         np.testing.assert_array_equal(tf.train.load_variable(str(self.dir / "model.ckpt-0"), "hidden/kernel"), before)
 

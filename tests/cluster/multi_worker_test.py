@@ -1,11 +1,9 @@
 """Real clusters on 127.0.0.1. One start of a cluster serves many cases."""
 
-import functools
 import os
 import pathlib
 import signal
 import tempfile
-import time
 
 import keras
 import numpy as np
@@ -22,7 +20,11 @@ HELD_OUT = tuple(part[:-1] for part in helpers.data(2, seed=4))
 
 
 def layers():
-    return [keras.layers.Dense(5, "tanh", name="hidden"), keras.layers.BatchNormalization(synchronized=True), keras.layers.Dense(1)]
+    return [
+        keras.layers.Dense(5, "tanh", name="hidden"),
+        keras.layers.BatchNormalization(synchronized=True),
+        keras.layers.Dense(1),
+    ]
 
 
 def sgd():
@@ -33,7 +35,12 @@ def uneven_run(model):
     """Ends one epoch on a short batch, and one on a batch that leaves a worker empty."""
     x, y = helpers.data()
     history = [fit(model, source=(x[:rows], y[:rows]), validation_data=HELD_OUT).history for rows in (45, 43)]
-    return model.get_weights(), history, model.evaluate(*HELD_OUT, 6, verbose=0), model.predict(HELD_OUT[0], 6, verbose=0)
+    return (
+        model.get_weights(),
+        history,
+        model.evaluate(*HELD_OUT, 6, verbose=0),
+        model.predict(HELD_OUT[0], 6, verbose=0),
+    )
 
 
 def many_cases(folder):
@@ -53,8 +60,11 @@ def many_cases(folder):
         return results[name]
 
     run("stop", on_worker=[Stop(3)])
-    fetch, evaluator = Fetch(["loss", "predictions", "labels", "mae", "gradient_norm"], every_n_steps=3), tf_hooks.InMemoryEvaluatorHook(
-        HELD_OUT, every_n_iter=5, output_dir=folder, exporters=[tf_hooks.FinalExporter("final")]
+    fetch, evaluator = (
+        Fetch(["loss", "predictions", "labels", "mae", "gradient_norm"], every_n_steps=3),
+        tf_hooks.InMemoryEvaluatorHook(
+            HELD_OUT, every_n_iter=5, output_dir=folder, exporters=[tf_hooks.FinalExporter("final")]
+        ),
     )
     final, saver = tf_hooks.FinalOpsHook(["mae", "hidden"]), Saver(folder / "timed", save_secs=0.01)
     run("chief_hooks", on_chief=[fetch, evaluator, final, saver]).update(
@@ -67,17 +77,21 @@ def many_cases(folder):
         callbacks.TensorBoard(folder / "board", histogram_freq=1, update_freq=2),
         callbacks.CSVLogger(folder / "log.csv"),
     ]
-    run("keras", map(tf_hooks.chief_only, keras_callbacks), epochs=9, validation_data=HELD_OUT)["rate"] = model.optimizer.learning_rate.numpy()
+    run("keras", map(tf_hooks.chief_only, keras_callbacks), epochs=9, validation_data=HELD_OUT)
+    results["keras"]["rate"] = model.optimizer.learning_rate.numpy()
     x, y = helpers.data()
     x[2 * 6 + 4] = np.nan
     guard = tf_hooks.NumericsGuard("skip", report_dir=folder / "faults")
-    run("skip", [guard], source=(x, y))["rows"] = [report.rows for report in guard.reports]
+    run("skip", [guard], source=(x, y))
+    results["skip"]["rows"] = [report.rows for report in guard.reports]
     run("rollback", on_chief=[tf_hooks.NumericsGuard("rollback")], source=(x, y))
     run("error", on_worker=[At(tf_hooks.global_step(model) + 2, lambda _: 1 / 0)])
-    run("short_data", [Saver(folder / "short", save_steps=99)], source=helpers.dataset(5 if chief else 8))["saved"] = tf_hooks.global_step(model)
+    run("short_data", [Saver(folder / "short", save_steps=99)], source=helpers.dataset(5 if chief else 8))
+    results["short_data"]["saved"] = tf_hooks.global_step(model)
     config = tf_hooks.RunConfig(folder / "wait")
     last = tf_hooks.global_step(model) + 3
-    run("wait", [tf_hooks.make_stop_at_checkpoint_step_hook(config, last, 0.1)], [Saver(config.model_dir, 600)])["found"] = tf_hooks.latest_step(config.model_dir) == last
+    run("wait", [tf_hooks.make_stop_at_checkpoint_step_hook(config, last, 0.1)], [Saver(config.model_dir, 600)])
+    results["wait"]["found"] = tf_hooks.latest_step(config.model_dir) == last
     run("warm", [Stop(0)], [tf_hooks.WarmStartHook(folder / "timed")])
     run("disagree", [Saver(folder / ("empty" if chief else "timed"), 600)])
     run("two_chiefs", tf_hooks.select_hooks([Stop(1)], [], tf_hooks.RunConfig(tf_config={})))
@@ -99,7 +113,7 @@ def mortal(folder, step, number):
 
 def cases():
     with tempfile.TemporaryDirectory(dir=os.environ.get("TEST_TMPDIR")) as folder:
-        tasks = testing.run_cluster(many_cases, [folder], timeout_secs=400)
+        tasks = testing.run_cluster(many_cases, [folder], timeout_secs=200)
         written = {str(path.relative_to(folder)) for path in pathlib.Path(folder).rglob("*")}
     return tasks["chief-0"].value, tasks["worker-0"].value, written
 
@@ -112,16 +126,30 @@ class ClusterTest(helpers.TestCase):
             for task in (chief, worker):
                 for found, wanted in zip(tf.nest.flatten(task["uneven"]), tf.nest.flatten(expected), strict=True):
                     np.testing.assert_allclose(found, wanted, atol=1e-5)
-        steps = {"stop": 3, "chief_hooks": 8, "keras": 24, "skip": 7, "rollback": 5, "short_data": 5, "wait": 3, "warm": 0, "scaled": 4}
+        steps = {
+            "stop": 3,
+            "chief_hooks": 8,
+            "keras": 24,
+            "skip": 7,
+            "rollback": 5,
+            "short_data": 5,
+            "wait": 3,
+            "warm": 0,
+            "scaled": 4,
+        }
         for name, count in steps.items():
             with self.subTest(name):
-                self.assertEqual([(task[name]["steps"], task[name]["error"]) for task in (chief, worker)], [(count, None)] * 2)
+                self.assertEqual(
+                    [(task[name]["steps"], task[name]["error"]) for task in (chief, worker)], [(count, None)] * 2
+                )
                 self.assert_same_weights(chief[name]["weights"], worker[name]["weights"])
         with self.subTest("fetches cover all workers"):
             for loss, predictions, labels, _, _ in chief["chief_hooks"]["seen"].values():
                 self.assertEqual(predictions.shape, (6, 1))
                 self.assertAlmostEqual(loss, np.mean((predictions - labels) ** 2), places=5)
-            self.assertAlmostEqual(chief["chief_hooks"]["evaluated"][27]["loss"], chief["chief_hooks"]["check"][0], places=5)
+            self.assertAlmostEqual(
+                chief["chief_hooks"]["evaluated"][27]["loss"], chief["chief_hooks"]["check"][0], places=5
+            )
         with self.subTest("the chief's decisions reach the worker"):
             self.assertAlmostEqual(worker["keras"]["rate"], 0.0005)
             self.assert_same_weights(worker["warm"]["weights"], chief["chief_hooks"]["weights"])
@@ -138,7 +166,9 @@ class ClusterTest(helpers.TestCase):
 
     def test_sigterm_and_a_kill_and_then_the_same_weights(self):
         def run(name, step=0, number=0):
-            return testing.run_cluster(mortal, [str(self.dir / name), step, int(number)], check=not step, timeout_secs=200)
+            return testing.run_cluster(
+                mortal, [str(self.dir / name), step, int(number)], check=not step, timeout_secs=200
+            )
 
         self.assertEqual([task.status for task in run("a", 6, signal.SIGTERM).values()], [143, 143])
         self.assertEqual(tf_hooks.latest_step(self.dir / "a"), 6)
@@ -153,7 +183,10 @@ class ClusterTest(helpers.TestCase):
         from tf_hooks.cluster import launcher
 
         config = tf_hooks.RunConfig(tf_config=launcher.task_configs(2)["chief-0"], cluster_timeout_secs=1)
-        with self.assertLogs("tf_hooks") as logs, self.assertRaisesRegex(TimeoutError, "Waited 1 s for worker 0 at 127.0.0.1"):
+        with (
+            self.assertLogs("tf_hooks") as logs,
+            self.assertRaisesRegex(TimeoutError, "Waited 1 s for worker 0 at 127.0.0.1"),
+        ):
             tf_hooks.make_strategy(config)
         self.assertIn("Waiting for worker 0", logs.output[0])
 

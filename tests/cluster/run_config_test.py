@@ -96,12 +96,16 @@ class RunConfigTest(helpers.TestCase):
     def test_a_resolver_decides(self):
         import tensorflow as tf
 
-        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(tf.train.ClusterSpec(WORKERS), task_type="worker", task_id=1)
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            tf.train.ClusterSpec(WORKERS), task_type="worker", task_id=1
+        )
         config = tf_hooks.RunConfig(cluster_resolver=resolver)
         self.assertEqual((config.is_chief, config.cluster_spec), (False, WORKERS))
 
     def test_replace_keeps_the_role(self):
-        config = tf_hooks.RunConfig(tf_config=task("worker", 1), save_checkpoints_secs=5).replace(model_dir="b", save_checkpoints_steps=2)
+        config = tf_hooks.RunConfig(tf_config=task("worker", 1), save_checkpoints_secs=5).replace(
+            model_dir="b", save_checkpoints_steps=2
+        )
         self.assertEqual((config.task_id, config.model_dir, config.save_checkpoints_secs), (1, "b", None))
         self.assertRaisesRegex(ValueError, "Did you mean 'model_dir'", config.replace, modeldir="c")
         self.assertRaisesRegex(ValueError, "keep_checkpoint_max=-1", config.replace, keep_checkpoint_max=-1)

@@ -44,7 +44,9 @@ class FetchesTest(helpers.TestCase):
             "hidden": hidden,
             "gradients/hidden/kernel": gradients[0],
         }
-        hook = Fetch({"named": {name: name for name in expected}, "objects": (model.layers[0], model.weights[0], "out/bias")})
+        hook = Fetch(
+            {"named": {name: name for name in expected}, "objects": (model.layers[0], model.weights[0], "out/bias")}
+        )
         fit(model, [hook], (x, y))
         for name, value in expected.items():
             self.assertIsInstance(hook.seen[1]["named"][name], (np.ndarray, np.generic))

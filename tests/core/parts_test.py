@@ -27,7 +27,12 @@ class SchedulerTest(helpers.TestCase):
         while calls < total:
             deadline = min((step for step in deadlines if step > calls // per_step), default=None)
             stretch = scheduler.next_stretch(
-                calls=calls, calls_per_step=per_step, deadline=deadline, batch=calls, batches_left=total - calls, longest=longest
+                calls=calls,
+                calls_per_step=per_step,
+                deadline=deadline,
+                batch=calls,
+                batches_left=total - calls,
+                longest=longest,
             )
             self.assertBetween(stretch.batches, 1, 1 if stretch.due else longest)
             due += [calls] * stretch.due
@@ -49,7 +54,9 @@ class TimerTest(helpers.TestCase):
         self.assertEqual((timer.should_trigger_for_step(1), timer.next_step(5)), (False, 6))
         self.assertEqual(timer.update_last_triggered_step(6), (10, 5))
 
-    @parameterized.parameters({}, {"every_secs": 1, "every_steps": 1}, {"every_steps": 0}, {"every_steps": 1.5}, {"every_secs": "1"})
+    @parameterized.parameters(
+        {}, {"every_secs": 1, "every_steps": 1}, {"every_steps": 0}, {"every_steps": 1.5}, {"every_secs": "1"}
+    )
     def test_bad_arguments(self, **arguments):
         self.assertRaisesRegex(ValueError, "every_s", tf_hooks.SecondOrStepTimer, **arguments)
 
@@ -102,7 +109,10 @@ class StateTest(helpers.TestCase):
 
     def test_only_automatic_names_are_renumbered(self):
         names = ["dense_10/kernel", "dense_9/kernel", "block_2/dense_4/kernel"]
-        self.assertEqual(list(naming.renumbered(names, {"dense"}).values()), ["dense_1/kernel", "dense/kernel", "block_2/dense/kernel"])
+        self.assertEqual(
+            list(naming.renumbered(names, {"dense"}).values()),
+            ["dense_1/kernel", "dense/kernel", "block_2/dense/kernel"],
+        )
 
     def test_a_snapshot_does_not_follow_training(self):
         state = TrainingState(model := shared_model("mirrored"))
@@ -122,7 +132,9 @@ class BridgeTest(helpers.TestCase):
         model = shared_model()
         owner = next(kind for kind in type(model).__mro__ if "_should_eval" in vars(kind))
         with mock.patch.object(owner, "_should_eval", property(lambda self: self.absent)):
-            self.assertRaisesRegex(RuntimeError, "_should_eval.*works with TensorFlow 2.18", fit, model, [tf_hooks.Hook()])
+            self.assertRaisesRegex(
+                RuntimeError, "_should_eval.*works with TensorFlow 2.18", fit, model, [tf_hooks.Hook()]
+            )
         self.assertEqual(tf_hooks.global_step(model), 0)
 
     def test_another_stack_gets_one_clear_error(self):
@@ -135,8 +147,14 @@ class BridgeTest(helpers.TestCase):
         def events(*hooks):
             heard, callback = [], keras.callbacks.Callback()
             for name in (name for name in dir(callback) if name.startswith("on_")):
-                setattr(callback, name, lambda *args, name=name, logs=None: heard.append((name, [a for a in args if isinstance(a, int)])))
-            callbacks = keras.callbacks.CallbackList([*hooks, callback], add_history=True, model=(model := shared_model()))
+                setattr(
+                    callback,
+                    name,
+                    lambda *args, name=name, logs=None: heard.append((name, [a for a in args if isinstance(a, int)])),
+                )
+            callbacks = keras.callbacks.CallbackList(
+                [*hooks, callback], add_history=True, model=(model := shared_model())
+            )
             callbacks._async_train = callbacks._async_test = False
             model.fit(*helpers.data(), 6, 3, 0, callbacks, validation_split=0.25, initial_epoch=1, validation_freq=2)
             return heard

@@ -138,7 +138,14 @@ class ExactnessTest(helpers.TestCase):
             on_train_batch_end=lambda batch, logs: ended.append((batch, sorted(logs))),
         )
         model, stop = shared_model(strategy, 4), tf_hooks.StopAtStepHook(last_step=17)
-        history = fit(model, [stop, watcher], helpers.dataset().repeat(), steps_per_epoch=10, epochs=5, validation_data=helpers.dataset(3))
+        history = fit(
+            model,
+            [stop, watcher],
+            helpers.dataset().repeat(),
+            steps_per_epoch=10,
+            epochs=5,
+            validation_data=helpers.dataset(3),
+        )
         self.assertEqual(begun, [0, 4, 8, 0, 4, 6])
         self.assertEqual(ended, [(batch, ["loss", "mae"]) for batch in (3, 7, 9, 3, 5, 6)])
         self.assertLen(history.history["val_mae"], 2)

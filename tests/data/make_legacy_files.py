@@ -65,7 +65,9 @@ def write_estimators(expected):
             with v1.variable_scope("out"):
                 kernel = v1.get_variable("kernel", (4, 1), partitioner=v1.fixed_size_partitioner(2))
                 loss = tf.reduce_mean((features @ kernel + v1.get_variable("bias", (1,)) - labels) ** 2)
-            return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=params["optimizer"]().minimize(loss, v1.train.get_global_step()))
+            return tf.estimator.EstimatorSpec(
+                mode, loss=loss, train_op=params["optimizer"]().minimize(loss, v1.train.get_global_step())
+            )
 
         with tempfile.TemporaryDirectory() as folder:
             estimator = tf.estimator.Estimator(model_fn, folder, params={"optimizer": optimizer})

@@ -86,7 +86,11 @@ class WrapperTest(helpers.TestCase):
         self.assertLessEqual(sum(path.stat().st_size for path in self.dir.iterdir()), budget.MIN_OVERHEAD_CAP)
 
     def test_dtypes_and_names_that_look_like_paths(self):
-        values = {"../a b:0 X": tf.constant([b"\xff\0", b""]), "b:0 X": tf.constant([[1.5]], tf.bfloat16), "c:1 X": tf.constant(True)}
+        values = {
+            "../a b:0 X": tf.constant([b"\xff\0", b""]),
+            "b:0 X": tf.constant([[1.5]], tf.bfloat16),
+            "c:1 X": tf.constant(True),
+        }
         writer.DumpWriter(str(self.dir), 999).write(1, ("DebugIdentity",), values)
         for key, value in values.items():
             np.testing.assert_array_equal(tf_hooks.DebugDumpDir(self.dir).get_tensors(key[:-2])[0], value.numpy())
@@ -111,7 +115,9 @@ class HookTest(helpers.TestCase):
         fetch = helpers.Fetch("hidden", every_n_steps=3)
         dumps = self.dumped({"every_n_steps": 3}, [fetch], make())
         self.assertEqual((dumps.steps, len(dumps.nodes())), ([3, 6], replicas))
-        np.testing.assert_array_equal(np.concatenate([dumps.get_tensors(node, 6)[0] for node in dumps.nodes()]), fetch.seen[6])
+        np.testing.assert_array_equal(
+            np.concatenate([dumps.get_tensors(node, 6)[0] for node in dumps.nodes()]), fetch.seen[6]
+        )
 
     def test_pills_of_gradients(self):
         dumps = self.dumped({}, watch_fn=watch("gradient_tape/.*out", "BiasAddGrad", ["DebugNumericSummary"]))

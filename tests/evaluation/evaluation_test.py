@@ -27,22 +27,38 @@ class InMemoryTest(helpers.TestCase):
     @parameterized.parameters("default", "mirrored")
     def test_training_is_untouched(self, strategy):
         def run(hooks):
-            model = make_model(strategy, layers=lambda: [keras.layers.Dense(5), keras.layers.BatchNormalization(), AlwaysNoisy(0.5), keras.layers.Dense(1)])
+            model = make_model(
+                strategy,
+                layers=lambda: [
+                    keras.layers.Dense(5),
+                    keras.layers.BatchNormalization(),
+                    AlwaysNoisy(0.5),
+                    keras.layers.Dense(1),
+                ],
+            )
             return fit(model, hooks, epochs=2).history, model.get_weights(), random.random(), np.random.rand()
 
         def shuffling_input():
             return tuple(np.random.permutation(part) for part in HELD_OUT)
 
-        bare, hooked = run([]), run([hook := tf_hooks.InMemoryEvaluatorHook(shuffling_input, every_n_iter=5, output_dir=self.dir)])
+        bare, hooked = (
+            run([]),
+            run([hook := tf_hooks.InMemoryEvaluatorHook(shuffling_input, every_n_iter=5, output_dir=self.dir)]),
+        )
         self.assertEqual((hooked[0], *hooked[2:]), (bare[0], *bare[2:]))
         self.assert_same_weights(hooked[1], bare[1])
         self.assertEqual(list(hook.results), [0, 5, 10, 15, 16])
         self.assertEqual(tf_hooks.read_eval_metrics(self.dir), hook.results)
 
     def test_it_uses_the_averaged_weights_and_runs_its_own_hooks(self):
-        model, fetch = make_model("mirrored", averaged, steps_per_execution=4), helpers.Fetch(["predictions", "global_step"])
+        model, fetch = (
+            make_model("mirrored", averaged, steps_per_execution=4),
+            helpers.Fetch(["predictions", "global_step"]),
+        )
         start = np.mean((model(HELD_OUT[0]) - HELD_OUT[1]) ** 2)
-        hook = tf_hooks.InMemoryEvaluatorHook(tf.data.Dataset.from_tensor_slices(HELD_OUT).batch(6).repeat(), 3, hooks=[fetch])
+        hook = tf_hooks.InMemoryEvaluatorHook(
+            tf.data.Dataset.from_tensor_slices(HELD_OUT).batch(6).repeat(), 3, hooks=[fetch]
+        )
         with self.warnings_about(""):
             fit(model, [hook])
         self.assertAlmostEqual(hook.results[0]["loss"], start, places=5)
@@ -52,12 +68,17 @@ class InMemoryTest(helpers.TestCase):
 
     def test_results_of_a_lost_run_are_dropped(self):
         def hooks(every):
-            return [tf_hooks.InMemoryEvaluatorHook(HELD_OUT, every_n_iter=every, output_dir=self.dir / "eval"), tf_hooks.CheckpointSaverHook(self.dir, save_steps=4)]
+            return [
+                tf_hooks.InMemoryEvaluatorHook(HELD_OUT, every_n_iter=every, output_dir=self.dir / "eval"),
+                tf_hooks.CheckpointSaverHook(self.dir, save_steps=4),
+            ]
 
         self.assertRaises(ZeroDivisionError, fit, shared_model(), [*hooks(3), helpers.At(7, lambda _: 1 / 0)])
         self.assertEqual(list(tf_hooks.read_eval_metrics(self.dir / "eval")), [0, 3, 6])
         fit(shared_model(), [*(resumed := hooks(3)), tf_hooks.StopAtStepHook(last_step=5)])
-        self.assertEqual([list(tf_hooks.read_eval_metrics(self.dir / "eval")), list(resumed[0].results)], [[0, 3, 5]] * 2)
+        self.assertEqual(
+            [list(tf_hooks.read_eval_metrics(self.dir / "eval")), list(resumed[0].results)], [[0, 3, 5]] * 2
+        )
 
 
 class ExportersTest(helpers.TestCase):
@@ -68,24 +89,33 @@ class ExportersTest(helpers.TestCase):
         def from_examples(examples):
             return {"y": model(tf.io.parse_example(examples, {"x": tf.io.FixedLenFeature([4], tf.float32)})["x"])}
 
-        example = tf.train.Example(features={"feature": {"x": {"float_list": {"value": HELD_OUT[0][0]}}}}).SerializeToString()
+        example = tf.train.Example(
+            features={"feature": {"x": {"float_list": {"value": HELD_OUT[0][0]}}}}
+        ).SerializeToString()
         from_examples([example])
         (self.dir / "labels.txt").write_text("a")
         exporters = [
             tf_hooks.LatestExporter("plain", exports_to_keep=1),
-            tf_hooks.FinalExporter("examples", signatures=from_examples, assets_extra={"sub/labels.txt": self.dir / "labels.txt"}),
+            tf_hooks.FinalExporter(
+                "examples", signatures=from_examples, assets_extra={"sub/labels.txt": self.dir / "labels.txt"}
+            ),
             tf_hooks.FinalExporter("file", format="keras"),
         ]
         fit(model, [tf_hooks.InMemoryEvaluatorHook(HELD_OUT, output_dir=self.dir, exporters=exporters)])
-        (plain,), (examples,), (file,) = (list((self.dir / "export" / name).iterdir()) for name in ("plain", "examples", "file"))
+        (plain,), (examples,), (file,) = (
+            list((self.dir / "export" / name).iterdir()) for name in ("plain", "examples", "file")
+        )
         code = f"""
 import json, sys; sys.modules["tf_hooks"] = None
 import keras, tensorflow as tf
 x = tf.constant({HELD_OUT[0][:1].tolist()})
-served = tf.saved_model.load({str(examples)!r}).signatures["serving_default"](examples=tf.constant([{example!r}]))["y"]
-found = tf.saved_model.load({str(plain)!r}).serve(x), served, keras.saving.load_model({str(file / "model.keras")!r})(x)
+plain, examples = map(tf.saved_model.load, {[str(plain), str(examples)]!r})
+served = examples.signatures["serving_default"](examples=tf.constant([{example!r}]))["y"]
+found = plain.serve(x), served, keras.saving.load_model({str(file / "model.keras")!r})(x)
 print(json.dumps([float(y[0, 0]) for y in found]))"""
-        np.testing.assert_allclose(json.loads(helpers.python("-c", code).stdout), [model(HELD_OUT[0][:1])[0, 0]] * 3, atol=1e-6)
+        np.testing.assert_allclose(
+            json.loads(helpers.python("-c", code).stdout), [model(HELD_OUT[0][:1])[0, 0]] * 3, atol=1e-6
+        )
         self.assertEqual((examples / "assets.extra/sub/labels.txt").read_text(), "a")
 
     @parameterized.parameters("", "ram:/")
@@ -94,7 +124,12 @@ print(json.dumps([float(y[0, 0]) for y in found]))"""
         tf.io.gfile.makedirs(f"{root}/best_exporter/7")
         tf.io.gfile.GFile(f"{root}/best_exporter/7/mine", "w").write("mine")
         losses = [np.nan, 3.0, 4.0, 2.0, np.nan, 2.5, 1.0]
-        made = [tf_hooks.BestExporter(exports_to_keep=2, format="keras").export(state, root, step, {"loss": loss}, final=False) for step, loss in enumerate(losses)]
+        made = [
+            tf_hooks.BestExporter(exports_to_keep=2, format="keras").export(
+                state, root, step, {"loss": loss}, final=False
+            )
+            for step, loss in enumerate(losses)
+        ]
         self.assertEqual([loss for loss, path in zip(losses, made, strict=True) if path], [3, 2, 1])
         self.assertEqual([tf.io.gfile.exists(f"{path}/model.keras") for path in made if path], [False, True, True])
         self.assertTrue(tf.io.gfile.exists(f"{root}/best_exporter/7/mine"))
@@ -102,15 +137,23 @@ print(json.dumps([float(y[0, 0]) for y in found]))"""
     def test_a_failed_export_leaves_nothing(self):
         broken = tf.function(lambda x: 1 / 0, input_signature=[tf.TensorSpec([])])
         with self.assertRaises(ZeroDivisionError):
-            tf_hooks.LatestExporter("a", signatures=broken).export(TrainingState(shared_model()), str(self.dir), 1, {}, final=False)
+            tf_hooks.LatestExporter("a", signatures=broken).export(
+                TrainingState(shared_model()), str(self.dir), 1, {}, final=False
+            )
         self.assertEqual(list((self.dir / "a").iterdir()), [])
 
     def test_mistakes(self):
         self.assertRaisesRegex(ValueError, "no slash", tf_hooks.LatestExporter, "../up")
-        self.assertRaisesRegex(TypeError, "input_signature", tf_hooks.LatestExporter, "a", signatures=tf.function(lambda x: x))
-        self.assertRaisesRegex(ValueError, "different names", tf_hooks.EvalSpec, HELD_OUT, exporters=[tf_hooks.BestExporter()] * 2)
+        self.assertRaisesRegex(
+            TypeError, "input_signature", tf_hooks.LatestExporter, "a", signatures=tf.function(lambda x: x)
+        )
+        self.assertRaisesRegex(
+            ValueError, "different names", tf_hooks.EvalSpec, HELD_OUT, exporters=[tf_hooks.BestExporter()] * 2
+        )
         with self.assertRaisesRegex(ValueError, "'acc'.*gave 'loss'"):
-            tf_hooks.BestExporter(compare_fn=lambda a, b: b["acc"] > a["acc"]).export(None, str(self.dir), 1, {"loss": 1.0}, final=False)
+            tf_hooks.BestExporter(compare_fn=lambda a, b: b["acc"] > a["acc"]).export(
+                None, str(self.dir), 1, {"loss": 1.0}, final=False
+            )
 
 
 if __name__ == "__main__":

@@ -18,7 +18,9 @@ class Writer(list):
 
 def pill_event(numbers, **value):
     event = tf.compat.v1.Event(wall_time=42)
-    event.summary.value.add(node_name="Add:0:DebugNumericSummary", tensor=tf.make_tensor_proto(numbers, tf.float64), **value)
+    event.summary.value.add(
+        node_name="Add:0:DebugNumericSummary", tensor=tf.make_tensor_proto(numbers, tf.float64), **value
+    )
     return event
 
 
@@ -41,7 +43,9 @@ class PillTest(helpers.TestCase):
     )
     def test_special_tensors(self, value):
         if value.dtype == np.float16:  # The op has no kernel for it.
-            np.testing.assert_array_equal(tf_hooks.health_pill(value).to_array()[:12], tf_hooks.health_pill(np.float32(value)).to_array()[:12])
+            np.testing.assert_array_equal(
+                tf_hooks.health_pill(value).to_array()[:12], tf_hooks.health_pill(np.float32(value)).to_array()[:12]
+            )
         else:
             self.assert_agrees(value)
 
@@ -51,7 +55,9 @@ class PillTest(helpers.TestCase):
 
 
 class StreamTest(helpers.TestCase):
-    @parameterized.parameters((json.dumps({"session_run_index": 0}), 0), ("{}", None), ("not json", None), ("", None), ("[1]", None))
+    @parameterized.parameters(
+        (json.dumps({"session_run_index": 0}), 0), ("{}", None), ("not json", None), ("", None), ("[1]", None)
+    )
     def test_steps(self, message, step):
         handler = tf_hooks.DebuggerDataStreamHandler(written := Writer())
         for text in ('{"session_run_index": 7}', message):
@@ -64,9 +70,13 @@ class StreamTest(helpers.TestCase):
         handler = tf_hooks.DebuggerDataStreamHandler(written := Writer(), alerts.append)
         for event in (pill_event([0] * 14), pill_event(list(range(14))), tf.compat.v1.Event(), pill_event([1.0])):
             handler.on_value_event(event)
-        handler.on_value_event(pill_event(list(range(14)), metadata={"plugin_data": {"content": b'{"device": "/gpu:1"}'}}))
+        handler.on_value_event(
+            pill_event(list(range(14)), metadata={"plugin_data": {"content": b'{"device": "/gpu:1"}'}})
+        )
         self.assertLen(written, 3)
-        self.assertEqual(alerts, [(device, "Add:0", 42, 2, 3, 7) for device in ("/job:localhost/replica:0/task:0/cpu:0", "/gpu:1")])
+        self.assertEqual(
+            alerts, [(device, "Add:0", 42, 2, 3, 7) for device in ("/job:localhost/replica:0/task:0/cpu:0", "/gpu:1")]
+        )
 
     def test_registry(self):
         registry = tf_hooks.NumericsAlertRegistry(capacity=2)
@@ -81,7 +91,11 @@ class HookTest(helpers.TestCase):
     def test_writes_every_tensor_and_alerts(self, strategy):
         (x, y), alerts = helpers.data(), []
         x[42, 0] = np.nan
-        helpers.fit(helpers.shared_model(strategy, 4), [tf_hooks.HealthPillHook(self.dir, every_n_steps=4, on_alert=alerts.append)], (x, y))
+        helpers.fit(
+            helpers.shared_model(strategy, 4),
+            [tf_hooks.HealthPillHook(self.dir, every_n_steps=4, on_alert=alerts.append)],
+            (x, y),
+        )
         pills = {(step, name): pill for step, name, pill in read_pills(str(self.dir))}
         self.assertLen(pills, 2 * (2 + 4 + 4))
         self.assertEqual((pills[4, "hidden:0"].shape, pills[4, "gradients/out/bias:0"].is_finite), ((6, 5), True))

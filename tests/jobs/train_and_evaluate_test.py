@@ -17,7 +17,9 @@ class TrainAndEvaluateTest(helpers.TestCase):
         with testing.tf_config(role):
             config = tf_hooks.RunConfig(self.dir, save_checkpoints_steps=5, keep_checkpoint_max=1)
         train = tf_hooks.TrainSpec(source or helpers.dataset, max_steps, hooks)
-        return tf_hooks.train_and_evaluate(model or shared_model(), config, train, tf_hooks.EvalSpec(HELD_OUT, **eval_options))
+        return tf_hooks.train_and_evaluate(
+            model or shared_model(), config, train, tf_hooks.EvalSpec(HELD_OUT, **eval_options)
+        )
 
     def evaluated(self):
         return list(tf_hooks.read_eval_metrics(self.dir / "eval"))
@@ -25,14 +27,19 @@ class TrainAndEvaluateTest(helpers.TestCase):
     def test_alone_it_evaluates_each_checkpoint(self):
         metrics, (export,) = self.run_job(None, 17, exporters=[tf_hooks.FinalExporter("final", format="keras")])
         self.assertEqual((self.evaluated(), metrics["global_step"]), ([5, 10, 15, 17], 17))
-        self.assertAlmostEqual(keras.saving.load_model(f"{export}/model.keras").evaluate(*HELD_OUT, verbose=0)[0], metrics["loss"], 5)
+        self.assertAlmostEqual(
+            keras.saving.load_model(f"{export}/model.keras").evaluate(*HELD_OUT, verbose=0)[0], metrics["loss"], 5
+        )
         self.run_job(None, 30, throttle_secs=600)
         self.assertEqual(self.evaluated()[4:], [22, 30])
 
-    def test_a_spent_generator_ends_the_job(self):
+    def test_data_that_ends_ends_the_job(self):
         with self.warnings_about(""):
+            self.assertEqual(
+                self.run_job(None, 99, source=lambda: helpers.dataset().filter(lambda *_: False))[0]["global_step"], 0
+            )
             metrics, _ = self.run_job(None, 99, source=(batch for batch in helpers.dataset(3)))
-        self.assertLess(metrics["global_step"], 99)
+        self.assertEqual(metrics["global_step"], 3)
 
     def test_the_evaluator_follows_survives_a_deletion_and_ends(self):
         def averaging(**options):
@@ -41,7 +48,10 @@ class TrainAndEvaluateTest(helpers.TestCase):
         trainer, clock, targets, read = averaging(), self.fake_clock(), iter([3, 6, 9]), bundles.read
 
         def train_on():
-            hooks = [tf_hooks.CheckpointSaverHook(self.dir, save_steps=99, keep_max=1), tf_hooks.StopAtStepHook(last_step=next(targets))]
+            hooks = [
+                tf_hooks.CheckpointSaverHook(self.dir, save_steps=99, keep_max=1),
+                tf_hooks.StopAtStepHook(last_step=next(targets)),
+            ]
             with mock.patch.object(bundles, "read", read):
                 helpers.fit(trainer, hooks, epochs=9)
 

@@ -26,7 +26,10 @@ class LoggingTest(helpers.TestCase):
 
     def test_only_at_the_end_with_any_fetch(self):
         seen = []
-        fit(shared_model("mirrored", 4), [tf_hooks.LoggingTensorHook(["hidden", "mae"], at_end=True, formatter=seen.append)])
+        fit(
+            shared_model("mirrored", 4),
+            [tf_hooks.LoggingTensorHook(["hidden", "mae"], at_end=True, formatter=seen.append)],
+        )
         self.assertEqual([values["hidden"].shape for values in seen], [(6, 5)])
         with self.assertRaisesRegex(ValueError, "Did you mean 'loss'"):
             fit(model := shared_model(), [tf_hooks.LoggingTensorHook(["los"], at_end=True)])
@@ -47,10 +50,18 @@ class SummariesTest(helpers.TestCase):
     @parameterized.parameters(1, 4)
     def test_step_rates(self, steps_per_execution):
         clock, slow = self.fake_clock(), helpers.dataset().map(lambda x, y: (x, y))
-        ticking = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: setattr(clock, "now", 1e9 + batch / 2))
-        fit(shared_model("mirrored", steps_per_execution), [tf_hooks.StepCounterHook(3, output_dir=self.dir), ticking], slow)
+        ticking = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda batch, logs: setattr(clock, "now", 1e9 + batch / 2)
+        )
+        fit(
+            shared_model("mirrored", steps_per_execution),
+            [tf_hooks.StepCounterHook(3, output_dir=self.dir), ticking],
+            slow,
+        )
         for tag, value in (("global_step/sec", 2), ("examples/sec", 12)):
-            self.assertEqual([(event.step, event.value) for event in board(self.dir).Scalars(tag)], [(4, value), (7, value)])
+            self.assertEqual(
+                [(event.step, event.value) for event in board(self.dir).Scalars(tag)], [(4, value), (7, value)]
+            )
 
     @parameterized.parameters(1, 4)
     def test_a_slow_input_shows_as_waiting(self, steps_per_execution):
@@ -66,7 +77,10 @@ class SummariesTest(helpers.TestCase):
     def test_curves_carry_on_across_a_crash(self):
         def hooks():
             kinds = {"scalars": ["loss"], "histograms": ["gradients/*"], "images": {"rows": "features"}}
-            return [tf_hooks.SummarySaverHook(2, output_dir=self.dir, **kinds), tf_hooks.CheckpointSaverHook(self.dir, save_steps=4)]
+            return [
+                tf_hooks.SummarySaverHook(2, output_dir=self.dir, **kinds),
+                tf_hooks.CheckpointSaverHook(self.dir, save_steps=4),
+            ]
 
         self.assertRaises(ZeroDivisionError, fit, shared_model(), [*hooks(), helpers.At(6, lambda _: 1 / 0)])
         fit(shared_model(), [*hooks(), fetch := Fetch("loss")])
@@ -74,7 +88,10 @@ class SummariesTest(helpers.TestCase):
         for series in (events.Scalars("loss"), events.Histograms("gradients/hidden/kernel"), events.Images("rows")):
             self.assertEqual([event.step for event in series], [1, 3, 5, 7])
         self.assertEqual(events.Scalars("loss")[-1].value, fetch.seen[7])
-        self.assertEqual((events.Histograms("gradients/hidden/kernel")[0].histogram_value.num, events.Images("rows")[0].height), (20, 6))
+        self.assertEqual(
+            (events.Histograms("gradients/hidden/kernel")[0].histogram_value.num, events.Images("rows")[0].height),
+            (20, 6),
+        )
 
     def test_defaults_a_writer_of_ones_own_and_only_the_chief(self):
         with testing.tf_config("worker"):
@@ -96,14 +113,20 @@ class SummariesTest(helpers.TestCase):
 class FeedAndFinalTest(helpers.TestCase):
     def test_feeds_come_before_the_step(self):
         model, fetch, values = shared_model("mirrored"), Fetch(["predictions", "learning_rate"]), iter(range(8))
-        feed = tf_hooks.FeedFnHook(lambda: {model.weights[2]: np.zeros((5, 1)), "out/bias": [next(values)], "learning_rate": 0.0})
+        feed = tf_hooks.FeedFnHook(
+            lambda: [(model.weights[2], np.zeros((5, 1))), ("out/bias", [next(values)]), ("learning_rate", 0.0)]
+        )
         fit(model, [fetch, feed])
         self.assertEqual([(seen[0][5, 0], seen[1]) for seen in fetch.seen.values()], [(step, 0) for step in range(8)])
-        self.assertRaisesRegex(ValueError, "Did you mean 'out/bias'", fit, model, [tf_hooks.FeedFnHook(lambda: {"out/bais": 0})])
+        self.assertRaisesRegex(
+            ValueError, "Did you mean 'out/bias'", fit, model, [tf_hooks.FeedFnHook(lambda: {"out/bais": 0})]
+        )
 
     def test_final_values_are_trainings_and_not_validations(self):
         model = shared_model()
-        hook = tf_hooks.FinalOpsHook({"mae": "mae", "rest": ["global_step", lambda: model.weights[3] + 1]}, {"out/bias": [41]})
+        hook = tf_hooks.FinalOpsHook(
+            {"mae": "mae", "rest": ["global_step", lambda: model.weights[3] + 1]}, {"out/bias": [41]}
+        )
         history = fit(model, [hook], validation_data=helpers.data(1, seed=3)).history
         self.assertEqual(hook.final_ops_values, {"mae": history["mae"][0], "rest": [8, [42]]})
         self.assertLess(model.weights[3][0], 1)

@@ -46,14 +46,19 @@ def in_half(x):
 
 
 def log_model():
-    return make_model(rich=False, layers=lambda: [layers.Dropout(0.3), *around(lambda x: ops.log(ops.abs(x) + ops.max(ops.abs(x), 1, True)))()])
+    return make_model(
+        rich=False,
+        layers=lambda: [layers.Dropout(0.3), *around(lambda x: ops.log(ops.abs(x) + ops.max(ops.abs(x), 1, True)))()],
+    )
 
 
 class DiagnosisTest(helpers.TestCase):
     def fault(self, model, source, **arguments):
         with self.assertRaises(tf_hooks.NumericsError) as raised:
             fit(model, [Guard(report_dir=self.dir)], source, **arguments)
-        self.assertTrue(all(np.isfinite(variable.numpy()).all() for variable in (*model.weights, *model.optimizer.variables)))
+        self.assertTrue(
+            all(np.isfinite(variable.numpy()).all() for variable in (*model.weights, *model.optimizer.variables))
+        )
         self.assertLessEqual(len(str(raised.exception).splitlines()), 14)
         return raised.exception.report
 
@@ -61,7 +66,9 @@ class DiagnosisTest(helpers.TestCase):
         self.assertEqual((report.step, report.phase, report.layer, report.op_type, report.rows), expected, report)
         self.assertTrue(report.reproduced and report.remedy)
 
-    @parameterized.product(strategy=["default", "mirrored"], case=[(0, np.nan, [1, 4]), (0, np.nan, [5]), (1, np.inf, [3])])
+    @parameterized.product(
+        strategy=["default", "mirrored"], case=[(0, np.nan, [1, 4]), (0, np.nan, [5]), (1, np.inf, [3])]
+    )
     def test_input(self, strategy, case):
         (part, value, rows), source = case, helpers.data()
         source[part][12 + np.array(rows), 0] = value
@@ -83,7 +90,7 @@ class DiagnosisTest(helpers.TestCase):
         ("masked_row", around(masked_attention), "forward", "Softmax"),
         ("after_a_mask", around(lambda x: tf.nn.softmax(x + MASK) + ops.log(ops.abs(x))), "forward", "Log"),
         ("sqrt", around(lambda x: ops.sqrt(x * x)), "gradient", "SqrtGrad"),
-        ("norm", around(lambda x: x + tf.norm(x, axis=1, keepdims=True)), "gradient", "SqrtGrad"),
+        ("norm", around(lambda x: x + ops.norm(x, axis=1, keepdims=True)), "gradient", "SqrtGrad"),
     )
     def test_ops(self, make_layers, phase, op_type):
         report = self.fault(make_model(layers=make_layers), with_zero_row())
@@ -112,10 +119,22 @@ class DiagnosisTest(helpers.TestCase):
 
     def test_a_sparse_gradient(self):
         table = np.float32([[0], [1]])
-        stack = [layers.Embedding(2, 1, embeddings_initializer=lambda *_, **__: table), Apply(ops.sqrt), layers.Flatten(), layers.Dense(1)]
+        stack = [
+            layers.Embedding(2, 1, embeddings_initializer=lambda *_, **__: table),
+            Apply(ops.sqrt),
+            layers.Flatten(),
+            layers.Dense(1),
+        ]
         x = np.ones((48, 4), "float32")
         x[16, 2] = 0
-        self.assert_report(self.fault(make_model(layers=lambda: stack), (x, helpers.data()[1])), 3, "gradient", "culprit", "SqrtGrad", [4])
+        self.assert_report(
+            self.fault(make_model(layers=lambda: stack), (x, helpers.data()[1])),
+            3,
+            "gradient",
+            "culprit",
+            "SqrtGrad",
+            [4],
+        )
 
     @parameterized.parameters("default", "mirrored")
     def test_adams_second_moment(self, strategy):
@@ -128,7 +147,9 @@ class DiagnosisTest(helpers.TestCase):
     def test_batch_norm_statistics(self):
         x, y = helpers.data()
         x[16] = 1e25
-        report = self.fault(make_model(layers=lambda: [layers.BatchNormalization(name="norm"), layers.Dense(1)]), (x, y))
+        report = self.fault(
+            make_model(layers=lambda: [layers.BatchNormalization(name="norm"), layers.Dense(1)]), (x, y)
+        )
         self.assertEqual((report.step, report.phase, report.layer), (3, "state", "norm"))
 
     def test_an_empty_share(self):
@@ -138,7 +159,9 @@ class DiagnosisTest(helpers.TestCase):
         self.assertIn("replica 1 got an empty share", report.detail)
 
     def test_a_learning_rate_that_is_too_high(self):
-        model = make_model(optimizer=lambda: keras.optimizers.SGD(30.0), layers=lambda: [layers.Dense(1)], steps_per_execution=4)
+        model = make_model(
+            optimizer=lambda: keras.optimizers.SGD(30.0), layers=lambda: [layers.Dense(1)], steps_per_execution=4
+        )
         report = self.fault(model, helpers.data(), epochs=9)
         self.assertEqual((report.phase, report.op_type, len(report.recent_gradient_norms)), ("loss", "Square", 8))
         self.assertGreater(report.recent_losses[-1], 1e20 * report.recent_losses[0])
@@ -153,14 +176,21 @@ class DiagnosisTest(helpers.TestCase):
         self.assertIn("collapsed", report.detail)
 
     def test_a_long_recurrence(self):
-        model = keras.Sequential([keras.Input((300, 1)), layers.SimpleRNN(1, None, recurrent_initializer=keras.initializers.Constant(2), name="rnn")])
+        model = keras.Sequential(
+            [
+                keras.Input((300, 1)),
+                layers.SimpleRNN(1, None, recurrent_initializer=keras.initializers.Constant(2), name="rnn"),
+            ]
+        )
         model.compile("sgd", "mae")
         x = np.zeros((6, 300, 1), "float32")
         x[4, 100] = 1
         self.assert_report(self.fault(model, (x, x[:, 0])), 1, "forward", "rnn", "MatMul", [4])
 
     def test_a_fault_that_does_not_come_back_is_not_guessed_at(self):
-        report = self.fault(make_model(layers=around(lambda x: x if tf.executing_eagerly() else x * np.nan)), helpers.data())
+        report = self.fault(
+            make_model(layers=around(lambda x: x if tf.executing_eagerly() else x * np.nan)), helpers.data()
+        )
         self.assertEqual((report.reproduced, report.layer, report.op_type, report.rows), (False, None, None, []))
         self.assertIn("did not reproduce", str(report))
 
@@ -169,7 +199,9 @@ class DiagnosisTest(helpers.TestCase):
         report = self.fault(log_model(), helpers.data(), epochs=99)
         self.assertEqual((report.op_type, len(report.rows)), ("Log", 1))
         code = "from tests.numerics.diagnosis_test import *; r = Guard.replay(%r, log_model()); print(json.dumps(r.to_json()))"
-        self.assertEqual(json.loads(helpers.python("-c", code % report.bundle).stdout), {**report.to_json(), "action": None})
+        self.assertEqual(
+            json.loads(helpers.python("-c", code % report.bundle).stdout), {**report.to_json(), "action": None}
+        )
 
     def test_bundles_count_against_the_budget(self):
         x, y = helpers.data()

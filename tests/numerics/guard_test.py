@@ -39,8 +39,12 @@ MODELS = {
     "mirrored_stretches": lambda: make_model("mirrored", rich=True, steps_per_execution=4),
     "jit_stretches": lambda: make_model(rich=True, jit_compile=True, steps_per_execution=4),
     "eager": lambda: make_model(rich=True, run_eagerly=True),
-    "mixed": lambda: make_model("default", lambda: optimizers.LossScaleOptimizer(optimizers.Adam(), 2.0**17), layers=half),
-    "accumulated_clipped": lambda: make_model("mirrored", lambda: optimizers.Adam(gradient_accumulation_steps=2, clipvalue=0.1)),
+    "mixed": lambda: make_model(
+        "default", lambda: optimizers.LossScaleOptimizer(optimizers.Adam(), 2.0**17), layers=half
+    ),
+    "accumulated_clipped": lambda: make_model(
+        "mirrored", lambda: optimizers.Adam(gradient_accumulation_steps=2, clipvalue=0.1)
+    ),
     "sparse": lambda: make_model("mirrored", optimizers.SGD, layers=embedded),
     "gan": helpers.gan,
 }
@@ -54,7 +58,9 @@ class RefusalTest(helpers.TestCase):
         history = fit(expected, [tf_hooks.Hook()], clean).history
         found = fit(guarded, [guard, tf_hooks.NanTensorHook(), keras.callbacks.TerminateOnNaN()], dirty).history
         self.assert_same_weights(guarded, expected)
-        for ours, theirs in zip(*(TrainingState(model).snapshot().values() for model in (guarded, expected)), strict=True):
+        for ours, theirs in zip(
+            *(TrainingState(model).snapshot().values() for model in (guarded, expected)), strict=True
+        ):
             self.assert_same_weights(ours, theirs)
         self.assertEqual(found, history)
         self.assertEqual(tf_hooks.global_step(guarded), tf_hooks.global_step(expected))
@@ -105,7 +111,9 @@ class RefusalTest(helpers.TestCase):
         y[10] = 1e4
         model = make_model("mirrored", lambda: optimizers.LossScaleOptimizer(optimizers.SGD(), 64.0), layers=half)
         fit(model, [guard := Guard()], (x, y))
-        self.assertEqual((guard.reports, tf_hooks.global_step(model), model.optimizer.dynamic_scale.numpy()), ([], 1, 32))
+        self.assertEqual(
+            (guard.reports, tf_hooks.global_step(model), model.optimizer.dynamic_scale.numpy()), ([], 1, 32)
+        )
         self.assertTrue(np.isfinite(model.get_weights()[0]).all())
 
     def test_healthy_models_raise_no_alarm(self):
@@ -115,7 +123,7 @@ class RefusalTest(helpers.TestCase):
                 self.huge = self.add_weight((4,), keras.initializers.Constant(3e38))
 
             def call(self, inputs):
-                self.mask.assign(self.mask)
+                self.mask.assign(self.mask + 0)
                 return tf.nn.softmax(tf.where(tf.math.is_nan(inputs), 0.0, inputs) + self.mask) + 0 * self.huge
 
         model = make_model(layers=lambda: [Masked(), layers.Dense(1)])
@@ -124,11 +132,16 @@ class RefusalTest(helpers.TestCase):
 
     def test_dumps_and_pills_get_the_refused_batch(self):
         alerts = []
-        hooks = [tf_hooks.DumpingDebugHook(self.dir, on_fault_only=True), tf_hooks.HealthPillHook(self.dir, ["hidden"], on_alert=alerts.append)]
+        hooks = [
+            tf_hooks.DumpingDebugHook(self.dir, on_fault_only=True),
+            tf_hooks.HealthPillHook(self.dir, ["hidden"], on_alert=alerts.append),
+        ]
         self.assertRaises(tf_hooks.NumericsError, fit, shared_model(), [Guard(), *hooks], spoiled(3)[0])
         self.assertEqual((tf_hooks.DebugDumpDir(self.dir).first_bad().step, len(alerts)), (4, 1))
 
-    @parameterized.parameters({"on_fault": "ignore"}, {"max_skips": -1}, {"max_bytes": "ten"}, {"snapshot_every_steps": 0})
+    @parameterized.parameters(
+        {"on_fault": "ignore"}, {"max_skips": -1}, {"max_bytes": "ten"}, {"snapshot_every_steps": 0}
+    )
     def test_bad_arguments(self, **arguments):
         self.assertRaisesRegex(ValueError, next(iter(arguments)), Guard, **arguments)
 

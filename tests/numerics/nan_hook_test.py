@@ -16,7 +16,10 @@ class NanTensorHookTest(helpers.TestCase):
     @parameterized.named_parameters(testing.combinations(steps_per_execution=[1, 4]))
     def test_raises_on_the_step_without_a_warning(self, strategy, steps_per_execution):
         model = helpers.shared_model(strategy, steps_per_execution)
-        with self.warnings_about("steps_per_execution") as found, self.assertRaisesRegex(tf_hooks.NanLossDuringTrainingError, "step 6"):
+        with (
+            self.warnings_about("steps_per_execution") as found,
+            self.assertRaisesRegex(tf_hooks.NanLossDuringTrainingError, "step 6"),
+        ):
             helpers.fit(model, [tf_hooks.NanTensorHook()], with_nan())
         self.assertEqual((tf_hooks.global_step(model), found), (6, []))
 

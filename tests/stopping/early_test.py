@@ -41,23 +41,32 @@ class EarlyStoppingTest(helpers.TestCase):
 
     def test_patience_and_the_stop_outlive_a_restart(self):
         for last_step, expected in ((3, 3), (8, 5), (8, 5)):
-            others = [tf_hooks.CheckpointSaverHook(self.dir, save_steps=9), tf_hooks.StopAtStepHook(last_step=last_step)]
+            others = [
+                tf_hooks.CheckpointSaverHook(self.dir, save_steps=9),
+                tf_hooks.StopAtStepHook(last_step=last_step),
+            ]
             reason = self.run_with(tf_hooks.stop_if_no_decrease_hook, ("score", 3), [5, 1, 2, 2, 2, 2, 2, 2], others)
             self.assertEqual(reason.step, expected)
 
     def test_a_misspelt_metric_lists_the_real_ones(self):
-        self.assertRaisesRegex(ValueError, r"'scor'.*\['score'\]", self.run_with, tf_hooks.stop_if_lower_hook, ("scor", 0), [1] * 8)
+        self.assertRaisesRegex(
+            ValueError, r"'scor'.*\['score'\]", self.run_with, tf_hooks.stop_if_lower_hook, ("scor", 0), [1] * 8
+        )
 
     def test_only_the_chief_asks(self):
         for role, expected in (("chief", [1, 4, 7]), ("worker", [])):
             model, asked = shared_model("default", 4), []
             with testing.tf_config(role):
                 hook = tf_hooks.make_early_stopping_hook(
-                    tf_hooks.RunConfig(), lambda: asked.append(tf_hooks.global_step(model)), run_every_steps=3  # noqa: B023
+                    tf_hooks.RunConfig(),
+                    lambda: asked.append(tf_hooks.global_step(model)),
+                    run_every_steps=3,
                 )
             fit(model, [hook])
             self.assertEqual(asked, expected)
-        self.assertRaisesRegex(ValueError, "exactly one", tf_hooks.make_early_stopping_hook, tf_hooks.RunConfig(), bool, 60, 3)
+        self.assertRaisesRegex(
+            ValueError, "exactly one", tf_hooks.make_early_stopping_hook, tf_hooks.RunConfig(), bool, 60, 3
+        )
 
 
 if __name__ == "__main__":

@@ -18,12 +18,17 @@ class WaitingTest(helpers.TestCase):
             return tf_hooks.make_stop_at_checkpoint_step_hook(tf_hooks.RunConfig(self.dir), 5, 7)
 
     def test_the_chief_gets_a_plain_stop(self):
-        self.assertIs(type(tf_hooks.make_stop_at_checkpoint_step_hook(tf_hooks.RunConfig(), 5)), tf_hooks.StopAtStepHook)
+        self.assertIs(
+            type(tf_hooks.make_stop_at_checkpoint_step_hook(tf_hooks.RunConfig(), 5)), tf_hooks.StopAtStepHook
+        )
         self.assertIs(type(self.worker_hook()), tf_hooks.StopAtCheckpointStepHook)
 
     def test_a_worker_sleeps_only_at_its_last_step_until_the_checkpoint_is_there(self):
         model, slept_at, clock, arrivals = shared_model("default", 4), [], self.fake_clock(), iter([2, 4, 5])
-        clock.on_sleep = lambda: (slept_at.append(tf_hooks.global_step(model)), self.write_tf1_checkpoint(next(arrivals)))
+        clock.on_sleep = lambda: (
+            slept_at.append(tf_hooks.global_step(model)),
+            self.write_tf1_checkpoint(next(arrivals)),
+        )
         fit(model, [self.worker_hook()])
         self.assertEqual((slept_at, clock.sleeps), ([5, 5, 5], [7, 7, 7]))
         fit(model := shared_model(), [self.worker_hook()])
@@ -37,7 +42,10 @@ class WaitingTest(helpers.TestCase):
 
     def test_the_waiter_holds_the_first_step_back(self):
         model, slept_at, clock, arrivals = shared_model(), [], self.fake_clock(), iter([9, 10])
-        clock.on_sleep = lambda: (slept_at.append(tf_hooks.global_step(model)), self.write_tf1_checkpoint(next(arrivals)))
+        clock.on_sleep = lambda: (
+            slept_at.append(tf_hooks.global_step(model)),
+            self.write_tf1_checkpoint(next(arrivals)),
+        )
         fit(model, [tf_hooks.GlobalStepWaiterHook(10, model_dir=self.dir)])
         self.assertEqual((slept_at, tf_hooks.global_step(model)), ([0, 0], 8))
 

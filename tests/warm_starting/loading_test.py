@@ -41,7 +41,9 @@ class WarmStartTest(helpers.TestCase):
         trained = model.get_weights()
         fit(model, [warm, tf_hooks.StopAtStepHook(0)])
         self.assert_same_weights(model, trained)
-        for order in itertools.permutations([tf_hooks.WarmStartHook(path), tf_hooks.CheckpointSaverHook(self.dir / "new", 60)]):
+        for order in itertools.permutations(
+            [tf_hooks.WarmStartHook(path), tf_hooks.CheckpointSaverHook(self.dir / "new", 60)]
+        ):
             restarted = make_model(rich=True, seed=2)
             fit(restarted, [*order, tf_hooks.StopAtStepHook(0)])
             self.assert_same_weights(restarted, trained)
@@ -59,11 +61,25 @@ class WarmStartTest(helpers.TestCase):
             tf_hooks.warm_start(part, self.dir / "old")
 
     def test_every_problem_is_listed_and_nothing_changes(self):
-        np.savez(self.dir / "m.npz", **{"hidden/kernel": np.ones((4, 5)), "hidden/bias": np.full(5, 0.1), "out/kernel": np.ones((5, 9)), "out/bais": np.ones(1)})
+        np.savez(
+            self.dir / "m.npz",
+            **{
+                "hidden/kernel": np.ones((4, 5)),
+                "hidden/bias": np.full(5, 0.1),
+                "out/kernel": np.ones((5, 9)),
+                "out/bais": np.ones(1),
+            },
+        )
         model = make_model()
         with self.assertRaises(tf_hooks.WarmStartError) as raised:
             tf_hooks.warm_start(model, self.dir / "m.npz", [".*", "nothing"], None, {"hiden/bias": "x"})
-        for text in ("'nothing', which matches no", "Did you mean 'hidden/bias'", "would lose", "(5, 1) in the model and (5, 9)", "Did you mean 'out/bais'"):
+        for text in (
+            "'nothing', which matches no",
+            "Did you mean 'hidden/bias'",
+            "would lose",
+            "(5, 1) in the model and (5, 9)",
+            "Did you mean 'out/bais'",
+        ):
             self.assertIn(text, str(raised.exception))
         self.assertLen(raised.exception.problems, 5)
         self.assert_same_weights(model, make_model())
@@ -78,7 +94,9 @@ class WarmStartTest(helpers.TestCase):
         self.assert_same_weights(model, make_model())
         report = tf_hooks.warm_start(model, self.dir / "m.keras", on_mismatch="skip")
         self.assertEqual(report, dry)
-        self.assertEqual((list(report.loaded), list(report.skipped)), (["hidden/kernel", "hidden/bias"], ["out/kernel", "out/bias"]))
+        self.assertEqual(
+            (list(report.loaded), list(report.skipped)), (["hidden/kernel", "hidden/bias"], ["out/kernel", "out/bias"])
+        )
         self.assertRegex(str(report), r"out/kernel +left as initialised +\(5, 1\) here, \(5, 10\) in the source")
         self.assert_same_weights(model.layers[0], old.layers[0])
 
@@ -92,13 +110,19 @@ class WarmStartTest(helpers.TestCase):
 
     def test_selection(self):
         path, model = self.saved(make_model(seed=1)), make_model()
-        cases = [("out", ["out/kernel", "out/bias"]), ([".*/bias:0", model.weights[0]], ["hidden/kernel", "hidden/bias", "out/bias"])]
+        cases = [
+            ("out", ["out/kernel", "out/bias"]),
+            ([".*/bias:0", model.weights[0]], ["hidden/kernel", "hidden/bias", "out/bias"]),
+        ]
         for selectors, expected in cases:
             self.assertEqual(list(tf_hooks.warm_start(model, path, selectors).loaded), expected)
         self.assertEqual(list(tf_hooks.warm_start(model.layers[1], path).loaded), ["out/kernel", "out/bias"])
 
     def test_bad_arguments(self):
-        for arguments, message in [({"on_missing": "ignore"}, "on_missing"), ({"vars_to_warm_start": "("}, "vars_to_warm_start")]:
+        for arguments, message in [
+            ({"on_missing": "ignore"}, "on_missing"),
+            ({"vars_to_warm_start": "("}, "vars_to_warm_start"),
+        ]:
             with self.assertRaisesRegex(ValueError, message):
                 tf_hooks.WarmStartSettings("somewhere", **arguments)
         with self.assertRaisesRegex(tf_hooks.WarmStartError, "Build it first"):

@@ -46,7 +46,7 @@ def randomized(model):
 def sharded(model, folder):
     if "max_shard_size" not in keras.Model.save_weights.__doc__:
         raise absltest.SkipTest("this Keras writes no shards")
-    model.save_weights(folder / "m.weights.json", max_shard_size=200 / 2**30)
+    model.save_weights(folder / "m.weights.json", max_shard_size=100 / 2**30)
     assert len(list(folder.glob("*.h5"))) > 1
     return folder
 
@@ -74,9 +74,14 @@ class SourcesTest(helpers.TestCase):
         from sklearn.datasets import load_digits
 
         names = ["hiddenlayer_0", "hiddenlayer_1", "logits"]
-        stack = [layers.Dense(n, a, name=name) for n, a, name in zip((32, 16, 10), ("relu", "relu", None), names, strict=True)]
+        stack = [
+            layers.Dense(n, a, name=name)
+            for n, a, name in zip((32, 16, 10), ("relu", "relu", None), names, strict=True)
+        ]
         model = keras.Sequential([keras.Input((64,)), *stack])
-        report = tf_hooks.warm_start(model, DATA / "checkpoints/estimator_digits", var_name_to_prev_var_name="dnn/{}".format)
+        report = tf_hooks.warm_start(
+            model, DATA / "checkpoints/estimator_digits", var_name_to_prev_var_name="dnn/{}".format
+        )
         expected, digits = helpers.reference("checkpoints/estimator_digits/expected.json"), load_digits()
         logits = model(digits.data[1500:] / 16).numpy()
         np.testing.assert_allclose(logits[:3], expected["first_logits"], atol=1e-4)
@@ -84,7 +89,11 @@ class SourcesTest(helpers.TestCase):
         self.assertEqual(report.unused, [])
 
     @parameterized.parameters(
-        *[(kind, path) for kind in ("nested", "subclassed") for path in ("tf", "weights.h5", "object/ckpt", "saved_model")],
+        *[
+            (kind, path)
+            for kind in ("nested", "subclassed")
+            for path in ("tf", "weights.h5", "object/ckpt", "saved_model")
+        ],
         ("nested", "model.h5"),
         ("nested", "model.keras"),
         ("nested", "tf/weights.index"),
@@ -114,7 +123,9 @@ class SourcesTest(helpers.TestCase):
         new = make_model(layers=lambda: [layers.Dense(5, name="a"), layers.Dense(1, name="b")])
         tf_hooks.warm_start(new, self.dir / "m.weights.h5")
         self.assert_same_weights(new, old)
-        longer = make_model(layers=lambda: [layers.Dense(5, name="a"), layers.Dense(1, name="b"), layers.Dense(1, name="c")])
+        longer = make_model(
+            layers=lambda: [layers.Dense(5, name="a"), layers.Dense(1, name="b"), layers.Dense(1, name="c")]
+        )
         with self.assertRaisesRegex(tf_hooks.WarmStartError, "a/kernel is not in"):
             tf_hooks.warm_start(longer, self.dir / "m.weights.h5")
         tf_hooks.warm_start(longer, self.dir / "m.weights.h5", "a/kernel", None, {"a/kernel": "hidden/kernel"})
@@ -160,7 +171,13 @@ class SourcesTest(helpers.TestCase):
         np.savez(self.dir / "objects.npz", np.array([{}], object))
         with zipfile.ZipFile(self.dir / "torch.pt", "w") as archive:
             archive.writestr("archive/data.pkl", b"")
-        cases = {"link.h5": "link", "external.h5": "another file", "index.json": "beside", "objects.npz": "pickle", "torch.pt": "pickle"}
+        cases = {
+            "link.h5": "link",
+            "external.h5": "another file",
+            "index.json": "beside",
+            "objects.npz": "pickle",
+            "torch.pt": "pickle",
+        }
         for name, message in cases.items():
             with self.assertRaisesRegex(tf_hooks.WarmStartError, message):
                 tf_hooks.warm_start(make_model(), self.dir / name)
@@ -198,7 +215,9 @@ class TrainingStateTest(helpers.TestCase):
     def test_keras_3_optimizers(self, writer):
         old, new = make_model(), make_model(seed=1)
         fit(old, [tf_hooks.CheckpointSaverHook(self.dir / "ours", save_steps=99)])
-        tf_hooks.warm_start(new, self.dir / "ours" if writer == "ours" else WRITERS[writer](old, self.dir), training_state=True)
+        tf_hooks.warm_start(
+            new, self.dir / "ours" if writer == "ours" else WRITERS[writer](old, self.dir), training_state=True
+        )
         self.assert_same_weights(new.optimizer.variables, old.optimizer.variables)
 
     def test_another_optimizer_is_refused(self):

@@ -18,7 +18,9 @@ class VocabulariesTest(helpers.TestCase):
         tf_hooks.warm_start({"table": table}, self.dir / "m.npz", None, {"table": info})
         return table.numpy().squeeze().tolist()
 
-    @parameterized.product(row=helpers.reference("checkpoints/tf1_saver/expected.json"), strategy=["default", "mirrored"])
+    @parameterized.product(
+        row=helpers.reference("checkpoints/tf1_saver/expected.json"), strategy=["default", "mirrored"]
+    )
     def test_matches_estimator(self, row, strategy):
         infos = {}
         if "vocab_info" in row:
@@ -34,7 +36,9 @@ class VocabulariesTest(helpers.TestCase):
     @parameterized.product(encoding=["utf-8", "utf-8-sig", "utf-16", "utf-16-le"], end=["\n", "\r\n"], last=[0, 1, 3])
     def test_files_as_people_save_them(self, encoding, end, last):
         (self.dir / "old.txt").write_bytes((end.join(TOKENS) + end * last).encode(encoding))
-        self.assertEqual(self.remap(tf_hooks.VocabInfo(TOKENS[::-1], 5, 1, self.dir / "old.txt"), 5, 6), [5, 4, 3, 2, 1, 0])
+        self.assertEqual(
+            self.remap(tf_hooks.VocabInfo(TOKENS[::-1], 5, 1, self.dir / "old.txt"), 5, 6), [5, 4, 3, 2, 1, 0]
+        )
 
     @parameterized.parameters(
         (["a", "b", "a"], 3, ["a"], "'a' on line 1 and again on line 3"),
@@ -49,8 +53,16 @@ class VocabulariesTest(helpers.TestCase):
     def test_layers_keep_their_mask_and_oov_slots(self):
         strings, integers = keras.layers.StringLookup, keras.layers.IntegerLookup
         cases = [
-            (keras.layers.TextVectorization(vocabulary=["b", "c"]), strings(vocabulary=["a", "b"], oov_token="?"), [0, 1, 3, 0]),
-            (strings(vocabulary=["b"], num_oov_indices=2), strings(vocabulary=["b"], num_oov_indices=2, mask_token=""), [2, 3, 4]),
+            (
+                keras.layers.TextVectorization(vocabulary=["b", "c"]),
+                strings(vocabulary=["a", "b"], oov_token="?"),
+                [0, 1, 3, 0],
+            ),
+            (
+                strings(vocabulary=["b"], num_oov_indices=2),
+                strings(vocabulary=["b"], num_oov_indices=2, mask_token=""),
+                [2, 3, 4],
+            ),
             (strings(vocabulary=["b"], num_oov_indices=2), strings(vocabulary=["b"], num_oov_indices=3), [0, 0, 4]),
             (integers(vocabulary=[7, 5], mask_token=0), integers(vocabulary=[5, 7], mask_token=0), [1, 2, 4, 3]),
         ]
@@ -61,7 +73,9 @@ class VocabulariesTest(helpers.TestCase):
     @parameterized.parameters(keras.initializers.HeNormal(0), tf.compat.v1.variance_scaling_initializer(2.0, seed=0))
     def test_new_rows_get_the_scale_of_the_whole_table(self, initializer):
         tokens = list(range(1000))
-        table = self.remap(tf_hooks.VocabInfo(tokens, 1000, 0, tokens[:900], backup_initializer=initializer), 900, 1000, 64)
+        table = self.remap(
+            tf_hooks.VocabInfo(tokens, 1000, 0, tokens[:900], backup_initializer=initializer), 900, 1000, 64
+        )
         self.assertAlmostEqual(np.std(table[900:]) / np.sqrt(2 / 1000), 1, delta=0.05)
 
     def test_an_output_layer_with_its_bias_and_slots(self):
@@ -71,7 +85,9 @@ class VocabulariesTest(helpers.TestCase):
         info = tf_hooks.VocabInfo(["b", "c", "a"], 3, 0, ["a", "b"], axis=1)
         report = tf_hooks.warm_start(new, self.dir, None, {"out/kernel": info, "out/bias": info}, training_state=True)
         self.assertEqual(report.remapped["out/bias"], (2, 1))
-        for found, was in zip([*new.weights, *new.optimizer.variables[2:]], [*old.weights, *old.optimizer.variables[2:]], strict=True):
+        for found, was in zip(
+            [*new.weights, *new.optimizer.variables[2:]], [*old.weights, *old.optimizer.variables[2:]], strict=True
+        ):
             np.testing.assert_array_equal(found.numpy()[..., [2, 0]], was)
             self.assertFalse(found.numpy()[..., 1].any())
 

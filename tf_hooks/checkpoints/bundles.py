@@ -24,12 +24,14 @@ READ_ERRORS = (tf.errors.OpError, ValueError, IndexError, KeyError, RuntimeError
 
 
 class FormatVersionError(Exception):
-    """A file comes from a later release."""
+    """A file comes from a later release. It is no `ValueError`, so that nothing takes it for damage."""
 
 
 def check_version(found: Any, supported: int, path: str) -> None:
     if found > supported:
-        raise FormatVersionError(f"{path} has format version {found}, and this release reads up to {supported}. Upgrade tf_hooks.")
+        raise FormatVersionError(
+            f"{path} has format version {found}, and this release reads up to {supported}. Upgrade tf_hooks."
+        )
 
 
 @contextlib.contextmanager
@@ -67,7 +69,9 @@ def write(prefix: str, snapshot: Snapshot, stamp: dict[str, Any]) -> None:
     tensors[META_KEY] = json.dumps(meta)
     with tf.device("CPU:0"):
         values = [tf.convert_to_tensor(value) for value in tensors.values()]
-        tf.raw_ops.SaveV2(prefix=prefix, tensor_names=list(tensors), shape_and_slices=[""] * len(values), tensors=values)
+        tf.raw_ops.SaveV2(
+            prefix=prefix, tensor_names=list(tensors), shape_and_slices=[""] * len(values), tensors=values
+        )
     files.sync(prefix + DATA)
     files.sync(prefix + INDEX)
 

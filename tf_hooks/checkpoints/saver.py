@@ -172,7 +172,12 @@ class CheckpointSaverHook(Hook):
     def on_error(self, error: BaseException) -> None:
         try:
             session = self._session
-            if isinstance(error, KeyboardInterrupt) and self._started and session and session.progress.can_snapshot_alone:
+            if (
+                isinstance(error, KeyboardInterrupt)
+                and self._started
+                and session
+                and session.progress.can_snapshot_alone
+            ):
                 self._save(session)
             self._wait()
         finally:

@@ -112,7 +112,9 @@ class Store:
         """Renames a damaged checkpoint, so that it is neither the latest nor lost."""
         for name in (checkpoint.name + bundles.INDEX, checkpoint.name + bundles.DATA):
             if gfile.exists(self._path(name)):
-                gfile.rename(self._path(name), self._path(naming.unique(name + ".damaged", files.names_in(self._directory))))
+                gfile.rename(
+                    self._path(name), self._path(naming.unique(name + ".damaged", files.names_in(self._directory)))
+                )
         self._found = [c for c in self._found if c.name != checkpoint.name]
 
     def save(self, snapshot: Snapshot) -> str:

@@ -34,7 +34,9 @@ def task_configs(workers: int, *, evaluator: bool = False) -> dict[str, dict[str
         listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(workers)]
         addresses = [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
     cluster = {job: hosts for job, hosts in (("chief", addresses[:1]), ("worker", addresses[1:])) if hosts}
-    tasks = [(job, index) for job, hosts in cluster.items() for index in range(len(hosts))] + [("evaluator", 0)] * evaluator
+    tasks = [(job, index) for job, hosts in cluster.items() for index in range(len(hosts))] + [
+        ("evaluator", 0)
+    ] * evaluator
     return {f"{job}-{index}": {"cluster": cluster, "task": {"type": job, "index": index}} for job, index in tasks}
 
 
@@ -55,7 +57,12 @@ class LocalCluster:
         self._readers: list[threading.Thread] = []
         try:
             for name, config in task_configs(workers, evaluator=evaluator).items():
-                variables = {"PYTHONUNBUFFERED": "1", **os.environ, **(environment or {}), "TF_CONFIG": json.dumps(config)}
+                variables = {
+                    "PYTHONUNBUFFERED": "1",
+                    **os.environ,
+                    **(environment or {}),
+                    "TF_CONFIG": json.dumps(config),
+                }
                 self._start(name, command, variables, on_line)
         except BaseException:
             self.close()

@@ -37,7 +37,9 @@ def make_strategy(config: RunConfig | None = None) -> tf.distribute.Strategy:
             "TF_CONFIG lists 'ps' tasks, and Keras 3 has no ParameterServerStrategy. "
             "Remove them, and the workers will train synchronously."
         )
-    together = config.num_worker_replicas > 1 or (config.task_type == "worker" and not config.is_chief and config.master)
+    together = config.num_worker_replicas > 1 or (
+        config.task_type == "worker" and not config.is_chief and config.master
+    )
     strategy = _multi_worker(config) if together else _local(config)
     apply_seed(config)
     return strategy
@@ -81,7 +83,9 @@ def _multi_worker(config: RunConfig) -> tf.distribute.Strategy:
     cluster = {renamed.get(job, job): hosts for job, hosts in config.cluster_spec.items() if job != "evaluator"}
     role = renamed.get(config.task_type, config.task_type)
     if set(cluster) - {"chief", "worker"} or not all(isinstance(hosts, list) for hosts in cluster.values()):
-        raise TFConfigError(f"Workers that train together need a full list of a chief and workers. Received: {cluster}.")
+        raise TFConfigError(
+            f"Workers that train together need a full list of a chief and workers. Received: {cluster}."
+        )
     key = repr((cluster, role, config.task_id))
     if key not in _made:
         addresses = {f"{job} {index}": host for job, hosts in cluster.items() for index, host in enumerate(hosts)}

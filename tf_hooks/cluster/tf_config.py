@@ -178,7 +178,9 @@ def _check_member(jobs: Jobs, kind: str, index: int, sparse: bool) -> None:
     if kind not in jobs and (kind == "evaluator" or (sparse and kind in CHIEF_TYPES)):
         return
     if kind not in jobs:
-        raise TFConfigError(f"TF_CONFIG's task type is {kind!r}, and its cluster has none. {checks.nearest(kind, jobs)}")
+        raise TFConfigError(
+            f"TF_CONFIG's task type is {kind!r}, and its cluster has none. {checks.nearest(kind, jobs)}"
+        )
     if index not in jobs[kind]:
         raise TFConfigError(
             f"TF_CONFIG's task index is {index}, and its cluster has no {kind} {index}. "

@@ -93,7 +93,9 @@ def _images(name: str, array: np.ndarray) -> list[Any]:
     if array.ndim == 3:
         array = array[None]
     if array.ndim != 4 or array.shape[-1] not in (1, 3, 4):
-        raise ValueError(f"The image summary {name!r} has shape {shape}. Give it as (images, height, width, 1, 3 or 4).")
+        raise ValueError(
+            f"The image summary {name!r} has shape {shape}. Give it as (images, height, width, 1, 3 or 4)."
+        )
     array = array[:_MAX_IMAGES]
     if array.dtype != np.uint8:
         array = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0)

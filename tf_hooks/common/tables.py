@@ -21,7 +21,9 @@ def strict_json(value: Any) -> Any:
         return [strict_json(item) for item in value]
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
-    return str(value) if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)) else value
+    return (
+        str(value) if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)) else value
+    )
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

@@ -17,11 +17,14 @@ class BatchLayout:
 
     def __init__(self, element_spec: Any, strategy: tf.distribute.Strategy) -> None:
         self._strategy = strategy
+        self._distributed = strategy.num_replicas_in_sync > 1
         #: How many replicas this worker has.
-        self.replicas = 1 if strategy.num_replicas_in_sync == 1 else len(strategy.extended.worker_devices)
+        self.replicas = len(strategy.extended.worker_devices) if self._distributed else 1
         self.spec = data.replica_spec(element_spec)
         # Keras hands a None through tf.data as an empty Optional.
-        self._present = [not isinstance(leaf, (tf.OptionalSpec, tf.NoneTensorSpec)) for leaf in tf.nest.flatten(self.spec)]
+        self._present = [
+            not isinstance(leaf, (tf.OptionalSpec, tf.NoneTensorSpec)) for leaf in tf.nest.flatten(self.spec)
+        ]
         self._leaf_specs = self._kept(self.spec)
         self._dense = all(isinstance(spec, tf.TensorSpec) for spec in self._leaf_specs)
         components = tf.nest.flatten(self._leaf_specs, expand_composites=True)
@@ -31,7 +34,7 @@ class BatchLayout:
         return [leaf for leaf, present in zip(tf.nest.flatten(share), self._present, strict=True) if present]
 
     def flatten(self, batch: Any) -> list[tf.Tensor]:
-        shares = self._strategy.experimental_local_results(batch) if self.replicas > 1 else (batch,)
+        shares = self._strategy.experimental_local_results(batch) if self._distributed else (batch,)
         leaves = [leaf for share in shares for leaf in self._kept(share)]
         return leaves if self._dense else tf.nest.flatten(leaves, expand_composites=True)
 

@@ -39,12 +39,17 @@ class DataCursor:
         self._epochs_ended_at_first_batch = 0
         self._input_open = False
         self._iterator_is_dear = False
+        self._as_made: bytes | None = None
         cardinality = source.dataset.cardinality
         endless = (cardinality() if callable(cardinality) else cardinality) == tf.data.INFINITE_CARDINALITY
         #: Whether `batches_left` is sure to be there.
         self.dependable = bool(endless or (source.num_batches and source.kind != "python"))
 
     def _new_iterator(self) -> None:
+        if self._as_made is not None:
+            # A restored shuffle can draw a seed too many at its end. Its state when new puts the count back.
+            data.deserialize_iterator(iter(self._input.dataset), np.frombuffer(self._as_made, np.uint8))
+            self._as_made = None
         self.iterator = iter(self._input.dataset)
         self._iterators_made += 1
         self._consumed = 0
@@ -121,7 +126,9 @@ class DataCursor:
             self._iterator_is_dear = True
         return None if state is None else np.frombuffer(state, np.uint8)
 
-    def set_state(self, state: dict[str, Any], method: str, replay_secs: float, layout: BatchLayout, peers: Agreement) -> None:
+    def set_state(
+        self, state: dict[str, Any], method: str, replay_secs: float, layout: BatchLayout, peers: Agreement
+    ) -> None:
         """Goes to a saved position, or says once why it cannot."""
         if state["epoch"] < self.epoch:
             return
@@ -144,6 +151,7 @@ class DataCursor:
         elif state["consumed"]:
             self._open_input()
             saved = state["iterator"] if method != "replay" else None
+            self._as_made = None if saved is None else data.serialize_iterator(self.iterator)
             if saved is None or not data.deserialize_iterator(self.iterator, saved):
                 self._replay(state, replay_secs, layout, peers)
             self._consumed, self._epochs_ended_at_first_batch = state["consumed"], self._epochs_ended
@@ -171,7 +179,9 @@ class DataCursor:
         expected, found = state["last_batch"], None if last is None else _fingerprint(layout.flatten(last))
         # Shares can be compared only with those of the same worker under the same strategy.
         if peers.rank == 0 and expected and found and expected[0] == found[0] and expected[1] != found[1]:
-            _cannot_restore("the data comes in another order now. Seed its shuffle, or call keras.utils.set_random_seed")
+            _cannot_restore(
+                "the data comes in another order now. Seed its shuffle, or call keras.utils.set_random_seed"
+            )
         return None
 
 

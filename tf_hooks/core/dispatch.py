@@ -81,7 +81,9 @@ class HookSet:
             if index in self._open or (wanted := hook.next_step(step)) is None:
                 continue
             if type(wanted) is not int and not isinstance(wanted, numbers.Integral):
-                raise TypeError(f"{hook.__class__.__name__}.next_step must return an int or None. Received: {wanted!r}.")
+                raise TypeError(
+                    f"{hook.__class__.__name__}.next_step must return an int or None. Received: {wanted!r}."
+                )
             due = max(int(wanted), step + 1)
             self._deadlines[index] = min(due, self._deadlines.get(index, due))
         return min(self._deadlines.values(), default=None)

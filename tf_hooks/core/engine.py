@@ -219,7 +219,9 @@ class Engine:
     def _fault(self, status: np.ndarray) -> faults.Fault:
         flags = status[faults.Column.SYMPTOMS :] > 0
         symptoms = tuple(name for name, flag in zip(faults.SYMPTOMS, flags, strict=False) if flag)
-        keys = [key for key, flag in zip(self.stepper.checks.nan_keys, flags[len(faults.SYMPTOMS) :], strict=True) if flag]
+        keys = [
+            key for key, flag in zip(self.stepper.checks.nan_keys, flags[len(faults.SYMPTOMS) :], strict=True) if flag
+        ]
         if symptoms:
             return faults.Fault(self.clock.step + 1, symptoms)
         step = -(-self.clock.exact_calls // self.clock.calls_per_step)

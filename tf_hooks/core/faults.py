@@ -117,7 +117,9 @@ class Undo:
             found["loss"].append(_poison(loss))
             for gradient, scale in gradients:
                 poison = _poison(interceptor.dense_values(gradient))
-                found["gradient"].append(poison if scale is None else tf.where(scale > COLLAPSED_LOSS_SCALE, 0.0, poison))
+                found["gradient"].append(
+                    poison if scale is None else tf.where(scale > COLLAPSED_LOSS_SCALE, 0.0, poison)
+                )
             for symptom, new, old in checked:
                 fresh = tf.where(tf.math.is_finite(old), new, tf.zeros_like(new)) if symptom == "state" else new
                 found[symptom].append(_poison(fresh))

@@ -137,7 +137,12 @@ class StepValues:
         self.keys: set[str] = set()
 
     def add(
-        self, keys: Collection[str], tensors: step.Tensors, catalog: step.Catalog, shares: list[Any], peers: agreement.Agreement
+        self,
+        keys: Collection[str],
+        tensors: step.Tensors,
+        catalog: step.Catalog,
+        shares: list[Any],
+        peers: agreement.Agreement,
     ) -> None:
         """Takes in one batch. All workers call this with the same keys."""
         self._catalog = catalog

@@ -22,8 +22,10 @@ def intercepting(all_optimizers: Iterable[Any], *, replicas: int, workers: int) 
             # equal one without. Elsewhere Keras fails, and we clip what one process would: the sum.
             stock_works = workers == 1 and optimizers.calls_per_update(optimizer) == 1
             clip_first = stock_works and optimizers.clips(optimizer)
-            leave_alone = stock_works and not optimizers.scales_loss(optimizer) and (
-                clip_first or optimizer.loss_scale_factor is not None
+            leave_alone = (
+                stock_works
+                and not optimizers.scales_loss(optimizer)
+                and (clip_first or optimizer.loss_scale_factor is not None)
             )
             reduce = replicas > 1 and not leave_alone
             if reduce:
@@ -33,7 +35,9 @@ def intercepting(all_optimizers: Iterable[Any], *, replicas: int, workers: int) 
         yield
 
 
-def _apply(optimizer: Any, apply: Any, reduce: bool, clip_first: bool, grads: Any, trainable_variables: Any = None) -> Any:
+def _apply(
+    optimizer: Any, apply: Any, reduce: bool, clip_first: bool, grads: Any, trainable_variables: Any = None
+) -> Any:
     variables = list(optimizers.trained_variables(optimizer) if trainable_variables is None else trainable_variables)
     gradients = shown = list(grads)
     scale = _loss_scale(optimizer)

@@ -127,7 +127,9 @@ class StepProgram:
         trace = self._trace(None, frozenset(), checks)
         plain = self._cut(trace, frozenset())
         if trace.loop is None:
-            trace.loop = tracing.trace_loop(plain, self.layout, faults.Column.NANS + len(checks.nan_keys) if checks else 0)
+            trace.loop = tracing.trace_loop(
+                plain, self.layout, faults.Column.NANS + len(checks.nan_keys) if checks else 0
+            )
         result = trace.loop(iterator, tf.convert_to_tensor(count), totals)
         return result, plain.pack(result.outputs)
 

@@ -95,7 +95,9 @@ class Progress:
         self._resumed = None
         engine.stepper.static_shapes = snapshot.progress["static_shapes"]
         engine.hooks.set_state(snapshot.progress["callbacks"])
-        self._cursor.set_state(snapshot.progress["data"], data_position, replay_secs, engine.program.layout, engine.peers)
+        self._cursor.set_state(
+            snapshot.progress["data"], data_position, replay_secs, engine.program.layout, engine.peers
+        )
         for callback in engine.hooks.callbacks:
             if reason := keras_state.out_of_patience(callback):
                 engine.request_stop(reason, callback)
@@ -140,7 +142,9 @@ class Progress:
         engine = self._engine
         values, calls, epoch = self._held[tag]
         # The learning rate is a setting: whoever lowered it since, perhaps because of the fault, meant it.
-        engine.program.state.restore({name: value for name, value in values.items() if not name.endswith("/learning_rate")})
+        engine.program.state.restore(
+            {name: value for name, value in values.items() if not name.endswith("/learning_rate")}
+        )
         if epoch != self._cursor.epoch:
             engine.model.reset_metrics()
         engine.clock.set(calls)

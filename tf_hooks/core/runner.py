@@ -76,7 +76,9 @@ class Runner:
         engine.clock.reread()
         cursor.begin_epoch()
         before = self._before_batches if self._has_batch_callbacks else None
-        while engine.advance(Feed(cursor.iterator, cursor.batch, cursor.batches_left, cursor.dependable, before, self._after_batches)):
+        while engine.advance(
+            Feed(cursor.iterator, cursor.batch, cursor.batches_left, cursor.dependable, before, self._after_batches)
+        ):
             self._notice_stop_training()
             if engine.ran_out:
                 break

@@ -192,7 +192,9 @@ class Session:
         """
         from tf_hooks.core import passes  # An evaluation is a run with a session of its own.
 
-        return passes.evaluate_locally(self.state, data, steps, hooks, self.config, self.global_step, self._engine.signals)
+        return passes.evaluate_locally(
+            self.state, data, steps, hooks, self.config, self.global_step, self._engine.signals
+        )
 
     def input_totals(self) -> tuple[int, float]:
         """Returns the examples that all workers have seen in this run, and this one's seconds of waiting for input."""
@@ -203,7 +205,9 @@ class Session:
         """Returns the shares of the last batch by replica, in the order of its rows."""
         by_worker = self._engine.peers.call("batch")
         numbered = [list(enumerate(shares, rank * len(shares))) for rank, shares in enumerate(by_worker)]
-        return {replica: tf.nest.map_structure(fetches.to_numpy, s) for replica, s in agreement.in_batch_order(numbered)}
+        return {
+            replica: tf.nest.map_structure(fetches.to_numpy, s) for replica, s in agreement.in_batch_order(numbered)
+        }
 
     def watch_for_nan(self, fetch: Any) -> None:
         """Tests a fetch on every step inside the graph; `after_fault` follows a step on which it holds a NaN.

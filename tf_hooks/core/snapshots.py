@@ -56,11 +56,15 @@ def _describe(value: Any) -> str:
     return f"{tuple(value.shape)} {tf.as_dtype(value.dtype).name}"
 
 
-def _compare(state: TrainingState, snapshot: Snapshot, kinds: Collection[str] | None) -> tuple[dict[str, str], list[str]]:
+def _compare(
+    state: TrainingState, snapshot: Snapshot, kinds: Collection[str] | None
+) -> tuple[dict[str, str], list[str]]:
     ours = {portable: name for name, portable in naming.renumbered(state.entries, state.stems).items()}
     theirs = {portable: name for name, portable in naming.renumbered(snapshot.values, state.stems).items()}
     # An optimizer that `compile` made and no step uses has slots or none, depending on the strategy.
-    idle = tuple(f"{name}/" for name in state.optimizers if not np.any(snapshot.values.get(f"{name}/iteration", [1])[0]))
+    idle = tuple(
+        f"{name}/" for name in state.optimizers if not np.any(snapshot.values.get(f"{name}/iteration", [1])[0])
+    )
     pairs, problems = {}, []
     for portable in {**ours, **theirs}:
         name, saved = ours.get(portable), theirs.get(portable)

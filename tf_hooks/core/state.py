@@ -107,7 +107,10 @@ class TrainingState:
             stack.enter_context(models.localized(self.model, values.values(), cores))
             if detached:
                 fresh = [
-                    (variable, tf.Variable(_read(value), name=naming.plain_name(variable), trainable=variable.trainable))
+                    (
+                        variable,
+                        tf.Variable(_read(value), name=naming.plain_name(variable), trainable=variable.trainable),
+                    )
                     for variable, value in values.values()
                 ]
                 stack.enter_context(models.localized(self.model, fresh, ()))

@@ -43,7 +43,9 @@ class Catalog:
             if key in self.reductions:
                 return [key]
         if self.enclosed.intersection(candidates):
-            raise ValueError(f"Cannot fetch {name!r}: it is computed inside a loop or a branch. Tap a tensor outside it.")
+            raise ValueError(
+                f"Cannot fetch {name!r}: it is computed inside a loop or a branch. Tap a tensor outside it."
+            )
         if kind == "loss":
             raise ValueError('Cannot fetch "loss": this step has none. Name it with tf_hooks.tap("loss", loss).')
         if kind == "gradient":
@@ -78,10 +80,14 @@ def run(
 
     indices = 0
     if len(shares) > 1:
-        indices = strategy.experimental_distribute_values_from_function(lambda c: c.replica_id_in_sync_group % len(shares))
+        indices = strategy.experimental_distribute_values_from_function(
+            lambda c: c.replica_id_in_sync_group % len(shares)
+        )
     with contextlib.ExitStack() as stack:
         stack.enter_context(recording.observing(catalog.state))
-        stack.enter_context(interceptor.intercepting(catalog.state.optimizers.values(), replicas=replicas, workers=workers))
+        stack.enter_context(
+            interceptor.intercepting(catalog.state.optimizers.values(), replicas=replicas, workers=workers)
+        )
         ops = stack.enter_context(watches.collecting_ops()) if watched else []
         strategy.run(tf.autograph.experimental.do_not_convert(on_replica), args=(indices,))
     by_replica = [logs[index] for index in range(len(shares))]

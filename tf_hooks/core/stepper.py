@@ -94,7 +94,8 @@ class Stepper:
             first, per_step = self._clock.exact_calls, self._clock.calls_per_step
             rows = statuses[:, [faults.Column.LOSS, faults.Column.GRADIENT_NORM]].tolist()
             self.recent.extend(
-                faults.StepRecord((first + index) // per_step + 1, *row) for index, row in enumerate(rows[: count - undone])
+                faults.StepRecord((first + index) // per_step + 1, *row)
+                for index, row in enumerate(rows[: count - undone])
             )
         self._clock.advance(count - undone)
         if undone:

@@ -21,7 +21,9 @@ class Traced:
             self._present = [leaf is not None for leaf in leaves]
             return [leaf for leaf in leaves if leaf is not None]
 
-        self.concrete = tf.function(flat_function, autograph=False, jit_compile=jit or None).get_concrete_function(*specs)
+        self.concrete = tf.function(flat_function, autograph=False, jit_compile=jit or None).get_concrete_function(
+            *specs
+        )
 
     def __call__(self, flat: list[tf.Tensor]) -> Any:
         return self.pack(graphs.call_flat(self.concrete, flat))
@@ -57,7 +59,10 @@ def trace_loop(step: Traced, layout: batches.BatchLayout, status_width: int) -> 
 
             def unpack() -> tuple[Any, ...]:
                 # A distributed iterator knows its static shapes only in its spec.
-                flat = [tf.ensure_shape(t, s.shape) for t, s in zip(layout.flatten(optional.get_value()), layout.specs, strict=True)]
+                flat = [
+                    tf.ensure_shape(t, s.shape)
+                    for t, s in zip(layout.flatten(optional.get_value()), layout.specs, strict=True)
+                ]
                 return flat, tf.cast(sum(map(batches.rows_in, layout.shares(flat))), tf.float64)
 
             flat, rows = tf.cond(found, unpack, lambda: (previous, tf.zeros((), tf.float64)))

@@ -42,7 +42,9 @@ class Watch:
 
     def _wants(self, name: str) -> bool:
         """Returns whether a node matches, as it is or as its twin on the first replica."""
-        return any(re.match(self.node_name_regex or "", n) for n in (name, re.sub(r"replica_[0-9]+/", "", name, count=1)))
+        return any(
+            re.match(self.node_name_regex or "", n) for n in (name, re.sub(r"replica_[0-9]+/", "", name, count=1))
+        )
 
     def pick(self, ops: Iterable[tuple[str, str, Sequence[Any]]]) -> Outputs:
         return {

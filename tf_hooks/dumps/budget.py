@@ -125,7 +125,9 @@ class Budget:
         except OSError as error:
             self._counted = False
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise DumpLimitError(f"The disk of {self._root} is full. Free some space, or dump elsewhere.") from error
+                raise DumpLimitError(
+                    f"The disk of {self._root} is full. Free some space, or dump elsewhere."
+                ) from error
             raise
 
     def _problem(self, tensor_bytes: int, overhead: int) -> str | None:

@@ -58,9 +58,13 @@ class DebugDumpDir:
     def get_tensors(self, node_name: str, step: int | None = None, *, debug_op: str | None = None) -> list[np.ndarray]:
         """Returns a node's values, or one output's with `name:1`, by step. A pill comes as its array."""
         if node_name not in self._by_name:
-            raise ValueError(f"No node {node_name!r} was dumped in {self._root}. {checks.nearest(node_name, self.nodes())}")
+            raise ValueError(
+                f"No node {node_name!r} was dumped in {self._root}. {checks.nearest(node_name, self.nodes())}"
+            )
         found = self._by_name[node_name]
-        return [tensor.read() for tensor in found if step in (None, tensor.step) and debug_op in (None, tensor.debug_op)]
+        return [
+            tensor.read() for tensor in found if step in (None, tensor.step) and debug_op in (None, tensor.debug_op)
+        ]
 
     def first_bad(self) -> records.Stored | None:
         """Returns the earliest of `tensors` with a NaN or an Inf, but for constants, which have them on purpose."""

@@ -79,7 +79,9 @@ class Record:
             [t.name, t.op_type, t.debug_op, _dtype_name(t.value), t.value.shape, len(payload), t.bad]
             for t, payload in zip(tensors, self._payloads, strict=True)
         ]
-        header = json.dumps({"step": step, "time": round(time.time(), 3), "tensors": rows}, separators=(",", ":")).encode()
+        header = json.dumps(
+            {"step": step, "time": round(time.time(), 3), "tensors": rows}, separators=(",", ":")
+        ).encode()
         self.tensor_bytes = sum(map(len, self._payloads))
         self._head = _PREAMBLE.pack(_MAGIC, VERSION, len(header), self.tensor_bytes) + header
         self.overhead = len(self._head)
@@ -134,7 +136,9 @@ def scan(path: str) -> Iterator[Stored]:
             for name, op_type, debug_op, dtype, shape, size, bad in header["tensors"]:
                 if size < 0 or (dtype != "string" and size != math.prod(shape) * codec.dtype_named(dtype).itemsize):
                     return
-                found.append(Stored(int(header["step"]), name, op_type, debug_op, dtype, tuple(shape), size, bad, path, offset))
+                found.append(
+                    Stored(int(header["step"]), name, op_type, debug_op, dtype, tuple(shape), size, bad, path, offset)
+                )
                 offset += size
         except (ValueError, KeyError, TypeError, RecursionError):
             return

@@ -47,7 +47,9 @@ class DumpingDebugWrapper:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():
             raise ValueError("A DumpingDebugWrapper cannot be called inside a tf.function. Wrap the outermost one.")
-        debug_ops, watch = writer.ask(self._watch_fn, getattr(self._fn, "__name__", "fn"), {**dict(enumerate(args)), **kwargs})
+        debug_ops, watch = writer.ask(
+            self._watch_fn, getattr(self._fn, "__name__", "fn"), {**dict(enumerate(args)), **kwargs}
+        )
         if watch not in self._functions:
             self._functions[watch] = self._watched(watch)
         result, outputs = self._functions[watch](*args, **kwargs)

@@ -63,6 +63,11 @@ class DumpWriter:
         evict = self._on_limit == "keep_latest"
         with self._budget.held():
             # Eviction goes file by file, so there each step has its own.
-            if evict or self._path is None or not os.path.exists(self._path) or os.path.getsize(self._path) > _FILE_BYTES:
+            if (
+                evict
+                or self._path is None
+                or not os.path.exists(self._path)
+                or os.path.getsize(self._path) > _FILE_BYTES
+            ):
                 self._path = os.path.join(self._folder, self._budget.new_file_name())
             self._budget.write(record, self._path, evict=evict)

@@ -117,7 +117,9 @@ def _checked_signatures(given: Any) -> dict[str, Any]:
     signatures = dict(given) if isinstance(given, Mapping) else {} if given is None else {"serving_default": given}
     for name, function in signatures.items():
         if getattr(function, "input_signature", None) is None and not hasattr(function, "structured_input_signature"):
-            raise TypeError(f"signatures[{name!r}] must be a tf.function with an input_signature. Received: {function!r}.")
+            raise TypeError(
+                f"signatures[{name!r}] must be a tf.function with an input_signature. Received: {function!r}."
+            )
     return signatures
 
 
@@ -172,7 +174,9 @@ class _Consulted(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
-            raise ValueError(f"compare_fn asks for the metric {name!r}. The evaluation gave {', '.join(map(repr, self))}.")
+            raise ValueError(
+                f"compare_fn asks for the metric {name!r}. The evaluation gave {', '.join(map(repr, self))}."
+            )
         value = super().__getitem__(name)
         self.saw_bad_value |= isinstance(value, float) and not math.isfinite(value)
         return value
@@ -199,8 +203,12 @@ class BestExporter(Exporter):
         exports_to_keep: int | None = 5,
         format: str = "saved_model",
     ) -> None:
-        super().__init__(name, signatures=signatures, assets_extra=assets_extra, exports_to_keep=exports_to_keep, format=format)
-        self._is_better = checks.function("compare_fn", compare_fn or (lambda best, current: current["loss"] < best["loss"]))
+        super().__init__(
+            name, signatures=signatures, assets_extra=assets_extra, exports_to_keep=exports_to_keep, format=format
+        )
+        self._is_better = checks.function(
+            "compare_fn", compare_fn or (lambda best, current: current["loss"] < best["loss"])
+        )
 
     def _wants(self, metrics: Metrics, latest: Metrics | None, final: bool) -> bool:
         current = _Consulted(metrics)
@@ -216,5 +224,7 @@ def checked_exporters(given: Any) -> list[Exporter]:
     return exporters
 
 
-def export_all(exporters: Iterable[Exporter], state: TrainingState, folder: str, step: int, metrics: Metrics, *, final: bool) -> list[str | None]:
+def export_all(
+    exporters: Iterable[Exporter], state: TrainingState, folder: str, step: int, metrics: Metrics, *, final: bool
+) -> list[str | None]:
     return [exporter.export(state, files.join(folder, "export"), step, metrics, final=final) for exporter in exporters]

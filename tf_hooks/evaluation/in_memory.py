@@ -101,7 +101,9 @@ class InMemoryEvaluatorHook(TimedHook):
     def _export(self, session: Session, *, final: bool) -> None:
         if self._export_root is not None and session.writes_summaries:
             step = session.global_step
-            exporting.export_all(self._exporters, session.state, self._export_root, step, self.results[step], final=final)
+            exporting.export_all(
+                self._exporters, session.state, self._export_root, step, self.results[step], final=final
+            )
 
     def _close(self) -> None:
         if self._writer is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,7 +35,9 @@ class ResultWriter:
 
     def write(self, step: int, metrics: Mapping[str, Any]) -> None:
         scalars = {name: value for name, value in metrics.items() if isinstance(value, float)}
-        log.info(f"step {step}: {self._label}: " + ", ".join(f"{name} = {value:.5g}" for name, value in scalars.items()))
+        log.info(
+            f"step {step}: {self._label}: " + ", ".join(f"{name} = {value:.5g}" for name, value in scalars.items())
+        )
         if self._writer is not None:
             self._writer.write_values(step, [v for name, x in scalars.items() for v in events.summary_values(name, x)])
 

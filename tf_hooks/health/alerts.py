@@ -55,12 +55,15 @@ class NumericsAlertRegistry:
                 totals = (total + bool(count) for total, count in zip(row[3:], counts, strict=True))
                 self._rows[device, tensor] = AlertSummary(device, tensor, min(timestamp, row.first_timestamp), *totals)
 
-    def report(self, device_name_filter: str | None = None, tensor_name_filter: str | None = None) -> list[AlertSummary]:
+    def report(
+        self, device_name_filter: str | None = None, tensor_name_filter: str | None = None
+    ) -> list[AlertSummary]:
         """Returns a row per tensor, the earliest first; the filters are regular expressions."""
         with self._lock:
             rows = sorted(self._rows.values(), key=lambda row: row.first_timestamp)
         return [
             row
             for row in rows
-            if re.match(device_name_filter or "", row.device_name) and re.match(tensor_name_filter or "", row.tensor_name)
+            if re.match(device_name_filter or "", row.device_name)
+            and re.match(tensor_name_filter or "", row.tensor_name)
         ]

@@ -50,7 +50,12 @@ class HealthPill:
         return cls(*fields)
 
     def __str__(self) -> str:
-        counts = {"NaN": self.nan_count, "-Inf": self.neg_inf_count, "+Inf": self.pos_inf_count, "zero": self.zero_count}
+        counts = {
+            "NaN": self.nan_count,
+            "-Inf": self.neg_inf_count,
+            "+Inf": self.pos_inf_count,
+            "zero": self.zero_count,
+        }
         parts = [f"{count} {name}" for name, count in counts.items() if count]
         if self.min <= self.max:
             parts.insert(0, f"{self.min:.4g} to {self.max:.4g}")

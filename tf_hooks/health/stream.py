@@ -43,7 +43,9 @@ class DebuggerDataStreamHandler:
         self, events_writer_manager: Any, numerics_alert_callback: Callable[[NumericsAlert], Any] | None = None
     ) -> None:
         if not callable(getattr(events_writer_manager, "write_event", None)):
-            raise TypeError(f"events_writer_manager must have a write_event method. Received: {events_writer_manager!r}.")
+            raise TypeError(
+                f"events_writer_manager must have a write_event method. Received: {events_writer_manager!r}."
+            )
         self._writer = events_writer_manager
         self._callback = checks.function("numerics_alert_callback", numerics_alert_callback, optional=True)
         self._step: int | None = None
@@ -70,7 +72,9 @@ class DebuggerDataStreamHandler:
             counts = [int(pill[index]) if 0 < pill[index] < 2**63 else 0 for index in (_NAN, _NEG_INF, _POS_INF)]
             if self._callback is not None and any(counts):
                 device = _json_field(value.metadata.plugin_data.content, "device") or DEFAULT_DEVICE
-                self._callback(NumericsAlert(device, value.node_name.removesuffix(PILL_SUFFIX), event.wall_time, *counts))
+                self._callback(
+                    NumericsAlert(device, value.node_name.removesuffix(PILL_SUFFIX), event.wall_time, *counts)
+                )
 
 
 def _read_pill(value: Any) -> Any:

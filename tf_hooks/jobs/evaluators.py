@@ -66,7 +66,9 @@ class Outcome:
 
     def export(self, state: TrainingState, *, final: bool) -> None:
         if self.step is not None and self.metrics is not None:
-            made = exporters.export_all(self.spec.exporters, state, self.model_dir, self.step, self.metrics, final=final)
+            made = exporters.export_all(
+                self.spec.exporters, state, self.model_dir, self.step, self.metrics, final=final
+            )
             self.exports = [new or old for new, old in zip(made, self.exports, strict=True)]
 
     def close(self) -> None:
@@ -121,7 +123,9 @@ def follow(model: keras.Model, config: RunConfig, outcome: Outcome, max_steps: i
                     metrics = passes.evaluate_locally(state, spec.data, spec.steps, spec.hooks, config, snapshot.step)
                     outcome.add(state, snapshot.step, metrics)
                 elif final and listing.latest(outcome.model_dir) is not None:
-                    raise ValueError(f"The final checkpoint, {latest.prefix}, is damaged. Run the training again to replace it.")
+                    raise ValueError(
+                        f"The final checkpoint, {latest.prefix}, is damaged. Run the training again to replace it."
+                    )
             if final and outcome.step == latest.step:
                 outcome.export(state, final=True)
                 return

@@ -19,7 +19,7 @@ class TrainSpec:
     """Training data, a last global step, callbacks, and any further arguments of `fit`.
 
     `data` is what `fit` takes, a tuple of arrays, or a function that returns either. With `max_steps` and no
-    `epochs`, it is gone through as often as that takes.
+    `epochs`, it is gone through as often as that takes, but a generator only once.
 
     ```python
     tf_hooks.TrainSpec((x, y), max_steps=1000, batch_size=16)

@@ -19,7 +19,9 @@ from tf_hooks.numerics.nan_hook import NanTensorHook
 _SAVE_SECS = 600
 
 
-def standard_hooks(config: RunConfig, *, saving_listeners: Iterable[CheckpointSaverListener] = ()) -> list[keras.callbacks.Callback]:
+def standard_hooks(
+    config: RunConfig, *, saving_listeners: Iterable[CheckpointSaverListener] = ()
+) -> list[keras.callbacks.Callback]:
     """Returns what Estimator added by itself: a NaN check, the loss, the step rate, summaries and checkpoints.
 
     The last two need `config.model_dir`; checkpoints come every 600 seconds unless the config says otherwise.

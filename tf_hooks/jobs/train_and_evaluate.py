@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -11,7 +12,7 @@ from tf_hooks.checkpoints.listing import latest_step
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import log
-from tf_hooks.core import clock, driver, passes
+from tf_hooks.core import driver, passes
 from tf_hooks.core.bridge import coordination, privates
 from tf_hooks.core.hook import Hook
 from tf_hooks.core.session import Session
@@ -24,7 +25,7 @@ _ENDLESS_EPOCHS = 10**9
 
 
 class _StopWhenDataIsSpent(Hook):
-    """Keeps endless epochs from spinning on a generator that has ended."""
+    """Keeps endless epochs from spinning on data that gives nothing."""
 
     def after_create_session(self, session: Session, coord: Session) -> None:
         self._session, self._examples = session, [-1, -2]
@@ -69,12 +70,14 @@ def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, outcome: eval
     evaluates = not config.cluster_spec or (config.task_type == "master" and "evaluator" not in config.cluster_spec)
     hooks = [*standard_hooks(config, saving_listeners=[evaluators.EvaluateOnSave(outcome)] * evaluates), *spec.hooks]
     arguments: dict[str, Any] = {"verbose": 0, **spec.fit_kwargs}
+    source = passes.made(spec.data)
     if spec.max_steps is not None:
         hooks += [StopAtStepHook(last_step=spec.max_steps), _StopWhenDataIsSpent()]
-        arguments.setdefault("epochs", _ENDLESS_EPOCHS)
+        # In each later epoch, Keras would train on the first two batches of a generator that has ended.
+        once = isinstance(source, Iterator) and "steps_per_epoch" not in arguments
+        arguments.setdefault("epochs", 1 if once else _ENDLESS_EPOCHS)
     if coordination.rank_and_size(model.distribute_strategy)[1] > 1:
         driver.prepare_multi_worker(model)
-    source = passes.made(spec.data)
     parts = source if isinstance(source, tuple) else (source,)
     if config.is_chief:
         evaluators.mark_finished(outcome.model_dir, None)

@@ -13,13 +13,16 @@ from tf_hooks.core.session import Session
 
 def variables_to_feed(session: Session, feeds: Any) -> list[tuple[Any, Any]]:
     """Returns each variable with its value, having checked all of the names."""
-    if not isinstance(feeds or {}, Mapping):
-        raise TypeError(f"A feed must be a dict from variables or their names to values. Received: {feeds!r}.")
+    items = list(feeds.items()) if isinstance(feeds, Mapping) else feeds or []
+    if not (isinstance(items, (list, tuple)) and all(isinstance(item, tuple) and len(item) == 2 for item in items)):
+        raise TypeError(
+            f"A feed must be a dict of values by name, or a list of (variable, value). Received: {feeds!r}."
+        )
     weights, pairs = session.state.weights, []
-    for key, value in (feeds or {}).items():
+    for key, value in items:
         # A tf.Variable cannot be a key, but its ref() can.
         variable = key.deref() if hasattr(key, "deref") else key
-        if key.__class__ is str and key == "learning_rate":
+        if isinstance(key, str) and key == "learning_rate":
             variable = session.model.optimizer.learning_rate
         elif isinstance(key, str):
             variable = weights.get(weights.find(key.removesuffix(":0")) or "")
@@ -30,7 +33,9 @@ def variables_to_feed(session: Session, feeds: Any) -> list[tuple[Any, Any]]:
 
 
 class FeedFnHook(Hook):
-    """Before each step, assigns what `feed_fn()` returns: values by variable, variable name or "learning_rate".
+    """Before each step, assigns what `feed_fn()` returns: a dict of values by variable name or "learning_rate".
+
+    Variables cannot be dict keys, so give those as a list of `(variable, value)`, or by their `ref()`.
 
     ```python
     model.fit(x, y, callbacks=[tf_hooks.FeedFnHook(lambda: {"learning_rate": 0.003})])
@@ -40,7 +45,7 @@ class FeedFnHook(Hook):
     # Before the hooks that look at the variables.
     run_order = -20
 
-    def __init__(self, feed_fn: Callable[[], Mapping[Any, Any] | None]) -> None:
+    def __init__(self, feed_fn: Callable[[], Any]) -> None:
         super().__init__()
         self.feed_fn = checks.function("feed_fn", feed_fn)
 

@@ -35,7 +35,9 @@ class LoggingTensorHook(TimedHook):
         formatter: Callable[[dict[str, Any]], str] | None = None,
     ) -> None:
         only_at_end = at_end and every_n_iter is None and every_n_secs is None
-        super().__init__(None if only_at_end else timer.timer_from(every_n_iter=every_n_iter, every_n_secs=every_n_secs))
+        super().__init__(
+            None if only_at_end else timer.timer_from(every_n_iter=every_n_iter, every_n_secs=every_n_secs)
+        )
         self._tensors = fetches.tagged("tensors", tensors)
         self._at_end = at_end
         self._formatter = checks.function("formatter", formatter, optional=True)

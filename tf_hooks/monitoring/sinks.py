@@ -13,7 +13,9 @@ from tf_hooks.core.session import Session
 class Sink:
     def __init__(self, output_dir: checks.PathLike | None, summary_writer: Any) -> None:
         if summary_writer is not None and not isinstance(summary_writer, tf.summary.SummaryWriter):
-            raise TypeError(f"summary_writer must come from tf.summary.create_file_writer. Received: {summary_writer!r}.")
+            raise TypeError(
+                f"summary_writer must come from tf.summary.create_file_writer. Received: {summary_writer!r}."
+            )
         self._directory = checks.optional_path("output_dir", output_dir)
         self._writer = summary_writer
 

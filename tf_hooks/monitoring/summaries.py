@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import tensorflow as tf
+import keras
 
 from tf_hooks.common import checks
 from tf_hooks.core import fetches, timer
@@ -43,7 +43,10 @@ class SummarySaverHook(TimedHook):
         given = {"summary_op": summary_op, "scalars": scalars, "histograms": histograms, "images": images}
         self._wanted = {name: fetches.tagged(name, value) for name, value in given.items() if value is not None}
         if not self._wanted:
-            self._wanted = {"summary_op": {"": "metrics/*"}, "scalars": {"loss": "loss", "learning_rate": "learning_rate"}}
+            self._wanted = {
+                "summary_op": {"": "metrics/*"},
+                "scalars": {"loss": "loss", "learning_rate": "learning_rate"},
+            }
 
     def after_create_session(self, session: Session, coord: Session) -> None:
         if not self._sink.exists(session):
@@ -63,7 +66,7 @@ class SummarySaverHook(TimedHook):
         summaries = {}
         for argument, results in run_values.results.items():
             kind = None if argument == "summary_op" else argument.removesuffix("s")
-            for path, value in tf.__internal__.nest.flatten_with_tuple_paths(results):
+            for path, value in keras.tree.flatten_with_path(results):
                 name = "/".join(str(part).removesuffix("/*") for part in path if part != "")
                 summaries[name] = value, kind
         for name, (value, kind) in summaries.items():

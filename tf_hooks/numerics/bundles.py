@@ -27,14 +27,18 @@ REPORT, TENSORS = "report.json", "tensors" + records.SUFFIX
 _MAX_REPORT_BYTES = 256 * 2**20
 
 
-def evidence_from(state: TrainingState, snapshot: snapshots.Snapshot, names: dict[str, str], scene: dict[str, Any]) -> diagnosis.Evidence:
+def evidence_from(
+    state: TrainingState, snapshot: snapshots.Snapshot, names: dict[str, str], scene: dict[str, Any]
+) -> diagnosis.Evidence:
     """Pairs each share of the batch with its replica's values. `names` gives their names in the snapshot."""
     own = {name: snapshot.values[saved] for name, saved in names.items() if state.entries[name].per_replica}
     values = [{name: [copies[replica % len(copies)]] for name, copies in own.items()} for replica in scene["replicas"]]
     return diagnosis.Evidence(scene["step"], tuple(scene["symptoms"]), scene["shares"], values)
 
 
-def write(allowance: budget.Budget, folder: str, report: FaultReport, snapshot: snapshots.Snapshot, scene: dict[str, Any]) -> None:
+def write(
+    allowance: budget.Budget, folder: str, report: FaultReport, snapshot: snapshots.Snapshot, scene: dict[str, Any]
+) -> None:
     """Writes a bundle within the budget, or failing that the report alone, and sets `report.bundle`."""
     path = os.path.join(folder, f"fault-{report.step:09d}-{uuid.uuid4().hex[:6]}")
     arrays: list[np.ndarray] = []
@@ -55,27 +59,31 @@ def write(allowance: budget.Budget, folder: str, report: FaultReport, snapshot: 
         return
 
 
-def _load(path: str) -> tuple[FaultReport, Any]:
+def load(path: str) -> tuple[FaultReport, Any]:
+    """Returns a bundle's report, and the index of its tensors. `path` is its folder or its report file."""
+    path = os.path.dirname(path) if os.path.basename(path) == REPORT else path
     try:
         fields = json.loads(files.read(os.path.join(path, REPORT), _MAX_REPORT_BYTES))
         check_version(fields.pop("version"), VERSION, path)
         replay = fields.pop("replay")
         return FaultReport.from_json({**fields, "bundle": path}), replay
     except (tf.errors.OpError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"{path} is no fault bundle, or a damaged one. Give a fault-* folder from a report_dir.") from error
+        raise ValueError(
+            f"{path} is no fault bundle, or a damaged one. Give a fault-* folder from a report_dir."
+        ) from error
 
 
 def reports_under(root: str) -> Iterator[FaultReport]:
     for folder, _, names in sorted(os.walk(root)):
         if REPORT in names and TENSORS in names:
-            yield _load(folder)[0]
+            yield load(folder)[0]
 
 
 def replay(path: str, model: keras.Model) -> FaultReport:
     """Loads a bundle's weights into `model`, and diagnoses its batch afresh."""
     privates.check_stack(model)
-    path = os.path.dirname(path) if os.path.basename(path) == REPORT else path
-    recorded, tree = _load(path)
+    recorded, tree = load(path)
+    path = recorded.bundle or "."
     if tree is None:
         raise ValueError(f"{path} holds only a report, since its tensors did not fit the budget. Raise max_bytes.")
     try:
@@ -84,7 +92,9 @@ def replay(path: str, model: keras.Model) -> FaultReport:
         raise ValueError(f"The tensors in {path} are missing or cut short.") from error
     if not model.compiled or model.distribute_strategy.num_replicas_in_sync > 1:
         raise ValueError("A replay needs the model compiled as in the run, and built outside any strategy.")
-    share = tf.nest.map_structure(recording.as_tensor, max(saved["scene"]["shares"], key=lambda s: np.size(tf.nest.flatten(s)[0])))
+    share = tf.nest.map_structure(
+        recording.as_tensor, max(saved["scene"]["shares"], key=lambda s: np.size(tf.nest.flatten(s)[0]))
+    )
     program = StepProgram.of(model, "train", tf.data.Dataset.from_tensors(share).element_spec)
     program.build()
     snapshot = snapshots.Snapshot(recorded.step, saved["values"], saved["kinds"], {})

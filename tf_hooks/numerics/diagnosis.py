@@ -40,7 +40,9 @@ def diagnose(state: TrainingState, evidence: Evidence) -> FaultReport:
     symptoms = [symptom for symptom in _SYMPTOM_ORDER if symptom in evidence.symptoms]
     sizes = [int(batches.rows_in(_tensors(share))) for share in evidence.shares]
     errors: list[str] = []
-    replays = [_replay(state, share, own, errors) for share, own in zip(evidence.shares, evidence.own_values, strict=True)]
+    replays = [
+        _replay(state, share, own, errors) for share, own in zip(evidence.shares, evidence.own_values, strict=True)
+    ]
     if len(sizes) > 1 and not any(symptom in found for found in replays for symptom in symptoms):
         # Gradients can overflow only once they are added up.
         whole = tf.nest.map_structure(lambda *parts: fetches.join_tensors(parts, "concat"), *evidence.shares)
@@ -49,14 +51,22 @@ def diagnose(state: TrainingState, evidence: Evidence) -> FaultReport:
         found = {index: origins[symptom] for index, origins in enumerate(replays) if symptom in origins}
         if found:
             return _report(state, evidence.step, symptom, found, sizes)
-    detail = f"the {symptoms[0]} was not finite, but replaying the batch did not reproduce that, so the cause is unknown"
-    return FaultReport(evidence.step, symptoms[0], detail=detail + (f" ({errors[0]})" if errors else ""), reproduced=False)
+    detail = (
+        f"the {symptoms[0]} was not finite, but replaying the batch did not reproduce that, so the cause is unknown"
+    )
+    return FaultReport(
+        evidence.step, symptoms[0], detail=detail + (f" ({errors[0]})" if errors else ""), reproduced=False
+    )
 
 
-def _report(state: TrainingState, step: int, symptom: str, found: dict[int, Origin], sizes: Sequence[int]) -> FaultReport:
+def _report(
+    state: TrainingState, step: int, symptom: str, found: dict[int, Origin], sizes: Sequence[int]
+) -> FaultReport:
     replica = min(found, key=lambda index: (found[index].phase != "input", found[index].order))
     first = found[replica]
-    alike = {i: o for i, o in found.items() if (o.phase, o.layer, o.op_type) == (first.phase, first.layer, first.op_type)}
+    alike = {
+        i: o for i, o in found.items() if (o.phase, o.layer, o.op_type) == (first.phase, first.layer, first.op_type)
+    }
     rows = [sum(sizes[:index]) + row for index, origin in alike.items() for row in origin.rows]
     phase, detail = "state" if symptom == "state" and first.phase != "input" else first.phase, first.detail
     if sizes[replica] == 0:

@@ -120,7 +120,11 @@ class NumericsGuard(Hook):
                 self._journal.pass_over(session.recent_steps)
         elif action == "stop":
             run_context.request_stop(f"a numeric fault in step {report.step}: {report.detail}")
-        outcomes = {"stop": "Stopping.", "skip": "Skipping the batch.", "rollback": f"Going back to step {session.step}."}
+        outcomes = {
+            "stop": "Stopping.",
+            "skip": "Skipping the batch.",
+            "rollback": f"Going back to step {session.step}.",
+        }
         log.event(f"{report}\n{outcomes[action]}")
 
     def _decide(self, session: Session) -> tuple[str, str]:
@@ -137,7 +141,9 @@ class NumericsGuard(Hook):
         snapshot, state = session.progress.snapshot("restart"), session.state
         replicas, shares = zip(*session.last_batch().items(), strict=True)
         scene = {"step": fault.step, "symptoms": fault.symptoms, "replicas": replicas, "shares": list(shares)}
-        report = diagnosis.diagnose(state, bundles.evidence_from(state, snapshot, {name: name for name in snapshot.values}, scene))
+        report = diagnosis.diagnose(
+            state, bundles.evidence_from(state, snapshot, {name: name for name in snapshot.values}, scene)
+        )
         recent = session.recent_steps[-_RECENT:]
         report.recent_losses = [record.loss for record in recent]
         report.recent_gradient_norms = [record.gradient_norm for record in recent]

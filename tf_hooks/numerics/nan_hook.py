@@ -45,7 +45,9 @@ class NanTensorHook(Hook):
     def after_fault(self, run_context: RunContext, fault: Fault) -> None:
         if not any(fetch is self._fetch for fetch in fault.nans):
             return
-        message = f"NaN loss during training. {getattr(self._fetch, 'name', self._fetch)!r} is NaN at step {fault.step}."
+        message = (
+            f"NaN loss during training. {getattr(self._fetch, 'name', self._fetch)!r} is NaN at step {fault.step}."
+        )
         if self._fail:
             raise NanLossDuringTrainingError(f"{message} tf_hooks.NumericsGuard can find the cause.")
         log.event(message)

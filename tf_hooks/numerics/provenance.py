@@ -24,7 +24,14 @@ _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (keras.__file__, tf.__file__, np.__file__, os.path.dirname(__file__))
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter", "ResourceApply", "ResourceSparse")
+_WRITES = (
+    "AssignVariableOp",
+    "AssignAddVariableOp",
+    "AssignSubVariableOp",
+    "ResourceScatter",
+    "ResourceApply",
+    "ResourceSparse",
+)
 
 
 class Place(NamedTuple):
@@ -84,7 +91,9 @@ class Provenance:
         self._places: dict[int | None, Place] = {}
         self._from_batch: set[int | None] = set()
         self._variables = {graphs.tensor_id(e.copies[0]): (name, e.copies[0]) for name, e in state.entries.items()}
-        for part, nest in zip(("features", "labels", "sample weights"), keras.utils.unpack_x_y_sample_weight(share), strict=True):
+        for part, nest in zip(
+            ("features", "labels", "sample weights"), keras.utils.unpack_x_y_sample_weight(share), strict=True
+        ):
             for leaf in tf.nest.flatten(nest):
                 self._note_input(part, leaf)
 
@@ -96,7 +105,9 @@ class Provenance:
         if _is_bad(array):
             dense = leaf.to_tensor() if isinstance(leaf, tf.RaggedTensor) else keras.ops.convert_to_numpy(leaf)
             detail = f"the batch's {part} came with a NaN or an Inf"
-            origin = Origin(next(self._order), "input", detail, pills.health_pill(array), self._bad_rows(np.asarray(dense)))
+            origin = Origin(
+                next(self._order), "input", detail, pills.health_pill(array), self._bad_rows(np.asarray(dense))
+            )
             self._origins[graphs.tensor_id(values)] = origin
 
     def origin_of(self, values: Sequence[Any]) -> Origin | None:
@@ -122,7 +133,12 @@ class Provenance:
                 self._origins[key] = self._blame(place, inputs, key, array)
             else:
                 self._origins.pop(key, None)
-        if written is not None and (origin := self._origins.get(ids[0])) and origin.phase == "update" and not origin.layer:
+        if (
+            written is not None
+            and (origin := self._origins.get(ids[0]))
+            and origin.phase == "update"
+            and not origin.layer
+        ):
             origin.detail += f", on the way into {written[0]}"
             origin.layer = _layer_in(written[0])
 
@@ -194,7 +210,9 @@ class Provenance:
                 phase, sealed = "update", True
             elif code.co_name == "compute_loss" or isinstance(owner, keras.losses.Loss):
                 phase, layer, sealed = "loss", None, False
-            elif isinstance(owner, keras.Operation) and not sealed and (layer is None or _is_named_by_user(owner, frame)):
+            elif (
+                isinstance(owner, keras.Operation) and not sealed and (layer is None or _is_named_by_user(owner, frame))
+            ):
                 # The insides of one of Keras' own layers are nothing that the user wrote or named.
                 phase, layer = "forward", owner.name
                 sealed = type(owner).__module__.startswith("keras.") and not isinstance(owner, keras.Model)
@@ -216,7 +234,9 @@ def _is_standard(filename: str) -> bool:
 
 def _is_named_by_user(operation: Any, frame: FrameType) -> bool:
     """Whether an operation is a layer, or stands in a functional model in place of one."""
-    return isinstance(operation, keras.Layer) or bool(frame.f_back and frame.f_back.f_code.co_filename.endswith("functional.py"))
+    return isinstance(operation, keras.Layer) or bool(
+        frame.f_back and frame.f_back.f_code.co_filename.endswith("functional.py")
+    )
 
 
 def _layer_in(variable: str) -> str | None:

@@ -20,7 +20,9 @@ _BY_PHASE = {
     "update": "The gradient is finite but too large for the optimizer. Scale the inputs, or set clipvalue.",
     "state": "Check what this layer averages: no replica's share may be empty (drop_remainder=True) or overflow.",
 }
-_DIVERGING = "The run had been diverging. Lower the learning rate or set global_clipnorm; on_fault='rollback' goes back."
+_DIVERGING = (
+    "The run had been diverging. Lower the learning rate or set global_clipnorm; on_fault='rollback' goes back."
+)
 _GROWTH = 100
 
 

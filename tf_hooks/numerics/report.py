@@ -59,7 +59,9 @@ class FaultReport:
 
     def __str__(self) -> str:
         lines = [f"  {label + ':':<16}{printable(text)}" for label, text in self.facts()]
-        return "\n".join([f"Numeric fault at step {self.step}, in phase {self.phase!r}. The update was refused.", *lines])
+        return "\n".join(
+            [f"Numeric fault at step {self.step}, in phase {self.phase!r}. The update was refused.", *lines]
+        )
 
     def to_json(self) -> dict[str, Any]:
         """Returns the report as strict JSON, in which a number that is not finite is text."""

@@ -78,7 +78,9 @@ def make_early_stopping_hook(
 class _MetricRule:
     """Judges one metric's whole history, which is on disk and so outlives a restart."""
 
-    def __init__(self, config: RunConfig, metric_name: str, eval_dir: Any, min_steps: int, judge: Callable[[Series], str | None]) -> None:
+    def __init__(
+        self, config: RunConfig, metric_name: str, eval_dir: Any, min_steps: int, judge: Callable[[Series], str | None]
+    ) -> None:
         if not isinstance(metric_name, str):
             raise TypeError(f"metric_name must be a name such as 'loss'. Received: metric_name={metric_name!r}.")
         self._directory = checks.optional_path("eval_dir", eval_dir) or eval_dir_in(
@@ -90,13 +92,20 @@ class _MetricRule:
         self._verdict: str | None = None
 
     def __call__(self) -> str | None:
-        sizes = [(name, files.gfile.stat(files.join(self._directory, name)).length) for name in files.names_in(self._directory)]
+        sizes = [
+            (name, files.gfile.stat(files.join(self._directory, name)).length)
+            for name in files.names_in(self._directory)
+        ]
         if sizes != self._sizes:
             results = read_eval_metrics(self._directory)
             names = {name for metrics in results.values() for name in metrics}
             if names and self._metric not in names:
-                raise ValueError(f"metric_name={self._metric!r} is not among the results in {self._directory}: {sorted(names)}.")
-            series = [(step, m[self._metric]) for step, m in results.items() if step >= self._min_steps and self._metric in m]
+                raise ValueError(
+                    f"metric_name={self._metric!r} is not among the results in {self._directory}: {sorted(names)}."
+                )
+            series = [
+                (step, m[self._metric]) for step, m in results.items() if step >= self._min_steps and self._metric in m
+            ]
             self._sizes, self._verdict = sizes, self._judge(series)
         return self._verdict
 

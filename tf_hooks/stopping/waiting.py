@@ -72,7 +72,9 @@ class StopAtCheckpointStepHook(StepLimit):
             _wait_for_checkpoint(self._model_dir, self._last_step, self._poll_secs, self._timeout_secs)
 
 
-def make_stop_at_checkpoint_step_hook(config: RunConfig, last_step: int, wait_after_file_check_secs: float = 30) -> Hook:
+def make_stop_at_checkpoint_step_hook(
+    config: RunConfig, last_step: int, wait_after_file_check_secs: float = 30
+) -> Hook:
     """Returns a `StopAtStepHook` on the chief, and a `StopAtCheckpointStepHook` on any other task.
 
     ```python

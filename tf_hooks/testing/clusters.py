@@ -50,7 +50,9 @@ def run_cluster(
         AssertionError: With the tracebacks, if `check` is set and a task failed.
     """
     if "." in getattr(function, "__qualname__", ".") or function.__name__ == "<lambda>":
-        raise ValueError(f"function must be defined at the top of a module, for other processes to find. Received: {function!r}.")
+        raise ValueError(
+            f"function must be defined at the top of a module, for other processes to find. Received: {function!r}."
+        )
     lines: dict[str, list[str]] = collections.defaultdict(list)
     with tempfile.TemporaryDirectory(dir=os.environ.get("TEST_TMPDIR")) as folder:
         job = {
@@ -72,7 +74,9 @@ def run_cluster(
             ended = cluster.wait(timeout_secs)
             statuses = cluster.statuses()
         results = {name: _result(folder, name, status, lines[name]) for name, status in statuses.items()}
-    story = "\n".join(f"--- {name}, status {r.status}\n{r.output[-4000:]}\n{r.traceback or ''}" for name, r in results.items())
+    story = "\n".join(
+        f"--- {name}, status {r.status}\n{r.output[-4000:]}\n{r.traceback or ''}" for name, r in results.items()
+    )
     if not ended:
         raise TimeoutError(f"The cluster was still running after timeout_secs={timeout_secs:g}.\n{story}")
     if check and any(statuses.values()):

@@ -46,7 +46,9 @@ def get_strategy(name: str) -> tf.distribute.Strategy:
     if len(tf.config.list_logical_devices("GPU")) < gpus:
         raise unittest.SkipTest(f"{name} needs {gpus} GPU{'s' * (gpus > 1)}")
     if "CPU:1" in devices and len(tf.config.list_logical_devices("CPU")) < 2:
-        raise RuntimeError("TensorFlow started with one CPU device. Call tf_hooks.testing.set_up_devices() before any op.")
+        raise RuntimeError(
+            "TensorFlow started with one CPU device. Call tf_hooks.testing.set_up_devices() before any op."
+        )
     if len(devices) > 1:
         return cluster_strategies.mirrored([f"/device:{device}" for device in devices])
     return tf.distribute.OneDeviceStrategy(devices[0]) if devices else tf.distribute.get_strategy()

@@ -51,7 +51,9 @@ class _Subject:
     def fit(self, callbacks: list[Any]) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*asks for control on every step")
-            self.model.fit(*self._data, batch_size=_BATCH, epochs=_EPOCHS, shuffle=False, verbose=0, callbacks=callbacks)
+            self.model.fit(
+                *self._data, batch_size=_BATCH, epochs=_EPOCHS, shuffle=False, verbose=0, callbacks=callbacks
+            )
 
 
 class _Failure(keras.callbacks.Callback):

@@ -48,7 +48,9 @@ def spelled_for(source: Source, target: Target, variable: str, name: str) -> str
 def _without_models(target: Target, name: str) -> str:
     parts = name.split("/")
     return "/".join(
-        part for depth, part in enumerate(parts) if not isinstance(target.layers.get("/".join(parts[: depth + 1])), keras.Model)
+        part
+        for depth, part in enumerate(parts)
+        if not isinstance(target.layers.get("/".join(parts[: depth + 1])), keras.Model)
     )
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.checkpoints import listing
 from tf_hooks.common import checks
 from tf_hooks.core.bridge import models
 from tf_hooks.warm_starting import matching, remapping, slots, structure, vocabularies
@@ -49,16 +48,22 @@ class Plan:
         self._used: set[str] = set()
 
         infos = settings.var_name_to_vocab_info or {}
-        self._infos = {name: infos[key] for key, name in target.resolve("var_name_to_vocab_info", infos, self.problems).items()}
+        self._infos = {
+            name: infos[key] for key, name in target.resolve("var_name_to_vocab_info", infos, self.problems).items()
+        }
         chosen = target.select(settings.selectors, self.problems)
         if settings.vars_to_warm_start is None:
             chosen = set(self._infos)
         if not settings.selectors and not chosen and not self.problems:
-            self.problems.append(f"vars_to_warm_start={settings.vars_to_warm_start!r} selects nothing. Use '.*' for all.")
+            self.problems.append(
+                f"vars_to_warm_start={settings.vars_to_warm_start!r} selects nothing. Use '.*' for all."
+            )
         renames = self._renames(chosen)
         for argument, names in (("var_name_to_vocab_info", self._infos), ("var_name_to_prev_var_name", renames)):
             for name in names.keys() - chosen:
-                self.problems.append(f"{argument} has {name!r}, which vars_to_warm_start leaves out. Add it or drop it.")
+                self.problems.append(
+                    f"{argument} has {name!r}, which vars_to_warm_start leaves out. Add it or drop it."
+                )
         automatic = matching.by_name(target, source)
         if not automatic and not renames.keys() >= chosen and source.naming != "plain":
             automatic = structure.by_structure(target, source)
@@ -73,12 +78,17 @@ class Plan:
     def _renames(self, chosen: set[str]) -> dict[str, str]:
         given = self._settings.var_name_to_prev_var_name or {}
         if not callable(given):
-            return {name: given[key] for key, name in self._target.resolve("var_name_to_prev_var_name", given, self.problems).items()}
+            return {
+                name: given[key]
+                for key, name in self._target.resolve("var_name_to_prev_var_name", given, self.problems).items()
+            }
         renames = {}
         for name in chosen:
             answer = given(name)
             if answer is not None and not isinstance(answer, str):
-                raise TypeError(f"var_name_to_prev_var_name must return a name or None. Received: {answer!r} for {name!r}.")
+                raise TypeError(
+                    f"var_name_to_prev_var_name must return a name or None. Received: {answer!r} for {name!r}."
+                )
             if answer not in (None, name):
                 renames[name] = answer
         return renames
@@ -107,7 +117,9 @@ class Plan:
                 self._used.add(candidates[0])
             except WarmStartError as error:
                 if isinstance(error, _MismatchError) and self._settings.on_mismatch == "skip":
-                    self.skipped[name] = f"{tuple(variable.shape)} here, {source.tensors[candidates[0]].shape} in the source"
+                    self.skipped[name] = (
+                        f"{tuple(variable.shape)} here, {source.tensors[candidates[0]].shape} in the source"
+                    )
                 else:
                     self.problems += error.problems
 
@@ -117,7 +129,7 @@ class Plan:
         stored, transform, info = self._source.tensors[origin], self._settings.transform, self._infos.get(name)
         array = None
         if transform is not None:
-            result = transform(like.variable if like else variable, self._read(origin))
+            result = transform(like.variable if like else variable, opening.read_tensor(self._source, origin))
             if result is None:
                 raise WarmStartError(f"transform returned None for {name}. Return the array, changed or not.")
             array = np.asarray(result)
@@ -125,7 +137,9 @@ class Plan:
         remapped = info is not None or (like is not None and like.positions is not None)
         # A bias has only the one axis, whichever its kernel's is.
         axis = like.axis if like else min(info.axis, len(shape) - 1) if info else 0
-        if len(found) != len(shape) or any(a != b and not (remapped and i == axis) for i, (a, b) in enumerate(zip(found, shape, strict=True))):
+        if len(found) != len(shape) or any(
+            a != b and not (remapped and i == axis) for i, (a, b) in enumerate(zip(found, shape, strict=True))
+        ):
             raise _MismatchError(
                 f"{name} is {shape} in the model and {found} in {self.path}{'' if origin == name else f' (as {origin})'}. "
                 "Leave it out with vars_to_warm_start, map it with var_name_to_prev_var_name, or use on_mismatch='skip'."
@@ -140,14 +154,8 @@ class Plan:
             backup = remapping.backup_values(info.backup_initializer, shape, axis, new, dtype, self._seed)
         elif positions is not None:
             backup = np.take(models.copies(variable)[0].numpy(), np.flatnonzero(positions < 0), axis)
-        array = self._read(origin) if array is None else array
+        array = opening.read_tensor(self._source, origin) if array is None else array
         return Value(variable, origin, _cast(name, array, dtype), positions, axis, backup)
-
-    def _read(self, origin: str) -> np.ndarray:
-        try:
-            return self._source.tensors[origin].read()
-        except opening.READ_ERRORS as error:
-            raise WarmStartError(f"{origin} in {self.path} is damaged: {listing.describe(error)}") from error
 
     def add_training_state(self, optimizer: Any) -> None:
         """Plans the optimizer's slots of every loaded weight."""

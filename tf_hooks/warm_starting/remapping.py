@@ -21,7 +21,9 @@ def _fan(shape: tuple[int, ...], mode: str) -> float:
     return max(1.0, {"fan_in": fan_in, "fan_out": fan_out}.get(mode, (fan_in + fan_out) / 2))
 
 
-def backup_values(initializer: Any, shape: tuple[int, ...], axis: int, new: np.ndarray, dtype: Any, seed: int | None) -> Any:
+def backup_values(
+    initializer: Any, shape: tuple[int, ...], axis: int, new: np.ndarray, dtype: Any, seed: int | None
+) -> Any:
     """Returns the values at the positions `new` that `initializer` would give the whole table.
 
     Args:
@@ -41,11 +43,15 @@ def backup_values(initializer: Any, shape: tuple[int, ...], axis: int, new: np.n
         if seed is not None and config.get("seed", 0) is None:
             initializer = type(initializer).from_config({**config, "seed": seed})
     part = (*shape[:axis], len(new), *shape[axis + 1 :])
-    kinds = {kind.__name__ for kind in type(initializer).__mro__ if kind.__module__.startswith(("keras.", "tensorflow."))}
+    kinds = {
+        kind.__name__ for kind in type(initializer).__mro__ if kind.__module__.startswith(("keras.", "tensorflow."))
+    }
     whole = "VarianceScaling" not in kinds and kinds.isdisjoint(_ELEMENTWISE)
     if "Constant" in kinds and np.ndim(initializer.value) == 0:
         whole = False
-    values = np.asarray(initializer(shape if whole else part, dtype=dtype.name if "Initializer" not in kinds else dtype))
+    values = np.asarray(
+        initializer(shape if whole else part, dtype=dtype.name if "Initializer" not in kinds else dtype)
+    )
     if whole:
         return np.take(np.broadcast_to(values, shape), new, axis)
     if "VarianceScaling" in kinds:

@@ -46,7 +46,9 @@ class WarmStartSettings:
         if not isinstance(vocabularies, Mapping) or not all(isinstance(v, VocabInfo) for v in vocabularies.values()):
             raise TypeError(f"var_name_to_vocab_info must map names to VocabInfo. Received: {vocabularies!r}.")
         if not callable(names) and not (isinstance(names, Mapping) and all(isinstance(v, str) for v in names.values())):
-            raise TypeError(f"var_name_to_prev_var_name must map names to names, or be a function. Received: {names!r}.")
+            raise TypeError(
+                f"var_name_to_prev_var_name must map names to names, or be a function. Received: {names!r}."
+            )
         checks.function("transform", self.transform, optional=True)
         checks.one_of("on_missing", self.on_missing, ("raise", "skip"))
         checks.one_of("on_mismatch", self.on_mismatch, ("raise", "skip"))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from tf_hooks.core import naming
+from tf_hooks.core import fetches, naming
 from tf_hooks.core.bridge import optimizers
 from tf_hooks.warm_starting.sources.source import Source
 
@@ -32,7 +32,9 @@ class SlotFinder:
     def __init__(self, source: Source, optimizer: Any) -> None:
         self._source = source
         self._optimizer = optimizers.inner(optimizer)
-        self._family = next((name for name in _NAMES if isinstance(self._optimizer, getattr(keras.optimizers, name))), "")
+        self._family = next(
+            (name for name in _NAMES if isinstance(self._optimizer, getattr(keras.optimizers, name))), ""
+        )
         # Keras 2 puts scopes such as training/Adam before a slot's name.
         self._by_ending: dict[str, str] = {}
         for name in source.tensors.keys() - set(source.weights):
@@ -52,11 +54,15 @@ class SlotFinder:
             v1 = "RMSProp_2"
         if f"{weight}/{v1}" in source.tensors:
             # TF1 sums gradients where Keras sums the steps taken.
-            return SlotSource(f"{weight}/{v1}", -float(self._optimizer.learning_rate) if v1 == "Momentum" else 1.0)
+            return SlotSource(
+                f"{weight}/{v1}", -float(fetches.learning_rate(self._optimizer)) if v1 == "Momentum" else 1.0
+            )
         spellings = (slot, short, *(["m"] if self._family == "SGD" else []))
         owned = source.slots.get(weight, {})
         candidates = [owned.get(spelling) for spelling in spellings]
-        candidates += [self._by_ending.get(path) for s in spellings for path in (f"{weight}/{s}", f"{s}/{weight}")]
+        # A Keras 2 file puts the name of an inner model before its weights, but not before their slots.
+        names = weight, weight.partition("/")[2]
+        candidates += [self._by_ending.get(path) for n in names for s in spellings for path in (f"{n}/{s}", f"{s}/{n}")]
         return next((SlotSource(name) for name in candidates if name), None)
 
     def _by_position(self, variable: Any) -> SlotSource | None:

@@ -44,7 +44,9 @@ class Target:
             if (match := ordinal or self.variables.find(name)) is not None:
                 found[key] = match
             else:
-                problems.append(f"{argument} has {key!r}, which is no variable. {checks.nearest(str(key), self.variables)}")
+                problems.append(
+                    f"{argument} has {key!r}, which is no variable. {checks.nearest(str(key), self.variables)}"
+                )
         return found
 
     def select(self, selectors: list[Any], problems: list[str]) -> set[str]:
@@ -58,7 +60,9 @@ class Target:
                 ]
             if not matches:
                 shown = getattr(selector, "pattern", getattr(selector, "name", selector))
-                problems.append(f"vars_to_warm_start has {shown!r}, which matches no variable. {checks.nearest(shown, self.variables)}")
+                problems.append(
+                    f"vars_to_warm_start has {shown!r}, which matches no variable. {checks.nearest(shown, self.variables)}"
+                )
             chosen.update(matches)
         return chosen
 
@@ -81,7 +85,9 @@ def _loose_variables(given: Any) -> dict[str, Any]:
     if isinstance(given, Mapping):
         items = list(given.items())
     elif isinstance(given, tf.Module):
-        inside = [weight for layer in vars(given).values() if isinstance(layer, keras.Layer) for weight in layer.weights]
+        inside = [
+            weight for layer in vars(given).values() if isinstance(layer, keras.Layer) for weight in layer.weights
+        ]
         items = [(None, variable) for variable in {id(models.raw(v)): v for v in (*given.variables, *inside)}.values()]
     else:
         items = [(None, variable) for variable in (given if isinstance(given, (list, tuple)) else [given])]

@@ -50,7 +50,9 @@ class VocabInfo:
             vocabulary = getattr(self, name)
             ordered = isinstance(vocabulary, (os.PathLike, Iterable)) and not isinstance(vocabulary, (set, dict))
             if not (ordered or hasattr(vocabulary, "get_vocabulary")):
-                raise TypeError(f"{name} must be a path, a list of tokens or a lookup layer. Received: {name}={vocabulary!r}.")
+                raise TypeError(
+                    f"{name} must be a path, a list of tokens or a lookup layer. Received: {name}={vocabulary!r}."
+                )
         checks.integer("new_vocab_size", self.new_vocab_size)
         checks.integer("num_oov_buckets", self.num_oov_buckets, minimum=0)
         checks.integer("old_vocab_size", self.old_vocab_size, minimum=-1)
@@ -95,7 +97,9 @@ def _load(argument: str, vocabulary: Any) -> _Vocabulary:
         path = checks.path(argument, vocabulary)
         return _Vocabulary(path, _read_lines(path), {})
     if not hasattr(vocabulary, "get_vocabulary"):
-        return _Vocabulary(argument, list(map(_text, vocabulary.numpy() if tf.is_tensor(vocabulary) else vocabulary)), {})
+        return _Vocabulary(
+            argument, list(map(_text, vocabulary.numpy() if tf.is_tensor(vocabulary) else vocabulary)), {}
+        )
     tokens: list[Any] = list(map(_text, vocabulary.get_vocabulary()))
     specials = len(tokens) - len(vocabulary.get_vocabulary(include_special_tokens=False))
     oov = min(specials, getattr(vocabulary, "num_oov_indices", 1))

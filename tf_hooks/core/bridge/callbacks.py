@@ -34,6 +34,10 @@ def set_state(callback: Any, state: dict[str, Any]) -> None:
 
 def out_of_patience(callback: Any) -> str | None:
     """Returns why an `EarlyStopping` has stopped the run, if it has."""
-    if isinstance(callback, keras.callbacks.EarlyStopping) and callback.stopped_epoch and callback.wait >= callback.patience:
+    if (
+        isinstance(callback, keras.callbacks.EarlyStopping)
+        and callback.stopped_epoch
+        and callback.wait >= callback.patience
+    ):
         return f"{callback.monitor} has not improved for {callback.wait} epochs"
     return None

@@ -76,7 +76,9 @@ def sums_losses(model: keras.Model) -> bool:
 
 
 @contextlib.contextmanager
-def localized(model: keras.Model, values: Iterable[tuple[Any, tf.Variable]], optimizers: Iterable[Any]) -> Iterator[None]:
+def localized(
+    model: keras.Model, values: Iterable[tuple[Any, tf.Variable]], optimizers: Iterable[Any]
+) -> Iterator[None]:
     """Makes the model an ordinary one on one device, each variable standing for the `tf.Variable` paired with it."""
     with contextlib.ExitStack() as stack:
         if tf.distribute.has_strategy():
@@ -124,7 +126,13 @@ def positions_in_keras_files(layer: Any) -> dict[int, str]:
 
     stores: dict[str, dict[str, Any]] = {}
 
-    class Recorder:
+    class Recorder(saving_lib.H5IOStore):
+        def __init__(self) -> None:
+            """Opens no file."""
+
+        def __bool__(self) -> bool:
+            return True
+
         def make(self, path: str, metadata: Any = None) -> dict[str, Any]:
             return stores.setdefault(path.replace("\\", "/"), {})
 

@@ -36,7 +36,9 @@ def read_safetensors(path: str, shards: list[str]) -> Source:
             shape, (begin, end) = tuple(entry["shape"]), entry["data_offsets"]
             if not 0 <= begin <= end <= room or end - begin != math.prod(shape) * dtype.itemsize:
                 raise ValueError(f"{name!r} does not fit in the file, which may have been cut short")
-            source.tensors[name] = Stored(shape, dtype.name, functools.partial(_read_at, shard, 8 + length + begin, dtype, shape))
+            source.tensors[name] = Stored(
+                shape, dtype.name, functools.partial(_read_at, shard, 8 + length + begin, dtype, shape)
+            )
     return source
 
 
@@ -53,7 +55,9 @@ def read_npz(path: str, archive: zipfile.ZipFile) -> Source:
     for member in archive.namelist():
         with archive.open(member) as file:
             first = np.lib.format.read_magic(file) == (1, 0)
-            shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(file)
+            shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
+                file
+            )
         if dtype.hasobject:
             raise ValueError(f"{member} holds pickled objects, which are never loaded")
         source.tensors[member.removesuffix(".npy")] = Stored(shape, dtype.name, functools.partial(read, member))

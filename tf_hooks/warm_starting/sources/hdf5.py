@@ -54,7 +54,9 @@ def read_hdf5(path: str, shards: Sequence[h5py.File]) -> Source:
         for key, item in _walk(shard).items():
             if key not in objects or "name" in item.attrs:
                 objects[key] = item
-    datasets = {key: objects[key] for key in sorted(objects, key=natural_order) if isinstance(objects[key], h5py.Dataset)}
+    datasets = {
+        key: objects[key] for key in sorted(objects, key=natural_order) if isinstance(objects[key], h5py.Dataset)
+    }
     if any(re.search(r"(^|/)vars/[^/]+$", key) for key in datasets):
         return _keras3(path, objects, datasets)
     return _keras2(path, datasets)
@@ -75,7 +77,9 @@ def _keras3(path: str, objects: dict[str, Any], datasets: dict[str, Any]) -> Sou
         elif is_weight:
             source.naming = "none"
         source.tensors[name], source.aliases[key] = _stored(dataset, is_weight=is_weight), name
-    iterations = next((key for key in ("optimizer/inner_optimizer/vars/0", "optimizer/vars/0") if key in datasets), None)
+    iterations = next(
+        (key for key in ("optimizer/inner_optimizer/vars/0", "optimizer/vars/0") if key in datasets), None
+    )
     if iterations and datasets[iterations].shape == ():
         source.step = int(datasets[iterations][()])
     return source

@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Iterator
 
 import h5py
+import numpy as np
 
 from tf_hooks.checkpoints import bundles, listing
 from tf_hooks.common import files
@@ -37,8 +38,17 @@ def open_source(path: str) -> Iterator[Source]:
         except WarmStartError:
             raise
         except (*READ_ERRORS, bundles.FormatVersionError) as error:
-            raise WarmStartError(f"Cannot read {path}, which is damaged or unsafe: {listing.describe(error)}.") from error
+            raise WarmStartError(
+                f"Cannot read {path}, which is damaged or unsafe: {listing.describe(error)}."
+            ) from error
         yield source
+
+
+def read_tensor(source: Source, name: str) -> np.ndarray:
+    try:
+        return source.tensors[name].read()
+    except READ_ERRORS as error:
+        raise WarmStartError(f"{name} in {source.path} is damaged: {listing.describe(error)}") from error
 
 
 def _in_folder(folder: str) -> str:
@@ -53,7 +63,9 @@ def _in_folder(folder: str) -> str:
     if len(candidates) == 1:
         return candidates[0]
     if candidates:
-        raise WarmStartError(f"{folder} holds several sources: {', '.join(map(os.path.basename, candidates))}. Name one.")
+        raise WarmStartError(
+            f"{folder} holds several sources: {', '.join(map(os.path.basename, candidates))}. Name one."
+        )
     raise WarmStartError(f"{folder} holds no weights. Give {_FORMATS}.")
 
 
@@ -113,7 +125,9 @@ def _local(path: str, stack: contextlib.ExitStack) -> str:
 def _extracted_weights(path: str, archive: zipfile.ZipFile, stack: contextlib.ExitStack) -> str:
     """Copies the weights out of a `.keras` file, since HDF5 seeks and a zip member does that slowly."""
     if "model.weights.h5" not in archive.namelist():
-        raise WarmStartError(f"{path} is a zip file with no model.weights.h5; a pickle is never loaded. Give {_FORMATS}.")
+        raise WarmStartError(
+            f"{path} is a zip file with no model.weights.h5; a pickle is never loaded. Give {_FORMATS}."
+        )
     member = archive.getinfo("model.weights.h5")
     if member.file_size > _MAX_EXPANSION * max(member.compress_size, 2**16):
         raise ValueError(f"its weights unpack to over {_MAX_EXPANSION} times their size")

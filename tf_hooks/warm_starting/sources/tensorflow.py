@@ -16,7 +16,9 @@ from tf_hooks.warm_starting.sources.source import Source, Stored, natural_order
 
 _GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
-_TF1_STATE = re.compile(r"^(global_step|beta[12]_power(_[0-9]+)?|training/.*)$|/(Adam|Adagrad|RMSProp|Momentum|Ftrl)(_[12])?$")
+_TF1_STATE = re.compile(
+    r"^(global_step|beta[12]_power(_[0-9]+)?|training/.*)$|/(Adam|Adagrad|RMSProp|Momentum|Ftrl)(_[12])?$"
+)
 _STATE_OWNER = re.compile(r"_?(\w*_)?(metrics|loss_tracker|compile_loss|seed_generators?)|keras_api|save_counter")
 
 
@@ -28,7 +30,9 @@ def read_checkpoint(prefix: str, reader: Any) -> Source:
 
     if bundles.META_KEY in shapes:
         meta = bundles.read_meta(reader, prefix)
-        tensors = {name: stored(bundles.tensor_key(name), kind == "weight") for name, (kind, _) in meta["variables"].items()}
+        tensors = {
+            name: stored(bundles.tensor_key(name), kind == "weight") for name, (kind, _) in meta["variables"].items()
+        }
         return Source(prefix, "tf_hooks", tensors, meta["step"])
     if _GRAPH_KEY in shapes:
         return _object_based(prefix, TrackableObjectGraph.FromString(reader.get_tensor(_GRAPH_KEY)).nodes, stored)
@@ -58,7 +62,9 @@ def _object_based(prefix: str, nodes: Any, stored: Any) -> Source:
 
 
 def _is_optimizer(children: dict[str, int]) -> bool:
-    return bool({"_iterations", "iter"} & children.keys()) and bool({"_variables", "_learning_rate", "learning_rate", "decay"} & children.keys())
+    return bool({"_iterations", "iter"} & children.keys()) and bool(
+        {"_variables", "_learning_rate", "learning_rate", "decay"} & children.keys()
+    )
 
 
 def _weights(children: list[dict[str, int]], optimizers: list[int]) -> set[int]:

@@ -1,0 +1,18 @@
+package(default_visibility = ["//visibility:public"])
+
+# The whole library. Other workspaces depend on it as "@tf_hooks".
+py_library(
+    name = "tf_hooks",
+    imports = ["."],
+    deps = ["//tf_hooks:api"],
+)
+
+filegroup(
+    name = "documents",
+    srcs = glob([
+        "*.md",
+        "docs/*",
+        "examples/*.py",
+        "tools/*.py",
+    ]),
+)

@@ -1,0 +1,47 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP = -m pip install --quiet --disable-pip-version-check
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+.PHONY: demo test test-oldest lint bazel bench docs
+
+demo: .venv/installed
+	@TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python examples/demo.py
+
+test: .venv/installed
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(TESTS)
+
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python -m pytest -q -n 2 --dist loadfile $(TESTS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bazel: .venv/installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" bazel test $(BAZEL_FLAGS) //...
+	cd examples/bazel_workspace && PATH="$(CURDIR)/$(BIN):$$PATH" bazel test $(BAZEL_FLAGS) //...
+
+bench: .venv/installed .venv-estimator/installed
+	$(BIN)/python -m benchmarks.run --estimator-python .venv-estimator/bin/python $(BENCHMARKS)
+
+docs: .venv/installed
+	$(BIN)/python tools/api_reference.py > docs/api.md
+
+.venv/installed: setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP) --editable ".[cpu,test,lint]"
+	touch $@
+
+.venv-oldest/installed: setup.py
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python $(PIP) --editable ".[cpu,test]" "tensorflow-cpu==2.18.*" "keras==3.8.*"
+	touch $@
+
+# The last TensorFlow with Estimator needs Python 3.11 or older.
+.venv-estimator/installed:
+	$(PYTHON) -m venv .venv-estimator
+	.venv-estimator/bin/python $(PIP) tensorflow-cpu==2.15.1
+	touch $@

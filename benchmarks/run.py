@@ -1,0 +1,53 @@
+"""Runs the benchmarks: all of them, or the parts named."""
+
+import argparse
+import os
+import platform
+
+import keras
+import tensorflow as tf
+
+from benchmarks import scale, steps, storage
+from tf_hooks import testing
+
+THREE = ("MLP", "CNN", "Transformer")
+
+
+def parts(rounds, estimator):
+    few = max(2, rounds // 2)
+    options = ({"jit_compile": True}, {"strategy": "mirrored"})
+    return {
+        "steps": lambda: [steps.per_step(name, rounds, estimator) for name in THREE],
+        "guard": lambda: [steps.guarded(name, few, **option) for name in THREE for option in options],
+        "start": lambda: [scale.importing(rounds), *(steps.first_step(name, few) for name in THREE)],
+        "checkpoint": lambda: storage.checkpoint(300, rounds),
+        "remap": lambda: storage.remap(few, estimator),
+        "scale": lambda: [
+            scale.workers(rounds),
+            scale.hooks(few),
+            scale.dumps(few),
+            scale.late_resume(few),
+            scale.long_run(),
+        ],
+        "deep": lambda: [steps.guarded(name, few) for name in ("30 layers", "300 layers")],
+        "large": lambda: storage.checkpoint(3000, 1),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts(1, None)))
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--estimator-python", help="a Python that has TensorFlow 2.15.1")
+    arguments = parser.parse_args()
+    chosen = parts(arguments.rounds, arguments.estimator_python)
+    if unknown := set(arguments.parts) - set(chosen):
+        parser.error(f"there is no part {unknown.pop()!r}")
+    testing.set_up_devices()
+    print(f"TensorFlow {tf.__version__}, Keras {keras.__version__}, {os.cpu_count()} cores of {platform.machine()}")
+    for name in arguments.parts or chosen:
+        chosen[name]()
+
+
+if __name__ == "__main__":
+    main()

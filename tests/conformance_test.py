@@ -1,0 +1,91 @@
+"""Every exported hook, through the conformance suite."""
+
+import inspect
+import os
+
+from absl.testing import absltest
+
+import tf_hooks
+from tests import helpers
+from tf_hooks import testing
+
+
+def warm_start(folder):
+    # From a source that has nothing for the model, so that the weights stay comparable.
+    source = helpers.DATA / "checkpoints/tf1_saver"
+    return tf_hooks.WarmStartHook(tf_hooks.WarmStartSettings(source, on_missing="skip"))
+
+
+def early(make, *arguments):
+    return lambda folder: make(tf_hooks.RunConfig(folder), *arguments, run_every_steps=4)
+
+
+HELD_OUT = testing.HookConformance().make_data()
+HOOKS = {
+    "Hook": lambda folder: tf_hooks.Hook(every_n_steps=2),
+    "SessionRunHook": lambda folder: tf_hooks.SessionRunHook(),
+    "StopAtStepHook": lambda folder: tf_hooks.StopAtStepHook(last_step=99),
+    "StopAtSecsHook": lambda folder: tf_hooks.StopAtSecsHook(3600),
+    "StopAtCheckpointStepHook": lambda folder: tf_hooks.StopAtCheckpointStepHook(folder, 99),
+    "make_stop_at_checkpoint_step_hook": lambda folder: tf_hooks.make_stop_at_checkpoint_step_hook(
+        tf_hooks.RunConfig(folder), 99
+    ),
+    "GlobalStepWaiterHook": lambda folder: tf_hooks.GlobalStepWaiterHook(0, model_dir=folder),
+    "make_early_stopping_hook": early(tf_hooks.make_early_stopping_hook, bool),
+    "stop_if_higher_hook": early(tf_hooks.stop_if_higher_hook, "loss", 99),
+    "stop_if_lower_hook": early(tf_hooks.stop_if_lower_hook, "loss", 0),
+    "stop_if_no_increase_hook": early(tf_hooks.stop_if_no_increase_hook, "loss", 99),
+    "stop_if_no_decrease_hook": early(tf_hooks.stop_if_no_decrease_hook, "loss", 99),
+    "LoggingTensorHook": lambda folder: tf_hooks.LoggingTensorHook(["loss", "hidden"], 4, at_end=True),
+    "StepCounterHook": lambda folder: tf_hooks.StepCounterHook(3, output_dir=folder),
+    "SummarySaverHook": lambda folder: tf_hooks.SummarySaverHook(5, output_dir=folder),
+    "ProfilerHook": lambda folder: tf_hooks.ProfilerHook(7, output_dir=folder),
+    "FinalOpsHook": lambda folder: tf_hooks.FinalOpsHook(["accuracy", "logits/bias"]),
+    "FeedFnHook": lambda folder: tf_hooks.FeedFnHook(lambda: {"learning_rate": 0.001}),
+    "CheckpointSaverHook": lambda folder: tf_hooks.CheckpointSaverHook(folder, save_steps=5, resume=False),
+    "WarmStartHook": warm_start,
+    "NanTensorHook": lambda folder: tf_hooks.NanTensorHook(),
+    "NumericsGuard": lambda folder: tf_hooks.NumericsGuard("rollback", snapshot_every_steps=4, report_dir=folder),
+    "HealthPillHook": lambda folder: tf_hooks.HealthPillHook(folder, every_n_steps=5),
+    "DumpingDebugHook": lambda folder: tf_hooks.DumpingDebugHook(folder, every_n_steps=5),
+    "InMemoryEvaluatorHook": lambda folder: tf_hooks.InMemoryEvaluatorHook(HELD_OUT, every_n_iter=7, output_dir=folder),
+    "standard_hooks": lambda folder: tf_hooks.standard_hooks(tf_hooks.RunConfig(log_step_count_steps=4)),
+}
+
+
+def conformance_of(make):
+    return {"make_hook": lambda self, directory: make(directory)}
+
+
+for name, make in HOOKS.items():
+    globals()[f"Test{name}"] = type(f"Test{name}", (testing.HookConformance, helpers.TestCase), conformance_of(make))
+
+
+class SuiteTest(helpers.TestCase):
+    def test_no_hook_is_missing(self):
+        exported = {name: getattr(tf_hooks, name) for name in tf_hooks.__all__}
+        hooks = {
+            name for name, thing in exported.items() if inspect.isclass(thing) and issubclass(thing, tf_hooks.Hook)
+        }
+        self.assertEqual(set(HOOKS), hooks | {name for name in exported if name.endswith("_hook")} | {"standard_hooks"})
+
+    def test_the_suite_catches_bad_hooks(self):
+        class Meddling(tf_hooks.Hook):
+            def after_run(self, run_context, run_values):
+                self.model.weights[0].assign(self.model.weights[0] * 1.001)
+
+        class Unsaveable(tf_hooks.Hook):
+            def get_state(self):
+                return {"module": os}
+
+        for hook, message in ((Meddling(), "changed the weights"), (Unsaveable(), "Only JSON values")):
+            case = type(
+                "Case", (testing.HookConformance, absltest.TestCase), conformance_of(lambda _, hook=hook: hook)
+            )()
+            self.assertRaisesRegex(
+                (AssertionError, TypeError), message, case.test_conforms_default_steps_per_execution_1
+            )
+
+
+if __name__ == "__main__":
+    absltest.main()

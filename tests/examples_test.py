@@ -1,0 +1,92 @@
+import sys
+
+from absl.testing import absltest
+
+import tf_hooks
+from tests import helpers
+from tf_hooks import testing
+
+EXAMPLES = helpers.ROOT / "examples"
+sys.path.append(str(EXAMPLES))
+
+
+class ExamplesTest(helpers.TestCase):
+    def test_demo(self):
+        out = helpers.python(EXAMPLES / "demo.py").stdout
+        self.assertRegex(
+            out, r"(?s)Stopped at step 333.*Stopped at step 500.*accuracy: 9[0-9].*Caught at step.*Met the limit"
+        )
+
+    def test_the_ported_job_fires_on_the_same_steps_everywhere(self):
+        import digits
+        import ported_estimator
+
+        outcomes = set()
+        for strategy, steps, restart in [
+            ("default", 1, False),
+            ("one_device", 4, False),
+            ("mirrored", 32, False),
+            ("default", 32, True),
+        ]:
+            folder = self.dir / f"{strategy}-{steps}"
+            with testing.get_strategy(strategy).scope():
+                model = digits.build_model(steps)
+            if restart:
+                self.assertRaises(
+                    ZeroDivisionError,
+                    ported_estimator.run,
+                    folder,
+                    digits.build_model(steps),
+                    [helpers.At(133, lambda _: 1 / 0)],
+                )
+            _, (best,) = ported_estimator.run(folder, model)
+            self.assertTrue(best)
+            self.assertIn("no decrease in loss", tf_hooks.stop_reason(model).reason)
+            outcomes.add((tf_hooks.global_step(model), *tf_hooks.read_eval_metrics(folder / "eval")))
+        self.assertLen(outcomes, 1)
+
+    def test_the_guarded_transformer_names_each_row_and_reaches_the_clean_accuracy(self):
+        import guarded_transformer
+
+        rows, clean, guarded = guarded_transformer.main(self.dir)
+        self.assertEqual(rows, guarded_transformer.CORRUPT)
+        self.assertGreater(guarded, max(0.85, clean - 0.02))
+
+    def test_fine_tuning_goes_on_from_the_estimators_score(self):
+        import fine_tune_estimator
+
+        results = fine_tune_estimator.main(helpers.DATA / "checkpoints/estimator_digits")
+        self.assertEqual((list(results), round(results[1500]["accuracy"] * 297)), ([1500, 1750, 2000], 268))
+
+    def test_a_killed_cluster_ends_with_the_weights_of_an_undisturbed_one(self):
+        import digits
+
+        def launch(name, *options):
+            command = [sys.executable, EXAMPLES / "surviving_cluster.py", self.dir / name, *options]
+            return helpers.python(
+                "-m",
+                "tf_hooks",
+                "launch",
+                "--workers",
+                2,
+                "--evaluator",
+                "--restarts",
+                1,
+                "--grace-secs",
+                1,
+                "--",
+                *command,
+                timeout=400,
+            )
+
+        self.assertIn("restart 1 of 1", launch("a", "--kill-at", 130).stderr)
+        launch("b")
+        models = [digits.build_model() for _ in "ab"]
+        for model, name in zip(models, "ab", strict=True):
+            tf_hooks.warm_start(model, self.dir / name)
+            self.assertEqual(max(tf_hooks.read_eval_metrics(self.dir / name / "eval")), 200)
+        self.assert_same_weights(*models)
+
+
+if __name__ == "__main__":
+    absltest.main()

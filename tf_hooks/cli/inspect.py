@@ -1,0 +1,40 @@
+"""`tf-hooks inspect`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+from typing import Any
+
+from tf_hooks.cli import output
+from tf_hooks.common import checks
+from tf_hooks.common.tables import printable, table
+from tf_hooks.health import pills
+from tf_hooks.warm_starting.sources import opening
+
+_HEALTH = ("nan_count", "neg_inf_count", "pos_inf_count", "min", "max", "mean")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    tensors: list[dict[str, Any]] = []
+    bad = []
+    with opening.open_source(checks.path("PATH", arguments.path)) as source:
+        for name, stored in output.progress(source.tensors.items(), "tensor"):
+            tensors.append({"name": name, "shape": stored.shape, "dtype": stored.dtype})
+            if arguments.health and pills.is_real(array := opening.read_tensor(source, name)):
+                pill = pills.health_pill(array)
+                tensors[-1]["health"] = dataclasses.asdict(pill)
+                bad += [name] * (not pill.is_finite)
+    if arguments.json:
+        output.print_json({"path": source.path, "format": source.format, "step": source.step, "tensors": tensors})
+        return int(bool(bad))
+    columns = _HEALTH if arguments.health else ()
+    rows = [[t["name"], t["shape"], t["dtype"], *(t.get("health", {}).get(c, "-") for c in columns)] for t in tensors]
+    print(table(("name", "shape", "dtype", *(column.removesuffix("_count") for column in columns)), rows))
+    values = sum(math.prod(tensor["shape"]) for tensor in tensors)
+    step = "no step" if source.step is None else f"step {source.step}"
+    print(printable(f"{source.path}: {source.format}; {step}; {len(tensors)} tensors, {values:,} values"))
+    if bad:
+        print(printable(f"NaN or Inf in: {', '.join(bad)}"))
+    return int(bool(bad))

@@ -1,0 +1,75 @@
+"""`tf-hooks launch`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import shutil
+import signal
+import sys
+import threading
+from typing import Any
+
+from tf_hooks.cluster.launcher import LocalCluster
+from tf_hooks.common import checks
+
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class _Launcher:
+    def __init__(self, command: list[str], arguments: argparse.Namespace) -> None:
+        self._command, self._arguments = command, arguments
+        self._cluster: LocalCluster | None = None
+        self._printing = threading.Lock()
+        self.ending: int | None = None
+
+    def pass_on(self, number: int, frame: Any) -> None:
+        self.ending = number if number in _ENDING else self.ending
+        if self._cluster is not None:
+            self._cluster.send(number)
+
+    def _print(self, task: str, line: str) -> None:
+        label = f"[{task}] "
+        with self._printing, contextlib.suppress(BrokenPipeError):
+            print(label + line.removeprefix(label), flush=True)
+
+    def run_once(self) -> int:
+        """Returns the status of the first task to fail, or 0."""
+        arguments = self._arguments
+        with LocalCluster(
+            self._command, arguments.workers, evaluator=arguments.evaluator, on_line=self._print
+        ) as cluster:
+            self._cluster = cluster
+            if self.ending:
+                cluster.send(self.ending)
+            cluster.wait(until=lambda: any(cluster.statuses().values()))
+            failed = {name: status for name, status in cluster.statuses().items() if status}
+            if failed and not self.ending:
+                name, status = next(iter(failed.items()))
+                print(f"tf-hooks launch: {name} ended with status {status}, so all tasks end.", file=sys.stderr)
+                cluster.send(signal.SIGTERM)
+            # After a signal the tasks may be saving, which takes as long as it takes.
+            cluster.wait(None if self.ending else arguments.grace_secs)
+        return next(iter(failed.values()), 0)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
+    checks.integer("--workers", arguments.workers)
+    checks.integer("--restarts", arguments.restarts, minimum=0)
+    checks.number("--grace-secs", arguments.grace_secs)
+    if not command:
+        raise ValueError("There is no command to run. Give one after --, as in: -- python train.py")
+    if shutil.which(command[0]) is None:
+        raise ValueError(f"Cannot run {command[0]!r}: it is not on the PATH, or not executable.")
+    launcher = _Launcher(command, arguments)
+    for number in _PASSED_ON:
+        signal.signal(number, launcher.pass_on)
+    status = launcher.run_once()
+    for restart in range(1, arguments.restarts + 1):
+        if status == 0 or launcher.ending:
+            break
+        print(f"tf-hooks launch: restart {restart} of {arguments.restarts}.", file=sys.stderr)
+        status = launcher.run_once()
+    return status
