@@ -17,12 +17,13 @@ def step():
             times.append(time.perf_counter())
 
     def model_fn(features, labels, mode):
-        network = models.network("MLP")
-        logits = network(features, training=True)
+        tf.keras.backend.set_learning_phase(1)
+        logits = models.layers.Dense(10)(models.MODELS["MLP"][0](features))
+        statistics = [op for op in v1.get_default_graph().get_operations() if op.type == "AssignSubVariableOp"]
         loss = v1.losses.sparse_softmax_cross_entropy(labels, logits)
         accuracy = v1.metrics.accuracy(labels, tf.argmax(logits, 1))[1]
         update = v1.train.AdamOptimizer().minimize(loss, v1.train.get_global_step())
-        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=tf.group(update, accuracy, *network.updates))
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=tf.group(update, accuracy, *statistics))
 
     times = []
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,7 @@
 """Interleaved rounds, and their ratios as medians with a spread."""
 
-import resource
+import pathlib
+import re
 import statistics
 import subprocess
 import sys
@@ -34,4 +35,5 @@ def in_new_process(*arguments, python=sys.executable):
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    """Linux only: getrusage would count the parent's peak too."""
+    return int(re.search(r"VmHWM:\s+(\d+)", pathlib.Path("/proc/self/status").read_text()).group(1)) * 1024 / 1e6

@@ -95,7 +95,7 @@ class ExportersTest(helpers.TestCase):
         from_examples([example])
         (self.dir / "labels.txt").write_text("a")
         exporters = [
-            tf_hooks.LatestExporter("plain", exports_to_keep=1),
+            tf_hooks.LatestExporter("plain", exports_to_keep=1, as_text=True),
             tf_hooks.FinalExporter(
                 "examples", signatures=from_examples, assets_extra={"sub/labels.txt": self.dir / "labels.txt"}
             ),

@@ -9,6 +9,7 @@ from hypothesis.extra import numpy as arrays
 
 import tf_hooks
 from tests import helpers
+from tf_hooks.health import pills
 from tf_hooks.health.hook import read_pills
 
 
@@ -48,6 +49,13 @@ class PillTest(helpers.TestCase):
             )
         else:
             self.assert_agrees(value)
+
+    @parameterized.parameters((0, 1), (1e3, 1), (2, 1), (0, 1e25), (0, 1e-25))
+    def test_the_hooks_quicker_sums_keep_four_digits(self, mean, scale):
+        value = np.random.default_rng(0).normal(mean, scale, 2**20).astype("float32")
+        quick, exact = (pills.summarize(value, exact=flag) for flag in (False, True))
+        np.testing.assert_allclose(quick.variance, exact.variance, rtol=5e-4)
+        np.testing.assert_allclose(quick.mean, exact.mean, atol=5e-4 * scale)
 
     def test_bfloat16_and_strings(self):
         self.assertEqual(str(tf_hooks.health_pill(tf.constant([1, np.nan], tf.bfloat16))), "bfloat16[2]: 1 to 1, 1 NaN")
@@ -96,9 +104,9 @@ class HookTest(helpers.TestCase):
             [tf_hooks.HealthPillHook(self.dir, every_n_steps=4, on_alert=alerts.append)],
             (x, y),
         )
-        pills = {(step, name): pill for step, name, pill in read_pills(str(self.dir))}
-        self.assertLen(pills, 2 * (2 + 4 + 4))
-        self.assertEqual((pills[4, "hidden:0"].shape, pills[4, "gradients/out/bias:0"].is_finite), ((6, 5), True))
+        found = {(step, name): pill for step, name, pill in read_pills(str(self.dir))}
+        self.assertLen(found, 2 * (2 + 4 + 4))
+        self.assertEqual((found[4, "hidden:0"].shape, found[4, "gradients/out/bias:0"].is_finite), ((6, 5), True))
         self.assertEqual((alerts[0].tensor_name, alerts[0].nan_count), ("hidden:0", 5))
 
 

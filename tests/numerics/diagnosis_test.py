@@ -198,7 +198,10 @@ class DiagnosisTest(helpers.TestCase):
         # Only a mask that drops a whole row makes this model take log(0).
         report = self.fault(log_model(), helpers.data(), epochs=99)
         self.assertEqual((report.op_type, len(report.rows)), ("Log", 1))
-        code = "from tests.numerics.diagnosis_test import *; r = Guard.replay(%r, log_model()); print(json.dumps(r.to_json()))"
+        code = (
+            "from tests.numerics.diagnosis_test import *\n"
+            "r = Guard.replay(%r, log_model()); print(json.dumps(r.to_json()))"
+        )
         self.assertEqual(
             json.loads(helpers.python("-c", code % report.bundle).stdout), {**report.to_json(), "action": None}
         )

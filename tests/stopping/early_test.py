@@ -53,17 +53,17 @@ class EarlyStoppingTest(helpers.TestCase):
             ValueError, r"'scor'.*\['score'\]", self.run_with, tf_hooks.stop_if_lower_hook, ("scor", 0), [1] * 8
         )
 
-    def test_only_the_chief_asks(self):
-        for role, expected in (("chief", [1, 4, 7]), ("worker", [])):
-            model, asked = shared_model("default", 4), []
-            with testing.tf_config(role):
-                hook = tf_hooks.make_early_stopping_hook(
-                    tf_hooks.RunConfig(),
-                    lambda: asked.append(tf_hooks.global_step(model)),
-                    run_every_steps=3,
-                )
-            fit(model, [hook])
-            self.assertEqual(asked, expected)
+    @parameterized.parameters(("chief", [1, 4, 7]), ("worker", []))
+    def test_only_the_chief_asks(self, role, expected):
+        model, asked = shared_model("default", 4), []
+        with testing.tf_config(role):
+            hook = tf_hooks.make_early_stopping_hook(
+                tf_hooks.RunConfig(),
+                lambda: asked.append(tf_hooks.global_step(model)),
+                run_every_steps=3,
+            )
+        fit(model, [hook])
+        self.assertEqual(asked, expected)
         self.assertRaisesRegex(
             ValueError, "exactly one", tf_hooks.make_early_stopping_hook, tf_hooks.RunConfig(), bool, 60, 3
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import re
 import tempfile
@@ -21,6 +22,7 @@ INDEX, DATA = ".index", ".data-00000-of-00001"
 STEP_KEY, META_KEY = "global_step", ".tf_hooks/meta"
 #: What TensorFlow's reader, and ours on top of it, raise for a damaged file.
 READ_ERRORS = (tf.errors.OpError, ValueError, IndexError, KeyError, RuntimeError, TypeError, OSError)
+_LARGE = 2**22
 
 
 class FormatVersionError(Exception):
@@ -34,15 +36,37 @@ def check_version(found: Any, supported: int, path: str) -> None:
         )
 
 
+class Reader:
+    """The tensors of any TensorFlow checkpoint."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._reader = tf.compat.v1.train.NewCheckpointReader(prefix)
+        self.shapes: dict[str, list[int]] = self._reader.get_variable_to_shape_map()
+        self.dtypes: dict[str, tf.DType] = self._reader.get_variable_to_dtype_map()
+
+    def read(self, key: str) -> Any:
+        """Returns a tensor's value, checked against its checksum. A large one is read-only."""
+        if math.prod(self.shapes[key]) < _LARGE:
+            return self._reader.get_tensor(key)
+        # The op opens the index again, but get_tensor holds two copies of what it reads.
+        with tf.device("CPU:0"):
+            return np.asarray(
+                tf.raw_ops.RestoreV2(
+                    prefix=self._prefix, tensor_names=[key], shape_and_slices=[""], dtypes=[self.dtypes[key]]
+                )[0]
+            )
+
+
 @contextlib.contextmanager
-def open_bundle(prefix: str) -> Iterator[Any]:
-    """Yields TensorFlow's reader, which would take a `[` or `*` in the path for a pattern."""
+def open_bundle(prefix: str) -> Iterator[Reader]:
+    """Yields a reader, also where TensorFlow would take a `[` or `*` in the folder's name for a pattern."""
     if not (files.is_local(prefix) and re.search(r"[*?\[\\]", os.path.dirname(prefix))) or os.name != "posix":
-        yield tf.compat.v1.train.NewCheckpointReader(prefix)
+        yield Reader(prefix)
         return
     with tempfile.TemporaryDirectory() as scratch:
         os.symlink(os.path.abspath(os.path.dirname(prefix)), os.path.join(scratch, "folder"))
-        yield tf.compat.v1.train.NewCheckpointReader(os.path.join(scratch, "folder", os.path.basename(prefix)))
+        yield Reader(os.path.join(scratch, "folder", os.path.basename(prefix)))
 
 
 def tensor_key(name: str, replica: int = 0) -> str:
@@ -76,8 +100,8 @@ def write(prefix: str, snapshot: Snapshot, stamp: dict[str, Any]) -> None:
     files.sync(prefix + INDEX)
 
 
-def read_meta(reader: Any, prefix: str) -> dict[str, Any]:
-    meta: dict[str, Any] = json.loads(reader.get_tensor(META_KEY))
+def read_meta(reader: Reader, prefix: str) -> dict[str, Any]:
+    meta: dict[str, Any] = json.loads(reader.read(META_KEY))
     check_version(meta["version"], VERSION, prefix)
     return meta
 
@@ -87,10 +111,10 @@ def read(prefix: str) -> Snapshot:
     with open_bundle(prefix) as reader:
         meta = read_meta(reader, prefix)
         values = {
-            name: [np.asarray(reader.get_tensor(tensor_key(name, index))) for index in range(count)]
+            name: [np.asarray(reader.read(tensor_key(name, index))) for index in range(count)]
             for name, (_, count) in meta["variables"].items()
         }
-        arrays = [reader.get_tensor(f".tf_hooks/array_{index}") for index in range(meta["arrays"])]
-        step = int(reader.get_tensor(STEP_KEY))
+        arrays = [reader.read(f".tf_hooks/array_{index}") for index in range(meta["arrays"])]
+        step = int(reader.read(STEP_KEY))
     kinds = {name: kind for name, (kind, _) in meta["variables"].items()}
     return Snapshot(step, values, kinds, codec.join(meta["progress"], arrays))

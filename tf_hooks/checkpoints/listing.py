@@ -34,13 +34,13 @@ def _examine(directory: str, name: str) -> Checkpoint:
     step, ours = int(number.group(1)) if number else None, False
     try:
         with bundles.open_bundle(prefix) as reader:
-            ours = reader.has_tensor(bundles.META_KEY)
+            ours = bundles.META_KEY in reader.shapes
             if ours:
                 meta = bundles.read_meta(reader, prefix)
                 stamp = {key: meta[key] for key in ("serial", "time", "milestone", "last_milestone")}
                 return Checkpoint(prefix, name, meta["step"], ours, None, stamp)
-            if reader.has_tensor(bundles.STEP_KEY):
-                step = int(reader.get_tensor(bundles.STEP_KEY))
+            if bundles.STEP_KEY in reader.shapes:
+                step = int(reader.read(bundles.STEP_KEY))
             return Checkpoint(prefix, name, step)
     except bundles.READ_ERRORS as error:
         return Checkpoint(prefix, name, step, ours, describe(error))

@@ -109,7 +109,7 @@ class CheckpointSaverHook(Hook):
         if not self._resume:
             return
         finished_at = session.progress.memo.pop(self._finished_key, None)
-        if finished_at is not None and finished_at == listing.latest_step(self._directory) <= session.global_step:
+        if finished_at is not None and listing.latest_step(self._directory) == finished_at <= session.global_step:
             # This very model ran that fit to its last epoch, so this is the next fit and no restart.
             session.progress.resumed = True
             return

@@ -17,13 +17,16 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; max-width: 1020px;
 h1 { margin-bottom: 0; overflow-wrap: anywhere } h2 { margin: 24px 0 8px } h3 { margin: 0 0 6px; font-size: 1em }
 .note { color: #566070; margin: 4px 0 } .charts { display: flex; flex-wrap: wrap; gap: 16px }
 figure { margin: 0; flex: 1 1 380px } figcaption { font-weight: 600 } svg { width: 100% }
-svg text { font-size: 11px; fill: #566070 } .grid { stroke: #e3e7ed } .curve { fill: none; stroke: #2563b0; stroke-width: 1.4 }
+svg text { font-size: 11px; fill: #566070 } .grid { stroke: #e3e7ed }
+.curve { fill: none; stroke: #2563b0; stroke-width: 1.4 }
 .mark { stroke: #c62828; stroke-width: 1.5; color: #c62828 }
-.skip { stroke: #b45f06; color: #b45f06; stroke-dasharray: 4 3 } .rollback { stroke: #7b3fb5; color: #7b3fb5; stroke-dasharray: 9 3 }
+.skip { stroke: #b45f06; color: #b45f06; stroke-dasharray: 4 3 }
+.rollback { stroke: #7b3fb5; color: #7b3fb5; stroke-dasharray: 9 3 }
 .fault { border-left: 4px solid #c62828; background: #faf6f5; padding: 10px 14px; margin: 12px 0 }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: 1px 16px; margin: 0 }
 dt { color: #566070 } dd { margin: 0; overflow-wrap: anywhere }
-.scroll { overflow-x: auto } table { border-spacing: 1px; font-size: 12px } th { font-weight: 400; text-align: left; padding-right: 8px }
+.scroll { overflow-x: auto } table { border-spacing: 1px; font-size: 12px }
+th { font-weight: 400; text-align: left; padding-right: 8px }
 td { min-width: 18px; text-align: center } td.bad { background: #c62828; color: white }
 """
 
@@ -70,7 +73,8 @@ def _mark_class(action: str) -> str:
 def _chart(title: str, points: Points, marks: list[tuple[int, str]]) -> str:
     points = [(step, value) for step, value in points if math.isfinite(value)]
     if not points:
-        return f'<figure><figcaption>{title}</figcaption><p class="note">NumericsGuard(report_dir=...) records it.</p></figure>'
+        note = '<p class="note">NumericsGuard(report_dir=...) records it.</p>'
+        return f"<figure><figcaption>{title}</figcaption>{note}</figure>"
     low, high = min(value for _, value in points), max(value for _, value in points)
     logarithmic = low > 0 and high / low > 100
     scale = math.log10 if logarithmic else float
@@ -87,9 +91,10 @@ def _chart(title: str, points: Points, marks: list[tuple[int, str]]) -> str:
     parts = []
     for share in (0, 0.25, 0.5, 0.75, 1):
         level, step = bottom + share * span, round(first + share * (last - first))
+        label = 10**level if logarithmic else level
         parts += [
             f'<line class="grid" x1="{_LEFT}" x2="{_WIDTH - _EDGE}" y1="{y(share)}" y2="{y(share)}"/>',
-            f'<text x="{_LEFT - 5}" y="{y(share) + 4}" text-anchor="end">{10**level if logarithmic else level:.3g}</text>',
+            f'<text x="{_LEFT - 5}" y="{y(share) + 4}" text-anchor="end">{label:.3g}</text>',
             f'<text x="{x(step)}" y="{_HEIGHT - 6}" text-anchor="{"end" if share == 1 else "middle"}">{step}</text>',
         ]
     # Thinning keeps the highest of each group, since a spike is what one looks for.

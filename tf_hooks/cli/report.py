@@ -16,7 +16,7 @@ from tf_hooks.numerics.report import FaultReport
 def _faults(root: str) -> list[FaultReport]:
     """Returns each fault once, though every worker of a cluster reports it."""
     seen: collections.Counter[tuple[str, str]] = collections.Counter()
-    found = {}
+    found: dict[tuple[str, int], FaultReport] = {}
     for report in bundles.reports_under(root):
         what = repr((report.step, report.phase, report.layer, report.rows, report.action))
         seen[task := (os.path.dirname(report.bundle or ""), what)] += 1

@@ -17,10 +17,10 @@ from typing import Any
 from tf_hooks.common import checks
 
 MAX_WORKERS = 256
-# Runs in each task's process group, and kills the group when the launcher's pipe closes, however it ended.
+# Runs beside each task, and kills its process group when the launcher's pipe closes, however it ended.
 _KEEPER = (
     "import os,signal,sys\n"
-    "for s in (signal.SIGINT,signal.SIGTERM,signal.SIGHUP,signal.SIGUSR1,signal.SIGUSR2): signal.signal(s,signal.SIG_IGN)\n"
+    "for s in (signal.SIGINT,signal.SIGTERM,signal.SIGHUP): signal.signal(s,signal.SIG_IGN)\n"
     "sys.stdin.read()\n"
     "os.killpg(int(sys.argv[1]),signal.SIGKILL)"
 )

@@ -131,7 +131,7 @@ def _meet(addresses: dict[str, str], own: str, timeout_secs: float) -> None:
             who = ", ".join(f"{name} at {addresses[name]}" for name in list(missing)[:10])
             if time.monotonic() - started > timeout_secs:
                 raise TimeoutError(
-                    f"Waited {timeout_secs:g} s for {who}. Start every task in TF_CONFIG, or raise cluster_timeout_secs."
+                    f"Waited {timeout_secs:g} s for {who}. Start every task, or raise cluster_timeout_secs."
                 )
             if time.monotonic() - reminded > min(_REMINDER_SECS, timeout_secs / 2):
                 reminded = time.monotonic()

@@ -62,9 +62,10 @@ def _decode(source: Any) -> Any:
         source = source.decode(json.detect_encoding(source), errors="replace")
     if source is not None and not isinstance(source, str):
         raise TFConfigError(f"tf_config must be JSON text or a mapping. Received: tf_config={source!r}.")
-    if len(source or "") > MAX_CHARACTERS:
+    source = source or ""
+    if len(source) > MAX_CHARACTERS:
         raise TFConfigError(f"TF_CONFIG has {len(source):,} characters; the limit is {MAX_CHARACTERS:,}.")
-    text = (source or "").strip().lstrip("\ufeff").strip()
+    text = source.strip().lstrip("\ufeff").strip()
     try:
         config = json.loads(text or "{}", object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:

@@ -76,7 +76,7 @@ def global_step(model: keras.Model) -> int:
     ```
     """
     privates.check_stack(model)
-    if (count := privates.memo(model).get(_OWN_COUNT)) is not None:
+    if (count := privates.memo(model, create=False).get(_OWN_COUNT)) is not None:
         return int(count)
     found = naming.optimizers_of(naming.layers_of(model))
     main = _updates(found["optimizer"]) if "optimizer" in found else 0
@@ -92,4 +92,4 @@ def stop_reason(model: keras.Model) -> StopReason | None:
     ```
     """
     privates.check_stack(model)
-    return privates.memo(model).get("stop_reason")
+    return privates.memo(model, create=False).get("stop_reason")

@@ -39,8 +39,9 @@ class HookSet:
         self._warned: set[int] = set()
 
     def _each(self) -> Iterator[tuple[int, Hook]]:
-        for index, self.current in enumerate(self._hooks):
-            yield index, self.current
+        for index, hook in enumerate(self._hooks):
+            self.current = hook
+            yield index, hook
         self.current = None
 
     def config(self) -> RunConfig | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_hooks.core import interceptor
-from tf_hooks.core.bridge import graphs
+from tf_hooks.core.bridge import graphs, models
 
 #: A loss scale this low no longer excuses an overflow.
 COLLAPSED_LOSS_SCALE = 1.0
@@ -66,13 +66,20 @@ class Written(NamedTuple):
     symptom: str | None
 
 
+# These run once per variable, so they are raw ops, and as few as can be: tracing them delays the first step.
+def _size(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns a scalar that is finite if the tensor is, unless it overflows."""
+    return tf.raw_ops.L2Loss(t=tensor)
+
+
 def _poison(tensor: tf.Tensor) -> tf.Tensor:
-    """Returns NaN if the tensor holds a NaN or an Inf, and else 0. Unlike a sum, it cannot overflow."""
-    return tf.cast(tf.reduce_sum(tensor * 0), tf.float32)
+    """Returns NaN if the tensor holds a NaN or an Inf, and else 0."""
+    return _size(tf.raw_ops.Mul(x=tensor, y=tf.constant(0, tensor.dtype)))
 
 
 def _total(scalars: Sequence[tf.Tensor]) -> tf.Tensor:
-    return tf.add_n([tf.cast(scalar, tf.float32) for scalar in scalars]) if scalars else tf.zeros(())
+    floats = [scalar if scalar.dtype == tf.float32 else tf.cast(scalar, tf.float32) for scalar in scalars]
+    return tf.raw_ops.AddN(inputs=floats) if floats else tf.zeros(())
 
 
 class Undo:
@@ -89,7 +96,7 @@ class Undo:
     @staticmethod
     def _read(item: Written) -> tf.Tensor:
         with tf.device(item.copy.device):
-            value = tf.raw_ops.ReadVariableOp(resource=item.copy.handle, dtype=item.copy.dtype)
+            value = models.read(item.copy)
         value.set_shape(item.copy.shape)
         return value
 
@@ -108,15 +115,15 @@ class Undo:
             for item, old in zip(self._written, self._old, strict=True)
             if item.symptom and item.copy.dtype.is_floating
         ]
-        squared_norm = _total([interceptor.squared_norm(gradient) for gradient, _ in gradients])
-        everything = _total([loss, squared_norm, *(tf.reduce_sum(new) for _, new, _ in checked)])
+        squared_norm = 2 * _total([interceptor.half_squared_norm(gradient) for gradient, _ in gradients])
+        everything = _total([loss, squared_norm, *(_size(new) for _, new, _ in checked)])
 
         def look_closely() -> tf.Tensor:
             # The sum may have overflowed, a loss scale may be probing, or a mask may be -inf on purpose.
             found: dict[str, list[tf.Tensor]] = {symptom: [] for symptom in SYMPTOMS}
             found["loss"].append(_poison(loss))
             for gradient, scale in gradients:
-                poison = _poison(interceptor.dense_values(gradient))
+                poison = _total([_poison(interceptor.dense_values(gradient))])
                 found["gradient"].append(
                     poison if scale is None else tf.where(scale > COLLAPSED_LOSS_SCALE, 0.0, poison)
                 )

@@ -110,16 +110,18 @@ def to_numpy(value: Any) -> Any:
     """Converts a tensor. Ragged and sparse ones keep their class, and `IndexedSlices` gets NumPy parts."""
     if isinstance(value, tf.IndexedSlices):
         return tf.IndexedSlices(*(to_numpy(part) for part in (value.values, value.indices, value.dense_shape)))
-    return value.numpy() if isinstance(value, (tf.Tensor, tf.Variable)) else value
+    if isinstance(value, tf.Tensor):
+        return value.numpy()
+    return models.read(models.copies(value)[0]).numpy() if is_variable(value) else value
 
 
 def read_variable(fetch: Any, key: str, state: TrainingState) -> Any:
     if fetch is None:
         return None
     if key == "variable:*":
-        return {name: models.copies(variable)[0].numpy() for name, variable in state.weights.items()}
+        return {name: to_numpy(variable) for name, variable in state.weights.items()}
     variable = fetch if is_variable(fetch) else state.weights[state.weights.by_portable[key.removeprefix("variable:")]]
-    return models.copies(variable)[0].numpy()
+    return to_numpy(variable)
 
 
 def learning_rate(optimizer: Any) -> Any:
@@ -177,7 +179,7 @@ class StepValues:
         assert self._catalog is not None
         if key == "gradient_norm":
             gradients = [interceptor.mean(self._parts[found]) for found in self._catalog.expand("gradient:*")]
-            return np.sqrt(sum((interceptor.squared_norm(gradient).numpy() for gradient in gradients), np.float32(0)))
+            return np.sqrt(2 * np.sum([interceptor.half_squared_norm(g).numpy() for g in gradients], dtype=np.float32))
         values = {found: self._combine(found, self._catalog.reductions[found]) for found in self._catalog.expand(key)}
         if key not in ("gradient:*", "layer:*"):
             return next(iter(values.values()))
@@ -192,7 +194,7 @@ class StepValues:
 
 def _join(parts: list[Any], reduce: str) -> Any:
     if len(parts) == 1:
-        return to_numpy(parts[0]) if tf.is_tensor(parts[0]) else tf.nest.map_structure(to_numpy, parts[0])
+        return parts[0].numpy() if isinstance(parts[0], tf.Tensor) else tf.nest.map_structure(to_numpy, parts[0])
     return tf.nest.map_structure(lambda *leaves: to_numpy(join_tensors(leaves, reduce)), *parts, check_types=False)
 
 

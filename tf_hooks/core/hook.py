@@ -159,7 +159,7 @@ class Hook(keras.callbacks.Callback):
 
     @state_key.setter
     def state_key(self, key: str) -> None:
-        vars(self)["state_key"] = key
+        self.__dict__["state_key"] = key
 
     def get_state(self) -> dict[str, Any]:
         """Returns JSON values and arrays to keep in each checkpoint."""
@@ -183,7 +183,7 @@ class Hook(keras.callbacks.Callback):
 
     @model.setter
     def model(self, model: Any) -> None:
-        vars(self)["model"] = model
+        self.__dict__["model"] = model
 
     def set_model(self, model: Any) -> None:
         privates.check_stack(model)

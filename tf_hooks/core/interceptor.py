@@ -100,8 +100,8 @@ def mean(gradients: list[Any]) -> Any:
     return _scaled(add_up(gradients), 1 / len(gradients) if len(gradients) > 1 else None)
 
 
-def squared_norm(gradient: Any) -> tf.Tensor:
+def half_squared_norm(gradient: Any) -> tf.Tensor:
     if isinstance(gradient, tf.IndexedSlices):
         rows, positions = tf.unique(gradient.indices)
         gradient = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
-    return 2 * tf.nn.l2_loss(tf.cast(gradient, tf.float32))
+    return tf.raw_ops.L2Loss(t=gradient if gradient.dtype == tf.float32 else tf.cast(gradient, tf.float32))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -49,7 +50,7 @@ class KerasPass:
     def _test(self, iterator: Any) -> Any:
         engine, model, limit = self._engine, self._call.model, self._call.input.steps_per_epoch
         started = engine.clock.step
-        goal = min(started + model.steps_per_execution, limit or np.inf)
+        goal = min(started + model.steps_per_execution, limit or sys.maxsize)
         while engine.clock.step < goal and engine.advance(Feed(iterator, engine.clock.step, goal - engine.clock.step)):
             pass
         if engine.ran_out and engine.clock.step == started:
@@ -131,6 +132,6 @@ def made(source: Any) -> Any:
 def checked_data(source: Any) -> Any:
     if source is None or isinstance(source, (str, bytes, int, float)):
         raise TypeError(
-            f"data must be a dataset, a PyDataset, a tuple of arrays, or a function that returns one. Received: {source!r}."
+            f"data must be a dataset, a tuple of arrays, or a function that returns one. Received: {source!r}."
         )
     return source

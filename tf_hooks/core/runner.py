@@ -73,6 +73,7 @@ class Runner:
         with engine.program.state.preserved() if cursor.in_epoch else contextlib.nullcontext():
             self._model.reset_metrics()
             callbacks.on_epoch_begin(epoch)
+        self._call.show_progress_from(cursor.batch)
         engine.clock.reread()
         cursor.begin_epoch()
         before = self._before_batches if self._has_batch_callbacks else None

@@ -26,9 +26,9 @@ class Signals:
         try:
             yield
         finally:
-            for number, previous in self._previous.items():
-                if signal.getsignal(number) == self._handle:
-                    signal.signal(number, previous)
+            for held, previous in self._previous.items():
+                if signal.getsignal(held) == self._handle:
+                    signal.signal(held, previous)
 
     def _handle(self, number: int, frame: Any) -> None:
         if number == signal.SIGINT and self._received is not None:

@@ -66,7 +66,7 @@ class TrainingState:
     def snapshot(self, kinds: Sequence[str] = KINDS) -> Values:
         """Returns this worker's values. They share memory with the variables until those are next written."""
         return {
-            name: [_read(copy) for copy in (entry.copies if entry.per_replica else entry.copies[:1])]
+            name: [models.read(copy) for copy in (entry.copies if entry.per_replica else entry.copies[:1])]
             for name, entry in self.entries.items()
             if entry.kind in kinds
         }
@@ -109,14 +109,9 @@ class TrainingState:
                 fresh = [
                     (
                         variable,
-                        tf.Variable(_read(value), name=naming.plain_name(variable), trainable=variable.trainable),
+                        tf.Variable(models.read(value), name=naming.plain_name(variable), trainable=variable.trainable),
                     )
                     for variable, value in values.values()
                 ]
                 stack.enter_context(models.localized(self.model, fresh, ()))
             yield
-
-
-def _read(copy: tf.Variable) -> tf.Tensor:
-    with tf.device(copy.device):
-        return tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)

@@ -138,12 +138,12 @@ class Budget:
             )
         if self._overhead + overhead > self._overhead_cap:
             return (
-                f"The names and files of the dumps in {self._root} would pass their limit of {self._overhead_cap} bytes. "
+                f"The names and files in {self._root} would pass their limit of {self._overhead_cap} bytes. "
                 f"Watch fewer tensors, dump less often, or raise max_bytes or {LIMIT_VARIABLE}."
             )
         disk = shutil.disk_usage(self._root)
         if disk.free - tensor_bytes - overhead < min(DISK_RESERVE, disk.total // 20):
-            return f"The disk of {self._root} is nearly full ({disk.free} bytes free), which is a limit too. Free some space."
+            return f"The disk of {self._root} is at its limit: nearly full, with {disk.free} bytes free. Make room."
         return None
 
     def _evict_oldest(self) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tf_hooks.common import checks, files, log
 from tf_hooks.common.files import gfile
@@ -36,13 +37,15 @@ class Exporter:
         signatures: Any = None,
         assets_extra: Mapping[str, checks.PathLike] | None = None,
         exports_to_keep: int | None = 5,
+        as_text: bool = False,
         format: str = "saved_model",
     ) -> None:
         self.name = checks.folder_name("name", name)
         self._format = checks.one_of("format", format, ("saved_model", "keras"))
+        self._as_text = as_text
         self._keep = checks.optional_integer("exports_to_keep", exports_to_keep)
-        if signatures is not None and format == "keras":
-            raise ValueError("A .keras file has no signatures. Leave them out, or use format='saved_model'.")
+        if (signatures is not None or as_text) and format == "keras":
+            raise ValueError("signatures and as_text are for SavedModels. Leave them out, or use format='saved_model'.")
         self._signatures = signatures if _makes_signatures(signatures) else _checked_signatures(signatures)
         self._assets = {target: checks.path("assets_extra", path) for target, path in (assets_extra or {}).items()}
         for target, path in self._assets.items():
@@ -72,6 +75,10 @@ class Exporter:
             gfile.makedirs(staging)
             with state.localized(averaged=True, detached=state.is_distributed):
                 self._write_model(state.model, staging)
+            if self._as_text:
+                binary = files.join(staging, "saved_model.pb")
+                files.write_atomically(binary + "txt", str(SavedModel.FromString(files.read(binary))).encode())
+                files.remove(binary)
             for target, source in self._assets.items():
                 gfile.makedirs(os.path.dirname(copy := files.join(staging, "assets.extra", target)))
                 gfile.copy(source, copy)
@@ -92,7 +99,7 @@ class Exporter:
                 model.save(os.path.join(scratch, "model.keras"))
                 gfile.copy(os.path.join(scratch, "model.keras"), files.join(folder, "model.keras"))
             return
-        given = self._signatures
+        given: Any = self._signatures
         signatures = _checked_signatures(given(model)) if _makes_signatures(given) else given
         # Keras lists every endpoint on stdout, and not all versions can be told not to.
         with contextlib.redirect_stdout(io.StringIO()):
@@ -136,7 +143,8 @@ class LatestExporter(Exporter):
     """Exports after every evaluation, and keeps the last `exports_to_keep` (None: all).
 
     `format` is "saved_model" or "keras". `signatures` is a `tf.function` with an `input_signature`, a dict of
-    them by name, or a function from the model to either. `assets_extra` maps names to files to copy in.
+    them by name, or a function from the model to either. `assets_extra` maps names to files to copy in, and
+    `as_text` writes the graph as text.
 
     ```python
     exporter = tf_hooks.LatestExporter("latest", exports_to_keep=1, format="keras")
@@ -159,9 +167,12 @@ class FinalExporter(Exporter):
         *,
         signatures: Any = None,
         assets_extra: Mapping[str, checks.PathLike] | None = None,
+        as_text: bool = False,
         format: str = "saved_model",
     ) -> None:
-        super().__init__(name, signatures=signatures, assets_extra=assets_extra, exports_to_keep=None, format=format)
+        super().__init__(
+            name, signatures=signatures, assets_extra=assets_extra, exports_to_keep=None, as_text=as_text, format=format
+        )
 
     def _wants(self, metrics: Metrics, latest: Metrics | None, final: bool) -> bool:
         return final
@@ -201,10 +212,16 @@ class BestExporter(Exporter):
         assets_extra: Mapping[str, checks.PathLike] | None = None,
         compare_fn: Callable[[Metrics, Metrics], bool] | None = None,
         exports_to_keep: int | None = 5,
+        as_text: bool = False,
         format: str = "saved_model",
     ) -> None:
         super().__init__(
-            name, signatures=signatures, assets_extra=assets_extra, exports_to_keep=exports_to_keep, format=format
+            name,
+            signatures=signatures,
+            assets_extra=assets_extra,
+            exports_to_keep=exports_to_keep,
+            as_text=as_text,
+            format=format,
         )
         self._is_better = checks.function(
             "compare_fn", compare_fn or (lambda best, current: current["loss"] < best["loss"])

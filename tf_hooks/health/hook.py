@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_hooks.common import checks, events, log
@@ -64,7 +65,7 @@ class HealthPillHook(Hook):
     def _record(self, step: int, results: dict[str, Any]) -> None:
         event, alerts = events.Event(wall_time=time.time(), step=step), []
         for name, array in _named_arrays(results, grouped=self._tensors is None):
-            pill = pills.health_pill(array)
+            pill = pills.summarize(array, exact=False)
             numbers = pill.to_array()
             tensor = event.summary.value.add(tag=name, node_name=name + stream.PILL_SUFFIX).tensor
             tensor.dtype, tensor.tensor_content = _DOUBLE, numbers.tobytes()
@@ -98,7 +99,7 @@ def _named_arrays(results: dict[str, Any], *, grouped: bool) -> Iterator[tuple[s
         prefix = "gradients/" if grouped and tag == "gradients" else "" if grouped else tag.removesuffix("*")
         wildcard = grouped or tag.endswith("/*")
         for name, nest in value.items() if wildcard else [("", value)]:
-            leaves = [leaf for leaf in tf.nest.flatten(nest) if leaf is not None]
+            leaves = [nest] if isinstance(nest, np.ndarray) else [x for x in tf.nest.flatten(nest) if x is not None]
             for index, array in enumerate(map(pills.as_array, leaves)):
                 if pills.is_real(array):
                     yield f"{prefix}{name}".removesuffix(":0") + f":{index}", array

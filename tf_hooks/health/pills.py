@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +41,7 @@ class HealthPill:
     def to_array(self) -> np.ndarray:
         """Returns the pill in the layout of `DebugNumericSummary`."""
         *numbers, dtype, shape = vars(self).values()
-        return np.array([1, *numbers, tf.as_dtype(dtype).as_datatype_enum, len(shape), *shape], np.float64)
+        return np.array([1, *numbers, _dtype_number(dtype), len(shape), *shape], np.float64)
 
     @classmethod
     def from_array(cls, values: Sequence[float] | np.ndarray) -> HealthPill:
@@ -60,6 +61,17 @@ class HealthPill:
         if self.min <= self.max:
             parts.insert(0, f"{self.min:.4g} to {self.max:.4g}")
         return f"{self.dtype}{list(self.shape)}: {', '.join(parts) or 'empty'}"
+
+
+# A hook may make hundreds of pills a step, and these two look-ups would cost more than a small tensor's sums.
+@functools.cache
+def _dtype_number(name: str) -> int:
+    return int(tf.as_dtype(name).as_datatype_enum)
+
+
+@functools.cache
+def _dtype_name(dtype: np.dtype) -> str:
+    return dtype.name
 
 
 def as_array(tensor: Any) -> np.ndarray:
@@ -96,7 +108,11 @@ def health_pill(tensor: Any) -> HealthPill:
     assert (pill.nan_count, pill.mean) == (1, 2.0)
     ```
     """
-    array = as_array(tensor)
+    return summarize(as_array(tensor), exact=True)
+
+
+def summarize(array: np.ndarray, *, exact: bool) -> HealthPill:
+    """Unless `exact`, the mean and variance of float32 values are summed in float32, to about four digits."""
     if not is_real(array):
         raise TypeError(f"health_pill needs real numbers. Received a tensor of {array.dtype}.")
     flat = array.reshape(-1)
@@ -110,8 +126,19 @@ def health_pill(tensor: Any) -> HealthPill:
         low, high = float(flat.min(initial=math.inf)), float(flat.max(initial=-math.inf))
     negative = int(np.count_nonzero(flat < 0)) if low < 0 else 0
     positive = int(np.count_nonzero(flat > 0)) if high > 0 else 0
+    moments = (None if exact else _quick_moments(flat)) or _moments(flat)
     counts = (array.size, nans, neg_infs, negative, flat.size - negative - positive, positive, pos_infs)
-    return HealthPill(*counts, low, high, *_moments(flat), array.dtype.name, array.shape)
+    return HealthPill(*counts, low, high, *moments, _dtype_name(array.dtype), array.shape)
+
+
+def _quick_moments(values: np.ndarray) -> tuple[float, float] | None:
+    """Returns None where the squares overflow or vanish, or the mean would swamp the variance."""
+    if not 0 < values.size <= 16 * _CHUNK:
+        return None
+    # einsum neither warns of an overflow nor wakes BLAS threads, which would compete with the next step.
+    mean = float(np.einsum("i->", values)) / values.size
+    square = float(np.einsum("i,i->", values, values)) / values.size
+    return (mean, square - mean * mean) if 1e-30 < square < math.inf and mean * mean < 0.9 * square else None
 
 
 def _moments(values: np.ndarray) -> tuple[float, float]:

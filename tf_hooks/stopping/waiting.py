@@ -15,9 +15,11 @@ from tf_hooks.stopping.limits import StepLimit, StopAtStepHook
 _WAITER_POLL_SECS = 0.5
 
 
-def _wait_for_checkpoint(model_dir: str, step: int, poll_secs: float, timeout_secs: float | None) -> None:
+def _wait_for_checkpoint(
+    session: Session, model_dir: str, step: int, poll_secs: float, timeout_secs: float | None
+) -> None:
     started, slept, shown = time.time(), 0.0, object()
-    while (found := latest_step(model_dir)) is None or found < step:
+    while not session.interrupted and ((found := latest_step(model_dir)) is None or found < step):
         waited = max(slept, time.time() - started)
         state = "it has none" if found is None else f"its latest is at {found}"
         if timeout_secs is not None and waited >= timeout_secs:
@@ -69,7 +71,7 @@ class StopAtCheckpointStepHook(StepLimit):
 
     def end(self, session: Session) -> None:
         if session.global_step >= self._last_step:
-            _wait_for_checkpoint(self._model_dir, self._last_step, self._poll_secs, self._timeout_secs)
+            _wait_for_checkpoint(session, self._model_dir, self._last_step, self._poll_secs, self._timeout_secs)
 
 
 def make_stop_at_checkpoint_step_hook(
@@ -122,4 +124,4 @@ class GlobalStepWaiterHook(Hook):
                 f"GlobalStepWaiterHook would wait for ever: {model_dir} cannot reach step {self._step} without this "
                 "worker. Remove the hook, or pass another job's model_dir."
             )
-        _wait_for_checkpoint(model_dir, self._step, _WAITER_POLL_SECS, None)
+        _wait_for_checkpoint(session, model_dir, self._step, _WAITER_POLL_SECS, None)

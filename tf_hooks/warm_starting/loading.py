@@ -123,13 +123,13 @@ def _assign(value: Value) -> None:
     array, copies = value.array, models.copies(value.variable)
     value.array = np.empty(0)
     if value.positions is None:
-        tensor = tf.constant(array.copy() if array.base is not None or not array.flags.c_contiguous else array)
+        tensor = tf.constant(array)
     else:
         # Everything has been read and checked, so the variable's own memory can go to the new table.
         remapping.swap_in(copies, tf.zeros(0, copies[0].dtype))
         array = remapping.rearranged(array, value.positions, value.axis)
         array[(slice(None),) * value.axis + (value.positions < 0,)] = value.backup
-        remapping.swap_in(copies, tensor := tf.constant(array))
+        remapping.swap_in(copies, tensor := remapping.as_tensor(array))
     # Through Keras where we can, so that a run on several workers hears of it.
     for variable in [value.variable] if isinstance(value.variable, keras.Variable) else copies:
         variable.assign(tensor)

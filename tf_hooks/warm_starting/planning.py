@@ -129,7 +129,9 @@ class Plan:
         stored, transform, info = self._source.tensors[origin], self._settings.transform, self._infos.get(name)
         array = None
         if transform is not None:
-            result = transform(like.variable if like else variable, opening.read_tensor(self._source, origin))
+            result = transform(
+                like.variable if like else variable, np.require(opening.read_tensor(self._source, origin), None, "W")
+            )
             if result is None:
                 raise WarmStartError(f"transform returned None for {name}. Return the array, changed or not.")
             array = np.asarray(result)
@@ -141,10 +143,13 @@ class Plan:
             a != b and not (remapped and i == axis) for i, (a, b) in enumerate(zip(found, shape, strict=True))
         ):
             raise _MismatchError(
-                f"{name} is {shape} in the model and {found} in {self.path}{'' if origin == name else f' (as {origin})'}. "
-                "Leave it out with vars_to_warm_start, map it with var_name_to_prev_var_name, or use on_mismatch='skip'."
+                f"{name} is {shape} in the model and {found} in {self.path}"
+                f"{'' if origin == name else f' (as {origin})'}. "
+                "Leave it out with vars_to_warm_start, map it with var_name_to_prev_var_name, "
+                "or use on_mismatch='skip'."
             )
-        positions, backup = like.positions if like else None, 0
+        positions = like.positions if like else None
+        backup: Any = None
         if info is not None:
             try:
                 positions = vocabularies.old_positions(info, shape[axis], found[axis])

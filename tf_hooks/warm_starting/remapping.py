@@ -68,6 +68,13 @@ def rearranged(old: np.ndarray, positions: np.ndarray, axis: int) -> np.ndarray:
     return np.take(old, positions, axis, out=memory[start : start + size].view(old.dtype).reshape(shape), mode="clip")
 
 
+def as_tensor(array: np.ndarray) -> tf.Tensor:
+    """Returns a tensor on the memory of an array from `rearranged`; `tf.constant` would copy it."""
+    if array.dtype.kind != "f" or array.dtype.itemsize < 2:
+        return tf.constant(array)
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+
 def swap_in(copies: tuple[tf.Variable, ...], value: tf.Tensor) -> None:
     """Assigns a value of any shape. An empty one frees the variable's memory."""
     for copy in copies:

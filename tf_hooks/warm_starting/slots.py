@@ -11,7 +11,7 @@ from tf_hooks.core.bridge import optimizers
 from tf_hooks.warm_starting.sources.source import Source
 
 # For each slot: its name under Keras 2, and under tf.compat.v1.train.
-_NAMES = {
+_NAMES: dict[str, dict[str, tuple[str, str | None]]] = {
     "Adam": {"momentum": ("m", "Adam"), "velocity": ("v", "Adam_1"), "velocity_hat": ("vhat", None)},
     "Adagrad": {"accumulator": ("accumulator", "Adagrad")},
     "RMSprop": {

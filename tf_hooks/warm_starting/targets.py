@@ -61,7 +61,8 @@ class Target:
             if not matches:
                 shown = getattr(selector, "pattern", getattr(selector, "name", selector))
                 problems.append(
-                    f"vars_to_warm_start has {shown!r}, which matches no variable. {checks.nearest(shown, self.variables)}"
+                    f"vars_to_warm_start has {shown!r}, which matches no variable. "
+                    f"{checks.nearest(shown, self.variables)}"
                 )
             chosen.update(matches)
         return chosen
@@ -95,7 +96,8 @@ def _loose_variables(given: Any) -> dict[str, Any]:
     for name, variable in items:
         if not fetches.is_variable(variable):
             raise TypeError(
-                f"target must be a Keras model or layer, a tf.Module, or a list or mapping of variables. Received: {variable!r}."
+                f"target must be a Keras model or layer, a tf.Module, or a list or mapping of variables. "
+                f"Received: {variable!r}."
             )
         found[naming.unique(fetches.tag_of(variable) if name is None else name.removesuffix(":0"), found)] = variable
     return found

@@ -152,18 +152,22 @@ class FitCall(Call):
         )
         return {f"val_{name}": value for name, value in logs.items()}
 
+    def show_progress_from(self, batch: int) -> None:
+        """Tells the progress bar of the batches that a resumed epoch has behind it."""
+        if (logger := getattr(self.callbacks, "_progbar", None)) is not None:
+            logger.seen = batch
+
     def drop_validation_data(self) -> None:
         if getattr(self.model, "_eval_epoch_iterator", None) is not None:
             del self.model._eval_epoch_iterator
 
     def skip_the_rest(self) -> None:
         """Makes what is left of Keras' `fit` do nothing but return its `History`."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(privates.patched(self.model, "_initial_epoch", self.epochs))
-            if self.model.optimizer is not None:
-                stack.enter_context(privates.patched(self.model.optimizer, "finalize_variable_values", lambda _: None))
-            stack.enter_context(privates.patched(self.callbacks, "on_train_end", lambda logs=None: undo.close()))
-            undo = stack.pop_all()
+        undo = contextlib.ExitStack()
+        undo.enter_context(privates.patched(self.callbacks, "on_train_end", lambda logs=None: undo.close()))
+        undo.enter_context(privates.patched(self.model, "_initial_epoch", self.epochs))
+        if self.model.optimizer is not None:
+            undo.enter_context(privates.patched(self.model.optimizer, "finalize_variable_values", lambda _: None))
 
 
 def final_logs(model: keras.Model, last_logs: Any) -> dict[str, Any]:

@@ -50,7 +50,12 @@ def raw(variable: Any) -> Any:
 def copies(variable: Any) -> tuple[tf.Variable, ...]:
     """Returns each local replica's own copy. Using these starts no collective."""
     value = raw(variable)
-    return tuple(value._values) if isinstance(value, tf.distribute.DistributedValues) else (value,)
+    return tuple(vars(value).get("_values", (value,)))
+
+
+def read(copy: tf.Variable) -> tf.Tensor:
+    """Returns a copy's value, which shares its memory until the next write. It is one op, on the copy's device."""
+    return tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
 
 
 def has_stock_step(model: keras.Model) -> bool:

@@ -57,12 +57,14 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
             attributes[name] = before
 
 
-def memo(model: keras.Model) -> dict[str, Any]:
+def memo(model: keras.Model, *, create: bool = True) -> dict[str, Any]:
     """Returns what we remember about a model between runs.
 
     It hangs on Keras' own train function, so it dies with the model, is dropped by `compile`, and is never
     saved, pickled or cloned.
     """
     if getattr(model, "train_function", None) is None:
+        if not create:
+            return {}
         type(model).make_train_function(model)
     return dict.setdefault(vars(model.train_function), "_tf_hooks", {})

@@ -22,11 +22,11 @@ _TF1_STATE = re.compile(
 _STATE_OWNER = re.compile(r"_?(\w*_)?(metrics|loss_tracker|compile_loss|seed_generators?)|keras_api|save_counter")
 
 
-def read_checkpoint(prefix: str, reader: Any) -> Source:
-    shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+def read_checkpoint(prefix: str, reader: bundles.Reader) -> Source:
+    shapes, dtypes = reader.shapes, reader.dtypes
 
     def stored(key: str, is_weight: bool = True) -> Stored:
-        return Stored(tuple(shapes[key]), dtypes[key].name, lambda: np.asarray(reader.get_tensor(key)), is_weight)
+        return Stored(tuple(shapes[key]), dtypes[key].name, lambda: np.asarray(reader.read(key)), is_weight)
 
     if bundles.META_KEY in shapes:
         meta = bundles.read_meta(reader, prefix)
@@ -35,9 +35,9 @@ def read_checkpoint(prefix: str, reader: Any) -> Source:
         }
         return Source(prefix, "tf_hooks", tensors, meta["step"])
     if _GRAPH_KEY in shapes:
-        return _object_based(prefix, TrackableObjectGraph.FromString(reader.get_tensor(_GRAPH_KEY)).nodes, stored)
+        return _object_based(prefix, TrackableObjectGraph.FromString(reader.read(_GRAPH_KEY)).nodes, stored)
     tensors = {key: stored(key, not _TF1_STATE.search(key)) for key in sorted(shapes, key=natural_order)}
-    step = int(reader.get_tensor(bundles.STEP_KEY)) if shapes.get(bundles.STEP_KEY) == [] else None
+    step = int(reader.read(bundles.STEP_KEY)) if shapes.get(bundles.STEP_KEY) == [] else None
     return Source(prefix, "TensorFlow, by name", tensors, step)
 
 

@@ -1,0 +1,23 @@
+py_library(
+    name = "helpers",
+    testonly = True,
+    srcs = ["helpers.py"] + glob(["**/__init__.py"]),
+    data = glob(["data/**"]),
+    deps = ["//:tf_hooks"],
+)
+
+# One target per file, such as //tests:core/runner_test.
+[
+    py_test(
+        name = path[:-len(".py")],
+        size = "large",
+        srcs = [path],
+        data = [
+            "//:documents",
+            "//tf_hooks:build_files",
+        ],
+        legacy_create_init = False,
+        deps = [":helpers"],
+    )
+    for path in glob(["**/*_test.py"])
+]

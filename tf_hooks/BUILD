@@ -1,0 +1,37 @@
+FOLDERS = [
+    "checkpoints",
+    "cli",
+    "cluster",
+    "common",
+    "core",
+    "dumps",
+    "evaluation",
+    "health",
+    "jobs",
+    "monitoring",
+    "numerics",
+    "stopping",
+    "testing",
+    "warm_starting",
+]
+
+# The names in __init__.py are imported on first use, so it depends on no folder.
+py_library(
+    name = "package",
+    srcs = ["__init__.py"],
+    data = ["py.typed"],
+    visibility = [":__subpackages__"],
+)
+
+py_library(
+    name = "api",
+    srcs = ["__main__.py"],
+    visibility = ["//:__pkg__"],
+    deps = ["//tf_hooks/" + folder for folder in FOLDERS],
+)
+
+filegroup(
+    name = "build_files",
+    srcs = ["//tf_hooks/%s:BUILD" % folder for folder in FOLDERS],
+    visibility = ["//tests:__pkg__"],
+)

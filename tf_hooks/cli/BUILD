@@ -1,0 +1,16 @@
+package(default_visibility = ["//tf_hooks:__subpackages__"])
+
+exports_files(["BUILD"])
+
+py_library(
+    name = "cli",
+    srcs = glob(["**/*.py"]),
+    deps = [
+        "//tf_hooks/cluster",
+        "//tf_hooks/common",
+        "//tf_hooks/dumps",
+        "//tf_hooks/health",
+        "//tf_hooks/numerics",
+        "//tf_hooks/warm_starting",
+    ],
+)

@@ -1,0 +1,9 @@
+package(default_visibility = ["//tf_hooks:__subpackages__"])
+
+exports_files(["BUILD"])
+
+py_library(
+    name = "cluster",
+    srcs = glob(["**/*.py"]),
+    deps = ["//tf_hooks/common"],
+)

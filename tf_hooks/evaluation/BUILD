@@ -1,0 +1,12 @@
+package(default_visibility = ["//tf_hooks:__subpackages__"])
+
+exports_files(["BUILD"])
+
+py_library(
+    name = "evaluation",
+    srcs = glob(["**/*.py"]),
+    deps = [
+        "//tf_hooks/common",
+        "//tf_hooks/core",
+    ],
+)

@@ -1,0 +1,18 @@
+package(default_visibility = ["//tf_hooks:__subpackages__"])
+
+exports_files(["BUILD"])
+
+py_library(
+    name = "jobs",
+    srcs = glob(["**/*.py"]),
+    deps = [
+        "//tf_hooks/checkpoints",
+        "//tf_hooks/cluster",
+        "//tf_hooks/common",
+        "//tf_hooks/core",
+        "//tf_hooks/evaluation",
+        "//tf_hooks/monitoring",
+        "//tf_hooks/numerics",
+        "//tf_hooks/stopping",
+    ],
+)

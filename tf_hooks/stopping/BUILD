@@ -1,0 +1,15 @@
+package(default_visibility = ["//tf_hooks:__subpackages__"])
+
+exports_files(["BUILD"])
+
+py_library(
+    name = "stopping",
+    srcs = glob(["**/*.py"]),
+    deps = [
+        "//tf_hooks/checkpoints",
+        "//tf_hooks/cluster",
+        "//tf_hooks/common",
+        "//tf_hooks/core",
+        "//tf_hooks/evaluation",
+    ],
+)

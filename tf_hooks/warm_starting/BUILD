@@ -1,0 +1,13 @@
+package(default_visibility = ["//tf_hooks:__subpackages__"])
+
+exports_files(["BUILD"])
+
+py_library(
+    name = "warm_starting",
+    srcs = glob(["**/*.py"]),
+    deps = [
+        "//tf_hooks/checkpoints",
+        "//tf_hooks/common",
+        "//tf_hooks/core",
+    ],
+)
