@@ -127,9 +127,8 @@ def _assign(value: Value) -> None:
     else:
         # Everything has been read and checked, so the variable's own memory can go to the new table.
         remapping.swap_in(copies, tf.zeros(0, copies[0].dtype))
-        array = remapping.rearranged(array, value.positions, value.axis)
-        array[(slice(None),) * value.axis + (value.positions < 0,)] = value.backup
-        remapping.swap_in(copies, tensor := remapping.as_tensor(array))
+        tensor = remapping.rearranged(array, value.positions, value.axis, value.backup)
+        remapping.swap_in(copies, tensor)
     # Through Keras where we can, so that a run on several workers hears of it.
     for variable in [value.variable] if isinstance(value.variable, keras.Variable) else copies:
         variable.assign(tensor)

@@ -10,7 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-_ALIGNMENT = 64
+from tf_hooks.core.bridge import graphs
+
 # These draw each value by itself, whatever the shape.
 _ELEMENTWISE = ("Zeros", "Ones", "RandomNormal", "RandomUniform", "TruncatedNormal")
 
@@ -59,20 +60,16 @@ def backup_values(
     return values
 
 
-def rearranged(old: np.ndarray, positions: np.ndarray, axis: int) -> np.ndarray:
-    """Returns the old values in their new places, aligned so that TensorFlow takes them without a copy."""
+def rearranged(old: np.ndarray, positions: np.ndarray, axis: int, backup: Any) -> tf.Tensor:
+    """Returns the old values in their new places, and `backup` where the position is -1."""
     shape = (*old.shape[:axis], len(positions), *old.shape[axis + 1 :])
-    size = math.prod(shape) * old.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return np.take(old, positions, axis, out=memory[start : start + size].view(old.dtype).reshape(shape), mode="clip")
-
-
-def as_tensor(array: np.ndarray) -> tf.Tensor:
-    """Returns a tensor on the memory of an array from `rearranged`; `tf.constant` would copy it."""
-    if array.dtype.kind != "f" or array.dtype.itemsize < 2:
-        return tf.constant(array)
-    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+    # TensorFlow keeps the memory that a variable frees, so only a tensor of its own can use that again.
+    tensor, table = (
+        graphs.blank_tensor(shape, old.dtype) if old.dtype.kind == "f" else (None, np.empty(shape, old.dtype))
+    )
+    np.take(old, positions, axis, out=table, mode="clip")
+    table[(slice(None),) * axis + (positions < 0,)] = backup
+    return tf.constant(table) if tensor is None else tensor
 
 
 def swap_in(copies: tuple[tf.Variable, ...], value: tf.Tensor) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import auto_control_deps_utils, op_callbacks
@@ -86,3 +88,11 @@ def eager_name_scope() -> str:
 def tensor_id(tensor: Any) -> int | None:
     """Returns a number that no other eager tensor ever has; a variable goes by its handle's."""
     return getattr(tensor.handle if isinstance(tensor, tf.Variable) else tensor, "_id", None)
+
+
+def blank_tensor(shape: tuple[int, ...], dtype: np.dtype) -> tuple[tf.Tensor, np.ndarray]:
+    """Returns a new tensor of floats on the CPU, and an array through which to fill it while the tensor is held."""
+    with tf.device("CPU:0"):
+        tensor = tf.raw_ops.Empty(shape=shape, dtype=tf.as_dtype(dtype))
+    view = np.asarray(memoryview(tensor))
+    return tensor, np.frombuffer((ctypes.c_byte * view.nbytes).from_address(view.ctypes.data), dtype).reshape(shape)
