@@ -10,10 +10,10 @@ demo: .venv/installed
 	@TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python examples/demo.py
 
 test: .venv/installed
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(TESTS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadscope $(TESTS)
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest -q -n 2 --dist loadfile $(TESTS)
+	.venv-oldest/bin/python -m pytest -q -n 2 --dist loadscope $(TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -269,6 +269,20 @@ class LifeCycleTest(helpers.TestCase):
         fit(model, [Fetch(["hidden", "gradients/out/bias"], every_n_steps=3)])
         self.assertEqual(model.traces[0], traces)
 
+    def test_a_session_that_a_hook_keeps_holds_no_iterator(self):
+        sessions = []
+        fit(shared_model(), [helpers.At(2, lambda context: sessions.append(context.session))], steps_per_epoch=3)
+        self.assertIsNone(sessions[0].progress._cursor.iterator)
+
+    def test_fit_inside_the_scope(self):
+        model, evaluator = shared_model("mirrored"), tf_hooks.InMemoryEvaluatorHook(helpers.data(2))
+        fit(model)
+        expected = model.get_weights()
+        with shared_model("mirrored").distribute_strategy.scope():
+            fit(model, [evaluator, tf_hooks.NumericsGuard(), tf_hooks.CheckpointSaverHook(self.dir, save_steps=3)])
+        self.assert_same_weights(model, expected)
+        self.assertEqual((list(evaluator.results), tf_hooks.latest_step(self.dir)), ([0, 8], 8))
+
     def test_a_model_is_freed_after_its_fit(self):
         model = make_model()
         fit(model, [tf_hooks.StopAtStepHook(2)])

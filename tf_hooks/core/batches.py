@@ -21,10 +21,7 @@ class BatchLayout:
         #: How many replicas this worker has.
         self.replicas = len(strategy.extended.worker_devices) if self._distributed else 1
         self.spec = data.replica_spec(element_spec)
-        # Keras hands a None through tf.data as an empty Optional.
-        self._present = [
-            not isinstance(leaf, (tf.OptionalSpec, tf.NoneTensorSpec)) for leaf in tf.nest.flatten(self.spec)
-        ]
+        self._present = [not data.stands_for_none(leaf) for leaf in tf.nest.flatten(self.spec)]
         self._leaf_specs = self._kept(self.spec)
         self._dense = all(isinstance(spec, tf.TensorSpec) for spec in self._leaf_specs)
         components = tf.nest.flatten(self._leaf_specs, expand_composites=True)

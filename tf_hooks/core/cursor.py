@@ -59,7 +59,13 @@ class DataCursor:
             self._input.begin_epoch()
             self._input_open = True
 
-    def close_input(self) -> None:
+    def close(self) -> None:
+        # An iterator holds threads and buffers. Dropping one can also block for as long as it has lived, up to a
+        # minute, while tf.data's autotuner sleeps; so none is left for the garbage collector to find in a later run.
+        self.iterator = None
+        self._close_input()
+
+    def _close_input(self) -> None:
         if self._input_open:
             self._input_open = False
             self._input.end_epoch()
@@ -93,7 +99,7 @@ class DataCursor:
             self.iterator, self._consumed = None, 0
         elif self._input.num_batches and self._consumed >= self._input.num_batches:
             self._new_iterator()
-        self.close_input()
+        self._close_input()
         self.epoch, self.batch, self.in_epoch = self.epoch + 1, 0, False
 
     def get_state(self, method: str, last_batch: list[tf.Tensor] | None) -> dict[str, Any]:
@@ -160,7 +166,7 @@ class DataCursor:
     def _pass_epochs(self, ended: int) -> None:
         while self._epochs_ended < ended:
             self._open_input()
-            self.close_input()
+            self._close_input()
 
     def _replay(self, state: dict[str, Any], limit_secs: float, layout: BatchLayout, peers: Agreement) -> None:
         wanted, done, started = state["consumed"] - 1, 0, time.monotonic()

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_hooks.cluster import run_config, strategies
-from tf_hooks.common import log
+from tf_hooks.common import events, log
 from tf_hooks.core import faults, fetches, scheduler, snapshots
 from tf_hooks.core.agreement import Agreement
 from tf_hooks.core.bridge import privates
@@ -20,9 +20,13 @@ from tf_hooks.core.dispatch import HookSet
 from tf_hooks.core.hook import RunContext, StopReason
 from tf_hooks.core.mirroring import Mirror
 from tf_hooks.core.program import StepProgram
+from tf_hooks.core.requests import StandingRequests
 from tf_hooks.core.session import Session
 from tf_hooks.core.signals import Signals
 from tf_hooks.core.stepper import Stepper
+
+if TYPE_CHECKING:
+    from tf_hooks.core.progress import Progress
 
 
 class Plan(NamedTuple):
@@ -55,6 +59,10 @@ class Engine:
         self.config = self.hooks.config() or strategies.config_of(model.distribute_strategy)
         self.peers = Agreement(model.distribute_strategy)
         self.signals = Signals()
+        self.requests = StandingRequests()
+        #: A `fit` has the first. An `evaluate` or `predict` has the second, the global step, once it is known.
+        self.progress: Progress | None = None
+        self.steps_trained: int | None = None
         self.session = Session(self)
         self._context = RunContext(self.session)
         self._mirror: Mirror | None = None
@@ -67,16 +75,15 @@ class Engine:
         #: What the workers agreed at the last `sync`: to take no more steps, and for which signal.
         self.halted = False
         self.agreed_signal: int | None = None
-        self.holds_signals = False
-        self.first_step: int | None = None
-        self._tell_before = False
+        self._first_step: int | None = None
+        self._writers: dict[str, events.EventWriter] = {}
 
     @contextlib.contextmanager
     def running(self, end_line: Callable[[], None] = lambda: None) -> Iterator[contextlib.ExitStack]:
         """Begins the hooks and builds the model; on any error, tells the hooks and the other workers."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(log.context(run_config.task_name(self.config), end_line))
-            stack.callback(self.session.close)
+            stack.callback(self._close_writers)
             try:
                 self._find_chief()
                 self.hooks.begin()
@@ -95,6 +102,15 @@ class Engine:
                 self.hooks.fail(error)
                 raise
 
+    def event_writer(self, directory: str) -> events.EventWriter:
+        if directory not in self._writers:
+            self._writers[directory] = events.EventWriter(directory, self._first_step)
+        return self._writers[directory]
+
+    def _close_writers(self) -> None:
+        while self._writers:
+            self._writers.popitem()[1].close()
+
     def _find_chief(self) -> None:
         if self.peers.size > 1:
             chiefs = [rank for rank, claim in enumerate(self.peers.exchange(bool(self.config.is_chief))) if claim]
@@ -111,16 +127,12 @@ class Engine:
             self._mirror.mark_shared()
             self.sync()
 
-    def start(self, *, has_batch_callbacks: bool = False) -> None:
+    def start(self) -> None:
         """Runs `after_create_session`, and agrees on what its hooks asked of every step."""
-        self.first_step = self.clock.step if self.mode == "train" else None
+        self._first_step = self.clock.step if self.mode == "train" else None
         self.hooks.call("after_create_session", self.session, self.session)
-        asked = self.peers.exchange({**self.session.standing_requests(), "batch_callbacks": has_batch_callbacks})
-        nan_keys = tuple(sorted({key for worker in asked for key in worker["nan_keys"]}))
-        self.stepper.checks = faults.Checks(any(worker["numerics"] for worker in asked), nan_keys)
-        self.stepper.refusing = any(worker["refuse"] for worker in asked)
-        self.holds_signals = any(worker["signals"] for worker in asked)
-        self._tell_before = any(worker["batch_callbacks"] for worker in asked)
+        self.requests.agree(self.peers)
+        self.stepper.checks = faults.Checks(self.requests.check_numerics, tuple(sorted(self.requests.nan_fetches)))
 
     def finish(self) -> None:
         self.sync()
@@ -169,7 +181,7 @@ class Engine:
             keys = self._open_step()
         if feed.before is not None:
             feed.before()
-        if self._mirror is not None and (stretch.due or self._tell_before):
+        if self._mirror is not None and (stretch.due or self.requests.batch_callbacks):
             keys = self.sync(Plan(keys=keys), in_step=True).keys
         self.stepping = True
         if single:
@@ -179,7 +191,7 @@ class Engine:
             dependable = feed.dependable and self._mirror is None
             count, failed = self.stepper.run_stretch(feed.iterator, stretch.batches, dependable=dependable)
             self.ran_out = count < stretch.batches and failed is None
-        if failed is not None and not self.stepper.refusing:
+        if failed is not None and not self.requests.refuse:
             failed = self._let_through(failed, list(keys))
         if count and feed.after is not None:
             feed.after(count)
@@ -225,7 +237,7 @@ class Engine:
         if symptoms:
             return faults.Fault(self.clock.step + 1, symptoms)
         step = -(-self.clock.exact_calls // self.clock.calls_per_step)
-        return faults.Fault(step, (), self.session.watched_fetches(keys))
+        return faults.Fault(step, (), self.requests.fetches_behind(keys))
 
     def _let_through(self, status: np.ndarray, keys: list[str]) -> np.ndarray | None:
         """Shows a bad batch to hooks that only observe, and then applies it as a bare `fit` would."""

@@ -103,7 +103,7 @@ def evaluate_locally(
         batches = data.local_input(made(source))
         program = StepProgram.of(model, "test", batches.dataset.element_spec, "averaged" if averaged else "local")
         engine = Engine(model, "test", program, hooks)
-        engine.config, engine.signals, engine.session._global_step = config, signals or engine.signals, global_step
+        engine.config, engine.signals, engine.steps_trained = config, signals or engine.signals, global_step
         engine.hooks.refuse_training_only("an evaluator")
         for hook in hooks:
             hook.set_model(model)

@@ -127,6 +127,11 @@ class Progress:
             self._resumed, self.resumed = (snapshots.Snapshot(step, {}, {}, message[1]), message[2], message[3]), True
         self.set_step(step, keep_optimizer=True)
 
+    def close(self) -> None:
+        """Lets go of the snapshots and the data now, since a hook may keep its session for any time."""
+        self._held.clear()
+        self._cursor.close()
+
     def hold(self, tag: str) -> None:
         """Has every worker keep its variables in memory under `tag`."""
         self._engine.peers.call("hold", tag)

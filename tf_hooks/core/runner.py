@@ -24,8 +24,8 @@ class Runner:
         program = StepProgram.of(call.model, "train", call.input.dataset.element_spec)
         self.engine = Engine(call.model, "train", program, call.callbacks.callbacks)
         self._cursor = DataCursor(call.input, call.initial_epoch, call.epochs)
-        self._progress = self.engine.session._progress = Progress(self.engine, self._cursor)
-        self._has_batch_callbacks = call.has_batch_callbacks()
+        self._progress = self.engine.progress = Progress(self.engine, self._cursor)
+        self._has_batch_callbacks = self.engine.requests.batch_callbacks = call.has_batch_callbacks()
         self._told_of_stop = False
 
     def run(self) -> None:
@@ -35,12 +35,12 @@ class Runner:
             stack.enter_context(call.synchronous_callbacks())
             stack.enter_context(call.watching_for_stops())
             stack.callback(call.drop_validation_data)
-            stack.callback(self._cursor.close_input)
+            stack.callback(self._progress.close)
             stack.callback(lambda: memo.update(stop_reason=engine.stop))
             engine.hooks.call("initialize_state", engine.session)
             self._progress.settle()
-            engine.start(has_batch_callbacks=self._has_batch_callbacks)
-            if engine.holds_signals:
+            engine.start()
+            if engine.requests.hold_signals:
                 stack.enter_context(engine.signals.held_back())
             logs = None
             while self._cursor.epoch < call.epochs and not self._sync():

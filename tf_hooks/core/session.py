@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -36,12 +36,7 @@ class Session:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._writers: dict[str, events.EventWriter] = {}
-        self._nan_fetches: dict[str, list[Any]] = {}
-        self._requests = {"numerics": False, "refuse": False, "signals": False}
         self._again = fetches.StepValues()
-        self._progress: Progress | None = None
-        self._global_step: int | None = None
         engine.peers.services.update(
             metrics=self._read_metrics,
             again=self._run_again,
@@ -69,9 +64,9 @@ class Session:
         """The optimizer updates done."""
         if self._engine.mode == "train":
             return self.step
-        if self._global_step is None:
-            self._global_step = clock.global_step(self.model)
-        return self._global_step
+        if self._engine.steps_trained is None:
+            self._engine.steps_trained = clock.global_step(self.model)
+        return self._engine.steps_trained
 
     @property
     def num_workers(self) -> int:
@@ -86,9 +81,9 @@ class Session:
     @property
     def progress(self) -> Progress:
         """Saves, restores and rolls back the whole run; in `fit` only."""
-        if self._progress is None:
+        if self._engine.progress is None:
             raise ValueError("Only a run of fit has progress to save. Set training_only = True on this hook.")
-        return self._progress
+        return self._engine.progress
 
     def run(self, fetches: Any) -> Any:
         """Returns the values of any nest of fetches, as they are now.
@@ -135,7 +130,7 @@ class Session:
         return next(filter(None, found))
 
     def _read_metrics(self) -> dict[str, Any]:
-        closed = self._progress.closed_metrics if self._progress else None
+        closed = self._engine.progress and self._engine.progress.closed_metrics
         return dict(tf.nest.map_structure(fetches.to_numpy, closed or self.model.get_metrics_result()))
 
     def _run_again(self, *keys: str) -> None:
@@ -181,9 +176,9 @@ class Session:
         if directory is None:
             raise ValueError(f"The summary {name!r} has no folder. Pass one, or a RunConfig with a model_dir.")
         if self.writes_summaries:
-            if directory not in self._writers:
-                self._writers[directory] = events.EventWriter(directory, self._engine.first_step)
-            self._writers[directory].write_values(self.global_step, events.summary_values(name, value, kind))
+            self._engine.event_writer(directory).write_values(
+                self.global_step, events.summary_values(name, value, kind)
+            )
 
     def evaluate(self, data: Any, steps: int | None = None, hooks: Iterable[Any] = ()) -> dict[str, Any] | None:
         """Evaluates on this worker alone, with the averaged weights if there are any, leaving training untouched.
@@ -218,15 +213,15 @@ class Session:
         key = fetches.key_of(fetch, self.state).replace("metric:", "log:", 1)
         if key in ("global_step", "learning_rate", "variable:", "variable:*", "log:*", *fetches.BATCH_KEYS):
             raise ValueError(f"Cannot watch {fetch!r} for NaN. Watch the loss, a metric, a layer, a weight or a tap.")
-        self._nan_fetches.setdefault(fetches.from_program([key])[0], []).append(fetch)
+        self._engine.requests.nan_fetches.setdefault(fetches.from_program([key])[0], []).append(fetch)
 
     def check_numerics(self, *, refuse: bool) -> None:
         """Undoes each batch with a non-finite loss, gradient, update or layer state, and calls `after_fault`.
 
         Unless some hook says `refuse=True`, the batch is then applied after all.
         """
-        self._requests["numerics"] = True
-        self._requests["refuse"] |= refuse
+        self._engine.requests.check_numerics = True
+        self._engine.requests.refuse |= refuse
 
     @property
     def recent_steps(self) -> list[faults.StepRecord]:
@@ -235,21 +230,9 @@ class Session:
 
     def hold_signals(self) -> None:
         """Holds SIGTERM and Ctrl-C back until the step is over and `before_stop` has been called."""
-        self._requests["signals"] = True
+        self._engine.requests.hold_signals = True
 
     @property
     def interrupted(self) -> bool:
         """Whether a signal is ending the run."""
         return self._engine.signals.pending is not None
-
-    # The rest is for the runner.
-
-    def standing_requests(self) -> Mapping[str, Any]:
-        return {**self._requests, "nan_keys": list(self._nan_fetches)}
-
-    def watched_fetches(self, keys: Iterable[str]) -> tuple[Any, ...]:
-        return tuple(fetch for key in keys for fetch in self._nan_fetches.get(key, [key]))
-
-    def close(self) -> None:
-        while self._writers:
-            self._writers.popitem()[1].close()

@@ -26,8 +26,6 @@ class Stepper:
         self._clock = clock
         self._peers = peers
         self.checks = faults.Checks()
-        #: Whether a batch that fails the numeric checks stays undone, or is run again without them.
-        self.refusing = False
         self.logs: Any = {}
         self.batch: list[tf.Tensor] | None = None
         self.values = fetches.StepValues()

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.none_tensor import NoneTensorSpec
 
 from tf_hooks.core.bridge import privates
 
@@ -40,6 +41,11 @@ def local_input(data: Any, batch_size: int | None = None) -> Input:
     x, y, weights = keras.utils.unpack_x_y_sample_weight(data) if isinstance(data, tuple) else (data, None, None)
     strategy = tf.distribute.get_strategy()
     return Input(TFEpochIterator(strategy, x=x, y=y, sample_weight=weights, batch_size=batch_size))
+
+
+def stands_for_none(spec: Any) -> bool:
+    """Keras hands a None through tf.data as an empty Optional."""
+    return isinstance(spec, (tf.OptionalSpec, NoneTensorSpec))
 
 
 def replica_spec(element_spec: Any) -> Any:
