@@ -24,6 +24,8 @@ testing.set_up_devices()
 ROOT = pathlib.Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 BATCH = 6
+# These versions miscount metrics on several replicas, and a bare fit is no measure in some other cases.
+OLD_KERAS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 10)
 
 
 def reference(name):

@@ -158,7 +158,8 @@ class ResumeTest(helpers.TestCase):
         for strategy, last_step in (("mirrored", 3), ("default", 5), ("mirrored", 8)):
             history = fit(model := make(strategy), [Saver(self.dir, save_steps=99), Stop(last_step=last_step)]).history
         self.assert_same_weights(model, straight, atol=1e-5)
-        self.assertAlmostEqual(history["mae"][0], expected["mae"][0], places=5)
+        if not helpers.OLD_KERAS:
+            self.assertAlmostEqual(history["mae"][0], expected["mae"][0], places=5)
 
     def test_a_saved_iterator_is_not_replayed(self):
         def run(last_step, **saver):

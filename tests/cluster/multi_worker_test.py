@@ -68,7 +68,9 @@ def many_cases(folder):
     )
     final, saver = tf_hooks.FinalOpsHook(["mae", "hidden"]), Saver(folder / "timed", save_secs=0.01)
     run("chief_hooks", on_chief=[fetch, evaluator, final, saver]).update(
-        seen=fetch.seen, evaluated=evaluator.results, check=model.evaluate(*HELD_OUT, 6, verbose=0)
+        seen=fetch.seen,
+        evaluated=evaluator.results,
+        check=np.mean((model.predict(HELD_OUT[0], 6, verbose=0) - HELD_OUT[1]) ** 2),
     )
     keras_callbacks = [
         callbacks.ModelCheckpoint(folder / "best.keras"),
@@ -104,9 +106,11 @@ def many_cases(folder):
     return results
 
 
-def mortal(folder, step, number):
+def mortal(folder, step, number, victim):
     model = tf_hooks.prepare_multi_worker(helpers.make_model(tf_hooks.make_strategy(), rich=True))
-    hooks = [Saver(folder, save_steps=4)] if tf_hooks.is_chief() else [At(step, lambda _: os.kill(os.getpid(), number))]
+    hooks = tf_hooks.select_hooks([], [Saver(folder, save_steps=4)])
+    if tf_hooks.RunConfig().task_type == victim:
+        hooks.append(At(step, lambda _: os.kill(os.getpid(), number)))
     history = fit(model, hooks, helpers.dataset().shuffle(8, seed=1), epochs=3).history
     return model.get_weights(), history["mae"][-1]
 
@@ -124,8 +128,10 @@ class ClusterTest(helpers.TestCase):
         with self.subTest("two workers equal one process"):
             expected = uneven_run(helpers.make_model("default", sgd, layers=layers))
             for task in (chief, worker):
-                for found, wanted in zip(tf.nest.flatten(task["uneven"]), tf.nest.flatten(expected), strict=True):
-                    np.testing.assert_allclose(found, wanted, atol=1e-5)
+                for part in (0, 3) if helpers.OLD_KERAS else range(4):
+                    pairs = zip(tf.nest.flatten(task["uneven"][part]), tf.nest.flatten(expected[part]), strict=True)
+                    for found, wanted in pairs:
+                        np.testing.assert_allclose(found, wanted, atol=1e-5)
         steps = {
             "stop": 3,
             "chief_hooks": 8,
@@ -148,7 +154,7 @@ class ClusterTest(helpers.TestCase):
                 self.assertEqual(predictions.shape, (6, 1))
                 self.assertAlmostEqual(loss, np.mean((predictions - labels) ** 2), places=5)
             self.assertAlmostEqual(
-                chief["chief_hooks"]["evaluated"][27]["loss"], chief["chief_hooks"]["check"][0], places=5
+                chief["chief_hooks"]["evaluated"][27]["loss"], chief["chief_hooks"]["check"], places=5
             )
         with self.subTest("the chief's decisions reach the worker"):
             self.assertAlmostEqual(worker["keras"]["rate"], 0.0005)
@@ -165,13 +171,15 @@ class ClusterTest(helpers.TestCase):
                 self.assertIn("2 of 2 workers take themselves for the chief", task["two_chiefs"]["error"])
 
     def test_sigterm_and_a_kill_and_then_the_same_weights(self):
-        def run(name, step=0, number=0):
+        def run(name, step=0, number=0, victim="worker"):
             return testing.run_cluster(
-                mortal, [str(self.dir / name), step, int(number)], check=not step, timeout_secs=200
+                mortal, [str(self.dir / name), step, int(number), victim], check=not step, timeout_secs=200
             )
 
         self.assertEqual([task.status for task in run("a", 6, signal.SIGTERM).values()], [143, 143])
         self.assertEqual(tf_hooks.latest_step(self.dir / "a"), 6)
+        tasks = run("a", 13, signal.SIGKILL, "chief")
+        self.assertEqual((tasks["chief-0"].status, tasks["worker-0"].status != 0), (137, True))
         tasks = run("a", 19, signal.SIGKILL)
         self.assertEqual((tasks["chief-0"].status != 0, tasks["worker-0"].status), (True, 137))
         resumed, straight = run("a"), run("b")

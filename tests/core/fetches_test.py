@@ -136,7 +136,8 @@ class FetchesTest(helpers.TestCase):
 
         x, y = helpers.data()
         ragged = tf.RaggedTensor.from_tensor(x, lengths=np.arange(48) % 4 + 1)
-        source = tf.data.Dataset.from_tensor_slices(({"dense": x, "ragged": ragged, "none": None}, y)).batch(6)
+        features = {"dense": x, "ragged": ragged, **({} if helpers.OLD_KERAS else {"none": None})}
+        source = tf.data.Dataset.from_tensor_slices((features, y)).batch(6)
         model, hook = Mixed(), Fetch("features", every_n_steps=7)
         model.compile("sgd", "mse", steps_per_execution=4)
         fit(model, [hook], source)

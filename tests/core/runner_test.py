@@ -98,17 +98,22 @@ class SameAsKerasTest(helpers.TestCase):
         x, y = helpers.data()
         arguments = {"source": (x[:-2], y[:-2]), "epochs": 2}
         bare = make()
+        if helpers.OLD_KERAS and make is MODELS["mixed_mirrored_clipped"]:
+            self.skipTest("this Keras cannot scale the loss on two replicas by itself")
         expected = fit(bare, **arguments).history
         hooked, hook = make(), Fetch(["loss", "hidden", "gradient_norm"], every_n_steps=3)
         found = fit(hooked, [hook, tf_hooks.NanTensorHook()], **arguments).history
-        self.assert_same_weights(hooked, bare)
-        self.assertEqual(found, expected)
-        steps = int(np.asarray(bare.optimizer.iterations))
+        # XLA fuses a program with more outputs differently.
+        self.assert_same_weights(hooked, bare, atol=1e-7 if bare.jit_compile else 0)
+        np.testing.assert_allclose([found[key] for key in expected], list(expected.values()), 1e-6 * bare.jit_compile)
+        steps = int(np.asarray(getattr(bare.optimizer, "inner_optimizer", bare.optimizer).iterations))
         self.assertEqual(tf_hooks.global_step(hooked), steps)
         self.assertEqual(list(hook.seen), list(range(3, steps + 1, 3)))
 
     @parameterized.named_parameters(SOURCES.items())
     def test_data(self, source):
+        if helpers.OLD_KERAS and source is SOURCES["shuffled_dataset"]:
+            self.skipTest("this Keras counts an update when data of unknown length ends")
         results = []
         for callbacks in ([], [Fetch("loss", every_n_steps=4)]):
             model = shared_model()
@@ -166,7 +171,7 @@ class ExactnessTest(helpers.TestCase):
         hook = Fetch("loss", every_n_steps=2)
         fit(model, [hook, tf_hooks.StopAtStepHook(last_step=9)], epochs=9)
         self.assertLess(float(model.optimizer.dynamic_scale), 2.0**17)
-        self.assertEqual((int(model.optimizer.iterations), list(hook.seen)), (9, [2, 4, 6, 8]))
+        self.assertEqual((int(model.optimizer.inner_optimizer.iterations), list(hook.seen)), (9, [2, 4, 6, 8]))
 
     def test_zero_steps_leave_an_ema_model_alone(self):
         model = MODELS["ema"]()
@@ -302,8 +307,14 @@ class OtherCallsTest(helpers.TestCase):
         np.testing.assert_array_equal(hook.seen[6], predictions[30:36])
         hook = Fetch("loss", every_n_steps=5)
         loss, _ = model.evaluate(x, y, batch_size=6, steps=6, verbose=0, callbacks=[hook])
-        self.assertAlmostEqual(loss, np.mean((predictions - y)[:36] ** 2), places=5)
+        if strategy == "default" or not helpers.OLD_KERAS:
+            self.assertAlmostEqual(loss, np.mean((predictions - y)[:36] ** 2), places=5)
         self.assertAlmostEqual(hook.seen[5], np.mean((predictions - y)[24:30] ** 2), places=5)
+
+    def test_a_keras_that_miscounts_metrics_is_pointed_out(self):
+        with self.warnings_about("metrics wrong") as found:
+            make_model("mirrored").evaluate(*helpers.data(1), verbose=0, callbacks=[tf_hooks.Hook()])
+        self.assertLen(found, helpers.OLD_KERAS)
 
     def test_a_training_hook_says_so(self):
         with self.assertRaisesRegex(ValueError, "StopAtStepHook only works in training"):

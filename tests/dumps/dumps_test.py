@@ -120,8 +120,8 @@ class HookTest(helpers.TestCase):
         )
 
     def test_pills_of_gradients(self):
-        dumps = self.dumped({}, watch_fn=watch("gradient_tape/.*out", "BiasAddGrad", ["DebugNumericSummary"]))
-        self.assertEqual([pill[1] for pill in dumps.get_tensors(dumps.nodes()[0])], [1] * 8)
+        dumps = self.dumped({}, watch_fn=watch("gradient_tape/.*hidden", "BiasAddGrad", ["DebugNumericSummary"]))
+        self.assertEqual([pill[1] for pill in dumps.get_tensors(dumps.nodes()[0])], [5] * 8)
 
     def test_a_step_larger_than_the_budget_is_refused_unwritten(self):
         self.assertRaises(tf_hooks.DumpLimitError, self.dumped, {"max_bytes": HIDDEN_BYTES})

@@ -89,9 +89,8 @@ class ExportersTest(helpers.TestCase):
         def from_examples(examples):
             return {"y": model(tf.io.parse_example(examples, {"x": tf.io.FixedLenFeature([4], tf.float32)})["x"])}
 
-        example = tf.train.Example(
-            features={"feature": {"x": {"float_list": {"value": HELD_OUT[0][0]}}}}
-        ).SerializeToString()
+        feature = tf.train.Feature(float_list=tf.train.FloatList(value=HELD_OUT[0][0]))
+        example = tf.train.Example(features=tf.train.Features(feature={"x": feature})).SerializeToString()
         from_examples([example])
         (self.dir / "labels.txt").write_text("a")
         exporters = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import time
 import zlib
 from typing import Any
@@ -40,16 +41,22 @@ class DataCursor:
         self._input_open = False
         self._iterator_is_dear = False
         self._as_made: bytes | None = None
+        #: Python's random state when the iterator was made, from which older versions of Keras shuffle a PyDataset.
+        self._random_state: Any = None
         cardinality = source.dataset.cardinality
         endless = (cardinality() if callable(cardinality) else cardinality) == tf.data.INFINITE_CARDINALITY
         #: Whether `batches_left` is sure to be there.
         self.dependable = bool(endless or (source.num_batches and source.kind != "python"))
 
-    def _new_iterator(self) -> None:
+    def _new_iterator(self, random_state: Any = None) -> None:
         if self._as_made is not None:
             # A restored shuffle can draw a seed too many at its end. Its state when new puts the count back.
             data.deserialize_iterator(iter(self._input.dataset), np.frombuffer(self._as_made, np.uint8))
             self._as_made = None
+        self.iterator = None
+        if self._input.kind == "python":
+            random.setstate(random_state or random.getstate())
+            self._random_state = random.getstate()
         self.iterator = iter(self._input.dataset)
         self._iterators_made += 1
         self._consumed = 0
@@ -115,6 +122,7 @@ class DataCursor:
             "epochs_ended": self._epochs_ended,
             "epochs_ended_at_first_batch": self._epochs_ended_at_first_batch if self._consumed else self._epochs_ended,
             "iterator": self._serialize(method),
+            "random_state": self._random_state,
             "last_batch": _fingerprint(last_batch) if last_batch and self._consumed else None,
         }
 
@@ -151,7 +159,7 @@ class DataCursor:
         self.batch, self.in_epoch = state["batch"], state["in_epoch"]
         self._pass_epochs(state["epochs_ended_at_first_batch"])
         for _ in range(state["iterators_made"]):
-            self._new_iterator()
+            self._new_iterator(state.get("random_state"))
         if not state["has_iterator"]:
             self.iterator = None
         elif state["consumed"]:

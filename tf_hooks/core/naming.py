@@ -97,16 +97,18 @@ def slots_of(optimizer: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
     names = {id(models.raw(variable)): name for name, variable in weights.items()}
     owners = collections.defaultdict(list)
     for index, variable in enumerate(optimizers.trained_variables(optimizer)):
-        stem = re.sub("[/:]", "_", getattr(variable, "path", variable.name))
-        owners[stem].append(names.get(id(models.raw(variable)), f"variable{index}"))
+        # Keras 3.8 calls each of Adagrad's slots just `accumulator`: those go under the empty stem.
+        for stem in (re.sub("[/:]", "_", getattr(variable, "path", variable.name)) + "_", ""):
+            owners[stem].append(names.get(id(models.raw(variable)), f"variable{index}"))
     found: dict[str, Any] = {}
     uses: collections.Counter[str] = collections.Counter()
     for variable in optimizers.own_variables(optimizers.inner(optimizer)):
         name = variable.name
-        for cut in reversed([index for index, char in enumerate(name) if char == "_"]):
+        cuts = [0] if name == "accumulator" else [index + 1 for index, char in enumerate(name) if char == "_"]
+        for cut in reversed(cuts):
             if uses[name] < len(owners.get(name[:cut], ())):
                 uses[name] += 1
-                name = f"{owners[name[:cut]][uses[name] - 1]}/{name[cut + 1 :]}"
+                name = f"{owners[name[:cut]][uses[name] - 1]}/{name[cut:]}"
                 break
         found[unique(name, found)] = variable
     if optimizers.scales_loss(optimizer):

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_hooks.common import log
 from tf_hooks.core import batches, faults, step, tracing
 from tf_hooks.core.bridge import coordination, data, graphs, models, privates
 from tf_hooks.core.state import TrainingState
@@ -83,6 +84,11 @@ class StepProgram:
             # Workers number their collective ops as they trace, so none may be left to trace by itself later.
             if not self.eager and not (done and self._alone):
                 self._trace(None, frozenset(), faults.Checks())
+            if models.miscounts_metrics(model):
+                log.warn(
+                    f"Keras {keras.__version__} gets metrics wrong on several replicas; weights and the fetch "
+                    '"loss" are right. Upgrade to Keras 3.10 or later.'
+                )
             self._built = True
         self.state = TrainingState(self._model)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_hooks.cluster.run_config import RunConfig
@@ -131,7 +132,8 @@ class Session:
 
     def _read_metrics(self) -> dict[str, Any]:
         closed = self._engine.progress and self._engine.progress.closed_metrics
-        return dict(tf.nest.map_structure(fetches.to_numpy, closed or self.model.get_metrics_result()))
+        # Some versions of Keras give Python floats.
+        return dict(tf.nest.map_structure(lambda v: np.asarray(v)[()], closed or self.model.get_metrics_result()))
 
     def _run_again(self, *keys: str) -> None:
         self._again = self._engine.stepper.run_again(keys)

@@ -15,6 +15,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tf_hooks.common import checks, files, log
@@ -77,7 +78,8 @@ class Exporter:
                 self._write_model(state.model, staging)
             if self._as_text:
                 binary = files.join(staging, "saved_model.pb")
-                files.write_atomically(binary + "txt", str(SavedModel.FromString(files.read(binary))).encode())
+                text = text_format.MessageToString(SavedModel.FromString(files.read(binary)))
+                files.write_atomically(binary + "txt", text.encode())
                 files.remove(binary)
             for target, source in self._assets.items():
                 gfile.makedirs(os.path.dirname(copy := files.join(staging, "assets.extra", target)))

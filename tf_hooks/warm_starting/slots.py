@@ -63,6 +63,8 @@ class SlotFinder:
         # A Keras 2 file puts the name of an inner model before its weights, but not before their slots.
         names = weight, weight.partition("/")[2]
         candidates += [self._by_ending.get(path) for n in names for s in spellings for path in (f"{n}/{s}", f"{s}/{n}")]
+        # Keras 3 names a slot after its weight, and in some versions that is the only link between them.
+        candidates.append(self._by_ending.get(f"{weight.replace('/', '_')}_{slot}"))
         return next((SlotSource(name) for name in candidates if name), None)
 
     def _by_position(self, variable: Any) -> SlotSource | None:

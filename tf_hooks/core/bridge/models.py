@@ -58,6 +58,16 @@ def read(copy: tf.Variable) -> tf.Tensor:
     return tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
 
 
+def miscounts_metrics(model: keras.Model) -> bool:
+    """Whether Keras adds up the replicas' whole totals on each update of a metric, as it did before 3.10."""
+    variables = (raw(variable) for metric in model.metrics for variable in metric.variables)
+    return model.distribute_strategy.num_replicas_in_sync > 1 and any(
+        variable.aggregation == tf.VariableAggregation.SUM
+        and variable.synchronization != tf.VariableSynchronization.ON_READ
+        for variable in variables
+    )
+
+
 def has_stock_step(model: keras.Model) -> bool:
     return getattr(model.train_step, "__func__", None) is keras.Model.train_step
 

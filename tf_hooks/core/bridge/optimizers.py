@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -77,13 +78,18 @@ def taking_reduced_gradients(optimizer: Any, *, clipped: bool) -> Iterator[None]
     """Keeps `apply` from reducing, and perhaps clipping, gradients a second time."""
     core = inner(optimizer)
     extended = core._distribution_strategy.extended
-    original = core._backend_apply_gradients
+    original, merges = core._backend_apply_gradients, extended._use_merge_call
+    # Each replica runs in a thread of its own, and they take turns.
+    replica = threading.local()
 
     def apply_on_this_replica(*args: Any) -> None:
         # Accumulation updates inside a cond, which a merge_call cannot cross. None is needed once every
         # replica holds the same gradients.
-        with privates.patched(extended, "_use_merge_call", lambda: False):
+        with privates.patched(replica, "applying", True):
             original(*args)
+
+    def use_merge_call() -> bool:
+        return not hasattr(replica, "applying") and bool(merges())
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(privates.patched(core, "_all_reduce_sum_gradients", list))
@@ -91,4 +97,5 @@ def taking_reduced_gradients(optimizer: Any, *, clipped: bool) -> Iterator[None]
             stack.enter_context(privates.patched(core, "_clip_gradients", list))
         if core.gradient_accumulation_steps:
             stack.enter_context(privates.patched(core, "_backend_apply_gradients", apply_on_this_replica))
+            stack.enter_context(privates.patched(extended, "_use_merge_call", use_merge_call))
         yield
