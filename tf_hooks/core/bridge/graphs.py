@@ -95,4 +95,5 @@ def blank_tensor(shape: tuple[int, ...], dtype: np.dtype) -> tuple[tf.Tensor, np
     with tf.device("CPU:0"):
         tensor = tf.raw_ops.Empty(shape=shape, dtype=tf.as_dtype(dtype))
     view = np.asarray(memoryview(tensor))
-    return tensor, np.frombuffer((ctypes.c_byte * view.nbytes).from_address(view.ctypes.data), dtype).reshape(shape)
+    memory = memoryview((ctypes.c_byte * view.nbytes).from_address(view.ctypes.data))
+    return tensor, np.frombuffer(memory, dtype).reshape(shape)
