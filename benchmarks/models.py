@@ -57,4 +57,7 @@ def dataset(name):
     _, shape, batch = MODELS[name]
     random = np.random.default_rng(0)
     data = random.normal(size=(16, batch, *shape)).astype("float32"), random.integers(0, 10, (16, batch))
-    return tf.data.Dataset.from_tensor_slices(data).repeat()
+    # There is nothing to tune, and each fit would end by waiting for the tuner's thread.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return tf.data.Dataset.from_tensor_slices(data).repeat().with_options(options)

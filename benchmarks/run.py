@@ -17,8 +17,9 @@ def parts(rounds, estimator):
     few = max(2, rounds // 2)
     options = ({"jit_compile": True}, {"strategy": "mirrored"})
     return {
-        "steps": lambda: [steps.per_step(name, rounds, estimator) for name in THREE],
-        "guard": lambda: [steps.guarded(name, few, **option) for name in THREE for option in options],
+        "steps": lambda: [steps.per_step(name, rounds) for name in THREE],
+        "peers": lambda: [steps.peers(name, estimator) for name in THREE],
+        "guard": lambda: [steps.guarded(name, rounds, **option) for name in THREE for option in options],
         "start": lambda: [scale.importing(rounds), *(steps.first_step(name, few) for name in THREE)],
         "checkpoint": lambda: storage.checkpoint(300, rounds),
         "remap": lambda: storage.remap(few, estimator),
@@ -29,7 +30,7 @@ def parts(rounds, estimator):
             scale.late_resume(few),
             scale.long_run(),
         ],
-        "deep": lambda: [steps.guarded(name, few) for name in ("30 layers", "300 layers")],
+        "deep": lambda: [steps.guarded(name, rounds) for name in ("30 layers", "300 layers")],
         "large": lambda: storage.checkpoint(3000, 1),
     }
 

@@ -39,8 +39,9 @@ def workers(rounds):
 
 def hooks(rounds):
     def many(count):
-        return steps.variant("MLP", lambda folder: [tf_hooks.LoggingTensorHook(["loss"], 100) for _ in range(count)])
+        return steps.variant(mlp, lambda folder: [tf_hooks.LoggingTensorHook(["loss"], 100) for _ in range(count)])
 
+    mlp = steps.subject("MLP")
     measure.compare("A step of the MLP", {"5 hooks": many(5), "50 hooks": many(50)}, rounds)
 
 

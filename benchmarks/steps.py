@@ -15,34 +15,36 @@ import tf_hooks
 from benchmarks import measure, models
 from tf_hooks import testing
 
-STEPS = {"MLP": 416, "CNN": 100, "Transformer": 100, "30 layers": 100, "300 layers": 30}
+# Short runs in many rounds, since the speed of a shared machine drifts within seconds.
+STEPS = {"MLP": 128, "CNN": 20, "Transformer": 20, "30 layers": 40, "300 layers": 10}
 logging.getLogger("tf_hooks").setLevel(logging.WARNING)
 warnings.filterwarnings("ignore", ".*asks for control on every step")
 
 
 class Stopwatch(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
+        # Lets the checkpoint of step 0 be written, which a long run pays for only once.
+        time.sleep(0.05)
         self.started = time.perf_counter()
 
     def on_epoch_end(self, epoch, logs=None):
         self.seconds = time.perf_counter() - self.started
 
 
-def variant(
-    name,
-    hooks=lambda folder: [],
-    strategy="default",
-    around=lambda folder: contextlib.nullcontext(),
-    steps=None,
-    **options,
-):
-    """Returns a function that fits once more, and gives the seconds per step."""
+def subject(name, strategy="default", **options):
     with testing.get_strategy(strategy).scope():
-        model = models.compiled(name, **options)
-    data, steps = models.dataset(name), steps or STEPS[name]
+        return models.compiled(name, **options), models.dataset(name), STEPS[name]
+
+
+def variant(given, hooks=lambda folder: [], around=contextlib.nullcontext, steps=None):
+    """Returns a function that fits a `subject` once more, and gives the seconds per step.
+
+    Variants share a model where they can, since two copies of one can differ in speed by a fifth.
+    """
+    model, data, steps = *given[:2], steps or given[2]
 
     def run():
-        with tempfile.TemporaryDirectory() as folder, around(folder):
+        with tempfile.TemporaryDirectory() as folder, around():
             callbacks = [watch := Stopwatch(), *hooks(folder)]
             model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=callbacks)
         return watch.seconds / steps
@@ -64,7 +66,7 @@ def pills(every):
 
 
 @contextlib.contextmanager
-def check_numerics(folder):
+def check_numerics():
     tf.debugging.enable_check_numerics()
     yield
     tf.debugging.disable_check_numerics()
@@ -77,32 +79,47 @@ def dump_debug_info(folder):
     tf.debugging.experimental.disable_dump_debug_info()
 
 
-def per_step(name, rounds, estimator_python=None):
-    make = functools.partial(variant, name)
+def per_step(name, rounds):
+    make = functools.partial(variant, subject(name))
     variants = {
         "bare fit": make(),
         "bare fit again": make(),
-        "a hook that is never due": make(lambda folder: [tf_hooks.Hook()]),
-        "standard hooks, logging and a stop": make(standard),
         "NumericsGuard": make(guard),
         "pills on every step": make(pills(1)),
+    }
+    measure.compare(name, variants, 3 * rounds)
+    # These act on every 100th step, so each run has at least that many.
+    make = functools.partial(make, steps=max(100, STEPS[name]))
+    variants = {
+        "bare fit": make(),
+        "bare fit again": make(),
+        "standard hooks, logging and a stop": make(standard),
         "pills on every 100th": make(pills(100)),
     }
     if name == "MLP":
-        variants["bare, steps_per_execution=32"] = make(steps_per_execution=32)
-        variants["standard hooks, steps_per_execution=32"] = make(standard, steps_per_execution=32)
-    measure.compare(name, variants, rounds)
-    peers = {"bare fit": variants["bare fit"], "enable_check_numerics": make(around=check_numerics, steps=40)}
+        stretched = subject(name, steps_per_execution=32)
+        variants["bare, steps_per_execution=32"] = variant(stretched)
+        variants["standard hooks, steps_per_execution=32"] = variant(stretched, standard)
+    measure.compare(f"{name}, in longer runs", variants, rounds)
+
+
+def peers(name, estimator_python=None):
+    variants = {
+        "bare fit": variant(subject(name)),
+        "enable_check_numerics": variant(subject(name), around=check_numerics),
+    }
     if name == "MLP" and estimator_python:
-        peers["Estimator"] = lambda: measure.in_new_process(
+        variants["Estimator"] = lambda: measure.in_new_process(
             "-m", "benchmarks.estimator", "step", python=estimator_python
         )[0]
-    peers["enable_dump_debug_info"] = lambda: measure.in_new_process("-m", "benchmarks.steps", "dump", name)[0]
-    measure.compare(f"{name}, peers", peers, 2)
+    variants["enable_dump_debug_info"] = lambda: measure.in_new_process("-m", "benchmarks.steps", "dump", name)[0]
+    variants["bare fit"](), variants["enable_check_numerics"]()
+    measure.compare(f"{name}, peers", variants, 3, warm_up=False)
 
 
 def guarded(name, rounds, **options):
-    variants = {"bare fit": variant(name, **options), "NumericsGuard": variant(name, guard, **options)}
+    shared = subject(name, **options)
+    variants = {"bare fit": variant(shared), "NumericsGuard": variant(shared, guard)}
     measure.compare(f"{name} {options or ''}", variants, rounds)
 
 
@@ -125,6 +142,6 @@ def first_step(name, rounds):
 if __name__ == "__main__":
     # Debugger V2 keeps state that outlives being turned off, so it gets a process to itself.
     with tempfile.TemporaryDirectory() as scratch, dump_debug_info(scratch):
-        dumping = variant(sys.argv[2], steps=40)
+        dumping = variant(subject(sys.argv[2]))
         dumping()
         print(dumping())

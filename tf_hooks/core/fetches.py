@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, KeysView, Mapping
+from collections.abc import Callable, Collection, Iterator, KeysView, Mapping
 from typing import Any
 
 import keras
@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_hooks.common import checks
 from tf_hooks.core import agreement, interceptor, naming, step
-from tf_hooks.core.bridge import models, optimizers
+from tf_hooks.core.bridge import graphs, models, optimizers
 from tf_hooks.core.state import TrainingState
 from tf_hooks.core.watches import Watch
 
@@ -115,11 +115,16 @@ def to_numpy(value: Any) -> Any:
     return models.read(models.copies(value)[0]).numpy() if is_variable(value) else value
 
 
+def _to_view(value: Any) -> Any:
+    """Like `to_numpy`, but a dense value is read-only and no copy, for fetches of everything."""
+    return graphs.view(value) if isinstance(value, tf.Tensor) else to_numpy(value)
+
+
 def read_variable(fetch: Any, key: str, state: TrainingState) -> Any:
     if fetch is None:
         return None
     if key == "variable:*":
-        return {name: to_numpy(variable) for name, variable in state.weights.items()}
+        return {name: graphs.view(models.read(models.copies(variable)[0])) for name, variable in state.weights.items()}
     variable = fetch if is_variable(fetch) else state.weights[state.weights.by_portable[key.removeprefix("variable:")]]
     return to_numpy(variable)
 
@@ -180,22 +185,22 @@ class StepValues:
         if key == "gradient_norm":
             gradients = [interceptor.mean(self._parts[found]) for found in self._catalog.expand("gradient:*")]
             return np.sqrt(2 * np.sum([interceptor.half_squared_norm(g).numpy() for g in gradients], dtype=np.float32))
-        values = {found: self._combine(found, self._catalog.reductions[found]) for found in self._catalog.expand(key)}
+        keys = self._catalog.expand(key)
         if key not in ("gradient:*", "layer:*"):
-            return next(iter(values.values()))
+            return _join(self._parts[keys[0]], self._catalog.reductions[keys[0]])
         names = (self._catalog.state.layers if key == "layer:*" else self._catalog.state.weights).by_portable
-        return {names[found.partition(":")[2]]: value for found, value in values.items()}
-
-    def _combine(self, key: str, reduce: str) -> Any:
-        if reduce == "gradient":
-            return to_numpy(interceptor.mean(self._parts[key]))
-        return _join(self._parts[key], reduce)
+        return {
+            names[found.partition(":")[2]]: _join(self._parts[found], self._catalog.reductions[found], _to_view)
+            for found in keys
+        }
 
 
-def _join(parts: list[Any], reduce: str) -> Any:
+def _join(parts: list[Any], reduce: str, convert: Callable[[Any], Any] = to_numpy) -> Any:
+    if reduce == "gradient":
+        return convert(interceptor.mean(parts))
     if len(parts) == 1:
-        return parts[0].numpy() if isinstance(parts[0], tf.Tensor) else tf.nest.map_structure(to_numpy, parts[0])
-    return tf.nest.map_structure(lambda *leaves: to_numpy(join_tensors(leaves, reduce)), *parts, check_types=False)
+        return convert(parts[0]) if isinstance(parts[0], tf.Tensor) else tf.nest.map_structure(convert, parts[0])
+    return tf.nest.map_structure(lambda *leaves: convert(join_tensors(leaves, reduce)), *parts, check_types=False)
 
 
 def join_tensors(leaves: Collection[Any], reduce: str) -> Any:

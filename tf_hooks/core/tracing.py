@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -16,10 +16,9 @@ class Traced:
 
     def __init__(self, function: Callable[[list[tf.Tensor]], Any], specs: Sequence[Any], *, jit: bool = False) -> None:
         def flat_function(*flat: tf.Tensor) -> list[tf.Tensor]:
-            self._template = function(list(flat))
-            leaves = tf.nest.flatten(self._template, expand_composites=True)
-            self._present = [leaf is not None for leaf in leaves]
-            return [leaf for leaf in leaves if leaf is not None]
+            result = function(list(flat))
+            self._pack = _packer(result)
+            return [leaf for leaf in tf.nest.flatten(result, expand_composites=True) if leaf is not None]
 
         self.concrete = tf.function(flat_function, autograph=False, jit_compile=jit or None).get_concrete_function(
             *specs
@@ -29,9 +28,28 @@ class Traced:
         return self.pack(graphs.call_flat(self.concrete, flat))
 
     def pack(self, outputs: Sequence[tf.Tensor]) -> Any:
-        remaining = iter(outputs)
-        leaves = [next(remaining) if present else None for present in self._present]
-        return tf.nest.pack_sequence_as(self._template, leaves, expand_composites=True)
+        return self._pack(iter(outputs))
+
+
+def _packer(template: Any) -> Callable[[Iterator[Any]], Any]:
+    """Returns a function that builds a nest like `template`; `tf.nest` is too slow for that on every step."""
+    if isinstance(template, tf.Tensor):
+        return next
+    if type(template) is list:
+        items = list(map(_packer, template))
+        return lambda leaves: [item(leaves) for item in items]
+    if type(template) is dict:
+        keys, values = list(template), {key: _packer(template[key]) for key in sorted(template)}
+
+        def pack(leaves: Iterator[Any]) -> Any:
+            packed = dict.fromkeys(keys)
+            for key, value in values.items():
+                packed[key] = value(leaves)
+            return packed
+
+        return pack
+    present = [leaf is not None for leaf in tf.nest.flatten(template, expand_composites=True)]
+    return lambda leaves: tf.nest.pack_sequence_as(template, [next(leaves) if p else None for p in present], True)
 
 
 class LoopResult(NamedTuple):

@@ -135,9 +135,9 @@ def _quick_moments(values: np.ndarray) -> tuple[float, float] | None:
     """Returns None where the squares overflow or vanish, or the mean would swamp the variance."""
     if not 0 < values.size <= 16 * _CHUNK:
         return None
-    # einsum neither warns of an overflow nor wakes BLAS threads, which would compete with the next step.
+    # These two are several times quicker than `sum`, and do not warn of an overflow.
     mean = float(np.einsum("i->", values)) / values.size
-    square = float(np.einsum("i,i->", values, values)) / values.size
+    square = float(np.vdot(values, values)) / values.size
     return (mean, square - mean * mean) if 1e-30 < square < math.inf and mean * mean < 0.9 * square else None
 
 

@@ -90,10 +90,17 @@ def tensor_id(tensor: Any) -> int | None:
     return getattr(tensor.handle if isinstance(tensor, tf.Variable) else tensor, "_id", None)
 
 
+def view(tensor: tf.Tensor) -> np.ndarray:
+    """Returns a read-only array on a tensor's own memory, if that is the host's."""
+    array = np.asarray(tensor._numpy())
+    array.flags.writeable = False
+    return array
+
+
 def blank_tensor(shape: tuple[int, ...], dtype: np.dtype) -> tuple[tf.Tensor, np.ndarray]:
     """Returns a new tensor of floats on the CPU, and an array through which to fill it while the tensor is held."""
     with tf.device("CPU:0"):
         tensor = tf.raw_ops.Empty(shape=shape, dtype=tf.as_dtype(dtype))
-    view = np.asarray(memoryview(tensor))
-    memory = memoryview((ctypes.c_byte * view.nbytes).from_address(view.ctypes.data))
+    values = view(tensor)
+    memory = memoryview((ctypes.c_byte * values.nbytes).from_address(values.ctypes.data))
     return tensor, np.frombuffer(memory, dtype).reshape(shape)
