@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
+import os
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -103,7 +106,7 @@ class CheckpointSaverHook(Hook):
         self._session = session
         if session.config.is_chief:
             self._store = store.Store(self._directory, self._keep_max, self._keep_every_secs)
-            self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="tf_hooks-saver")
+            self._thread = concurrent.futures.ThreadPoolExecutor(1, "tf_hooks-saver", _yield_to_training)
             for listener in self._listeners:
                 listener.begin()
         if not self._resume:
@@ -234,6 +237,13 @@ class CheckpointSaverHook(Hook):
             self._thread.shutdown()
             self._store.close()
         self._store = self._session = self._write = None
+
+
+def _yield_to_training() -> None:
+    """Lowers this thread's priority. Only on Linux does a thread have one of its own."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.nice(10)
 
 
 def _detached(snapshot: Snapshot) -> Snapshot:
