@@ -40,6 +40,11 @@ class VocabulariesTest(helpers.TestCase):
             self.remap(tf_hooks.VocabInfo(TOKENS[::-1], 5, 1, self.dir / "old.txt"), 5, 6), [5, 4, 3, 2, 1, 0]
         )
 
+    def test_vocabularies_with_nothing_in_common_get_a_warning(self):
+        with self.warnings_about("share no token") as found:
+            self.assertEqual(self.remap(tf_hooks.VocabInfo(["a ", "b "], 2, 0, ["a", "b"]), 2, 2), [0, 0])
+        self.assertLen(found, 1)
+
     @parameterized.parameters(
         (["a", "b", "a"], 3, ["a"], "'a' on line 1 and again on line 3"),
         (["a", "b"], 3, ["a"], "ends at line 2"),

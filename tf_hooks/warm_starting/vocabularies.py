@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.common import checks, files
+from tf_hooks.common import checks, files, log
 from tf_hooks.warm_starting.report import WarmStartError
 
 MAX_FILE_BYTES = 2 * 2**30
@@ -175,6 +175,11 @@ def old_positions(info: VocabInfo, new_length: int, old_length: int) -> np.ndarr
         )
     positions = np.full(new_length, -1, np.int64)
     positions[:size] = _Index(old, old_tokens).places_of(_Index(new, tokens))
+    if old_tokens and (positions < 0).all():
+        log.warn(
+            f"{old.label} and {new.label} share no token, so no old value is kept. "
+            f"They end with {old_tokens[-1]!r} and {tokens[-1]!r}: look for stray spaces or another column."
+        )
     for role in new.roles.keys() & old.roles.keys():
         positions[new.roles[role]] = old.roles[role]
     return positions
