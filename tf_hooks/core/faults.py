@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import enum
@@ -16,6 +17,8 @@ from tf_hooks.core.bridge import graphs, models
 #: A loss scale this low no longer excuses an overflow.
 COLLAPSED_LOSS_SCALE = 1.0
 SYMPTOMS = ("loss", "gradient", "state", "update")
+# Up to this many values, starting an op costs more than running it.
+_SMALL = 2**15
 
 
 class Column(enum.IntEnum):
@@ -77,6 +80,15 @@ def _poison(tensor: tf.Tensor) -> tf.Tensor:
     return _size(tf.raw_ops.Mul(x=tensor, y=tf.constant(0, tensor.dtype)))
 
 
+def _summed_by_shape(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Adds up small tensors of one shape, which keeps any NaN or Inf and leaves far fewer to check."""
+    groups = collections.defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        small = tensor.shape.is_fully_defined() and tensor.shape.num_elements() <= _SMALL
+        groups[(tuple(tensor.shape), tensor.dtype, tensor.device) if small else index].append(tensor)
+    return [tf.raw_ops.AddN(inputs=group) if len(group) > 1 else group[0] for group in groups.values()]
+
+
 def _total(scalars: Sequence[tf.Tensor]) -> tf.Tensor:
     floats = [scalar if scalar.dtype == tf.float32 else tf.cast(scalar, tf.float32) for scalar in scalars]
     return tf.raw_ops.AddN(inputs=floats) if floats else tf.zeros(())
@@ -116,7 +128,7 @@ class Undo:
             if item.symptom and item.copy.dtype.is_floating
         ]
         squared_norm = 2 * _total([interceptor.half_squared_norm(gradient) for gradient, _ in gradients])
-        everything = _total([loss, squared_norm, *(_size(new) for _, new, _ in checked)])
+        everything = _total([loss, squared_norm, *map(_size, _summed_by_shape([new for _, new, _ in checked]))])
 
         def look_closely() -> tf.Tensor:
             # The sum may have overflowed, a loss scale may be probing, or a mask may be -inf on purpose.
