@@ -15,11 +15,11 @@ THREE = ("MLP", "CNN", "Transformer")
 
 def parts(rounds, estimator):
     few = max(2, rounds // 2)
-    options = ({"jit_compile": True}, {"strategy": "mirrored"})
+    guards = [(3 * rounds, {}), (rounds, {"jit_compile": True}), (rounds, {"strategy": "mirrored"})]
     return {
         "steps": lambda: [steps.per_step(name, rounds) for name in THREE],
         "peers": lambda: [steps.peers(name, estimator) for name in THREE],
-        "guard": lambda: [steps.guarded(name, rounds, **option) for name in THREE for option in options],
+        "guard": lambda: [steps.guarded(name, count, **options) for name in THREE for count, options in guards],
         "start": lambda: [scale.importing(rounds), *(steps.first_step(name, few) for name in THREE)],
         "checkpoint": lambda: storage.checkpoint(300, rounds),
         "remap": lambda: storage.remap(few, estimator),

@@ -84,7 +84,6 @@ def per_step(name, rounds):
     variants = {
         "bare fit": make(),
         "bare fit again": make(),
-        "NumericsGuard": make(guard),
         "pills on every step": make(pills(1)),
     }
     measure.compare(name, variants, 3 * rounds)
