@@ -12,8 +12,9 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadscope $(TESTS)
 
+# TensorFlow 2.18 can crash, rarely, when Keras drops a distributed iterator. Only a crash is rerun.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest -q -n 2 --dist loadscope $(TESTS)
+	.venv-oldest/bin/python -m pytest -q -n 2 --dist loadscope --reruns 1 --only-rerun "crashed while running" $(TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -37,7 +38,7 @@ docs: .venv/installed
 
 .venv-oldest/installed: setup.py
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python $(PIP) --editable ".[cpu,test]" "tensorflow-cpu==2.18.*" "keras==3.8.*"
+	.venv-oldest/bin/python $(PIP) --editable ".[cpu,test]" "tensorflow-cpu==2.18.*" "keras==3.8.*" pytest-rerunfailures
 	touch $@
 
 # The last TensorFlow with Estimator needs Python 3.11 or older.

@@ -14,6 +14,7 @@ import numpy as np
 
 from tf_hooks.checkpoints.saver import CheckpointSaverHook
 from tf_hooks.common import codec
+from tf_hooks.core.bridge import calls
 from tf_hooks.core.clock import global_step
 from tf_hooks.stopping.limits import StopAtStepHook
 from tf_hooks.testing.combinations import combinations, get_strategy
@@ -33,7 +34,8 @@ class _Subject:
     def __init__(self, model: keras.Model, data: tuple[Any, Any]) -> None:
         self.model, self._data = model, data
         self._start = [variable.numpy() for variable in self._variables()]
-        self.reset()
+        # That build makes an iterator and drops it while it prefetches, which is slow and can crash TensorFlow 2.18.
+        calls.skip_early_build(model)
         # Stock Keras cannot run stretches under every strategy, so the measure is a hook that only stops.
         self.fit([StopAtStepHook(last_step=_STOP)])
         self.expected = model.get_weights()
