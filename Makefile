@@ -14,7 +14,7 @@ test: .venv/installed
 
 # TensorFlow 2.18 can crash, rarely, when Keras drops a distributed iterator. Only a crash is rerun.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest -q -n 2 --dist loadscope --reruns 1 --only-rerun "crashed while running" $(TESTS)
+	.venv-oldest/bin/python -m pytest -q -n 2 --reruns 1 --only-rerun "crashed while running" $(TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
