@@ -161,7 +161,8 @@ class Clock:
 
 
 def python(*arguments, timeout=240, check=True, environment=None, **options):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(environment or {})}
+    # Bazel sets PYTHONSAFEPATH, under which a script cannot import the files beside it.
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONSAFEPATH": "", **(environment or {})}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         capture_output=True,
