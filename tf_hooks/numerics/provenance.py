@@ -86,7 +86,8 @@ class Provenance:
     def __init__(self, state: TrainingState, share: Any, rows: int) -> None:
         self._rows = rows
         self._order = itertools.count()
-        self._top = sys._getframe(1)
+        # Holding the caller's frame, which holds this, would keep the whole run alive until a garbage collection.
+        self._top_id = id(sys._getframe(1))
         self._origins: dict[int | None, Origin] = {}
         self._places: dict[int | None, Place] = {}
         self._from_batch: set[int | None] = set()
@@ -192,7 +193,7 @@ class Provenance:
     def _stack(self) -> list[FrameType]:
         """Returns the frames inside the replay, the outermost first."""
         frames, frame = [], sys._getframe(1)
-        while frame is not self._top and frame.f_back is not None:
+        while id(frame) != self._top_id and frame.f_back is not None:
             frames.append(frame)
             frame = frame.f_back
         return frames[::-1]
