@@ -16,7 +16,7 @@ from tests import helpers
 from tf_hooks.checkpoints import bundles, store
 from tf_hooks.core.snapshots import Snapshot
 
-STEPS = 120
+STEPS = 300
 
 
 def train(directory):
@@ -86,6 +86,14 @@ class KillsTest(helpers.TestCase):
                 first.close()
                 store.Store(directory, 1, None).close()
                 self.assertIn(store.load_latest(directory)[0][1].step, (1, step))
+
+    def test_only_our_own_half_written_files_are_cleared_away(self):
+        for name in ("checkpoint.tmp-582e5ef7", "checkpoint.tmp-mine", "notes.tmp-582e5ef7"):
+            (self.dir / name).touch()
+        store.Store(str(self.dir), 1, None).close()
+        self.assertCountEqual(
+            [path.name for path in self.dir.glob("*.tmp-*")], ["checkpoint.tmp-mine", "notes.tmp-582e5ef7"]
+        )
 
     def test_a_write_that_finds_no_room_is_raised_and_loses_nothing(self):
         def run(last_step):

@@ -79,6 +79,8 @@ class Store:
 
     def _recover(self) -> None:
         """Finishes what a killed writer left: a staged index means that its checkpoint is whole."""
+        for name in (listing.STATE_FILE, _OWNER):
+            files.remove_leftovers(self._path(name))
         for entry in files.names_in(self._directory):
             if entry.startswith(_STAGING):
                 for staged in files.names_in(self._path(entry)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import uuid
 
 import tensorflow as tf
@@ -53,6 +54,14 @@ def write_atomically(path: str, content: bytes) -> None:
     except BaseException:
         remove(temporary)
         raise
+
+
+def remove_leftovers(path: str) -> None:
+    """Removes what a killed `write_atomically` of `path` left. Only the file's one writer may call this."""
+    directory, name = os.path.split(path)
+    for entry in names_in(directory):
+        if re.fullmatch(re.escape(name) + r"\.tmp-[0-9a-f]{8}", entry):
+            remove(join(directory, entry))
 
 
 def publish_folder(staging: str, path: str) -> None:
