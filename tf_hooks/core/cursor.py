@@ -55,7 +55,8 @@ class DataCursor:
             self._as_made = None
         self.iterator = None
         if self._input.kind == "python":
-            random.setstate(random_state or random.getstate())
+            if random_state is not None:
+                random.setstate(random_state)
             self._random_state = random.getstate()
         self.iterator = iter(self._input.dataset)
         self._iterators_made += 1

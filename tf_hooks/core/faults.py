@@ -135,7 +135,7 @@ class Undo:
             found: dict[str, list[tf.Tensor]] = {symptom: [] for symptom in SYMPTOMS}
             found["loss"].append(_poison(loss))
             for gradient, scale in gradients:
-                poison = _total([_poison(interceptor.dense_values(gradient))])
+                poison = tf.cast(_poison(interceptor.dense_values(gradient)), tf.float32)
                 found["gradient"].append(
                     poison if scale is None else tf.where(scale > COLLAPSED_LOSS_SCALE, 0.0, poison)
                 )

@@ -122,11 +122,11 @@ class Provenance:
         written = self._variables.get(ids[0]) if op_type.startswith(_WRITES) else None
         if written is not None:
             results = [(ids[0], _array(written[1]))]
+        if not self._from_batch.isdisjoint(ids):
+            self._from_batch.update(key for key, _ in results)
         if all(array is None or array.dtype.kind in "biu" for _, array in results):
-            self._pass_on_batch(ids, results)
             return
         place = self._place(op_type)
-        self._pass_on_batch(ids, results)
         for key, array in results:
             self._places[key] = place
             if _is_bad(array):
@@ -142,10 +142,6 @@ class Provenance:
         ):
             origin.detail += f", on the way into {written[0]}"
             origin.layer = _layer_in(written[0])
-
-    def _pass_on_batch(self, ids: list[int | None], results: list[tuple[int | None, Any]]) -> None:
-        if not self._from_batch.isdisjoint(ids):
-            self._from_batch.update(key for key, _ in results)
 
     def _blame(self, place: Place, inputs: Sequence[Any], key: int | None, output: np.ndarray) -> Origin:
         arrays = [_array(value) for value in inputs]
