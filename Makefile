@@ -12,9 +12,8 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadscope $(TESTS)
 
-# TensorFlow 2.18 can crash, rarely, when Keras drops a distributed iterator. Only a crash is rerun.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest -q -n 2 --reruns 1 --only-rerun "crashed while running" $(TESTS)
+	.venv-oldest/bin/python -m pytest -q -n 2 --dist loadscope $(TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -38,7 +37,7 @@ docs: .venv/installed
 
 .venv-oldest/installed: setup.py
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python $(PIP) --editable ".[cpu,test]" "tensorflow-cpu==2.18.*" "keras==3.8.*" pytest-rerunfailures
+	.venv-oldest/bin/python $(PIP) --editable ".[cpu,test]" "tensorflow-cpu==2.18.*" "keras==3.8.*"
 	touch $@
 
 # The last TensorFlow with Estimator needs Python 3.11 or older.

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.core import agreement, fetches
-from tf_hooks.core.bridge import calls, data, graphs, optimizers, privates
+from tf_hooks.core.bridge import calls, data, graphs, iterators, optimizers, privates
 from tf_hooks.core.engine import Engine, Feed
 from tf_hooks.core.program import StepProgram
 from tf_hooks.core.signals import Signals
@@ -40,6 +40,7 @@ class KerasPass:
         engine, call = self._engine, self._call
         function = self._test if self._mode == "test" else self._predict
         with engine.running(call.end_progress_line) as stack:
+            stack.enter_context(iterators.safe_to_drop(call.input.dataset))
             stack.enter_context(call.synchronous_callbacks())
             stack.enter_context(privates.patched(call.model, f"{self._mode}_function", function))
             engine.start()

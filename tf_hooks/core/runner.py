@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from tf_hooks.core.bridge import callbacks as keras_state
-from tf_hooks.core.bridge import calls, optimizers, privates
+from tf_hooks.core.bridge import calls, iterators, optimizers, privates
 from tf_hooks.core.cursor import DataCursor
 from tf_hooks.core.engine import Engine, Feed
 from tf_hooks.core.program import StepProgram
@@ -32,6 +32,7 @@ class Runner:
         engine, call, memo = self.engine, self._call, privates.memo(self._model)
         memo["stop_reason"] = None
         with engine.running(call.end_progress_line) as stack:
+            stack.enter_context(iterators.safe_to_drop(call.input.dataset))
             stack.enter_context(call.synchronous_callbacks())
             stack.enter_context(call.watching_for_stops())
             stack.callback(call.drop_validation_data)

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_hooks.cluster import strategies as cluster_strategies
 from tf_hooks.common import checks
+from tf_hooks.core.bridge import iterators
 
 _DEVICES = {
     "default": [],
@@ -49,9 +50,11 @@ def get_strategy(name: str) -> tf.distribute.Strategy:
         raise RuntimeError(
             "TensorFlow started with one CPU device. Call tf_hooks.testing.set_up_devices() before any op."
         )
-    if len(devices) > 1:
-        return cluster_strategies.mirrored([f"/device:{device}" for device in devices])
-    return tf.distribute.OneDeviceStrategy(devices[0]) if devices else tf.distribute.get_strategy()
+    if not devices:
+        return tf.distribute.get_strategy()
+    if len(devices) == 1:
+        return iterators.repair_strategy(tf.distribute.OneDeviceStrategy(devices[0]))
+    return iterators.repair_strategy(cluster_strategies.mirrored([f"/device:{device}" for device in devices]))
 
 
 def combinations(strategy: Sequence[str] = STRATEGIES, **axes: Sequence[Any]) -> list[dict[str, Any]]:

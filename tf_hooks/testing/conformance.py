@@ -34,7 +34,7 @@ class _Subject:
     def __init__(self, model: keras.Model, data: tuple[Any, Any]) -> None:
         self.model, self._data = model, data
         self._start = [variable.numpy() for variable in self._variables()]
-        # That build makes an iterator and drops it while it prefetches, which is slow and can crash TensorFlow 2.18.
+        # That build makes an iterator for one batch and drops it, which is slow.
         calls.skip_early_build(model)
         # Stock Keras cannot run stretches under every strategy, so the measure is a hook that only stops.
         self.fit([StopAtStepHook(last_step=_STOP)])

@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from tf_hooks.core.bridge import privates
+from tf_hooks.core.bridge import iterators, privates
 from tf_hooks.core.bridge.data import Input
 
 _FIT_LOCALS = ("epochs", "initial_epoch", "validation_data", "validation_freq", "validation_steps")
@@ -143,13 +143,14 @@ class FitCall(Call):
                 shuffle=False,
                 **data,
             )
-        logs = model.evaluate(
-            steps=given["validation_steps"],
-            callbacks=self.callbacks,
-            return_dict=True,
-            _use_cached_eval_dataset=True,
-            **data,
-        )
+        with iterators.safe_to_drop(Input(model._eval_epoch_iterator).dataset):
+            logs = model.evaluate(
+                steps=given["validation_steps"],
+                callbacks=self.callbacks,
+                return_dict=True,
+                _use_cached_eval_dataset=True,
+                **data,
+            )
         return {f"val_{name}": value for name, value in logs.items()}
 
     def show_progress_from(self, batch: int) -> None:
