@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from tf_hooks.common import log
-from tf_hooks.core import batches, faults, step, tracing
+from tf_hooks.core import batches, faults, preview, step, tracing
 from tf_hooks.core.bridge import coordination, data, graphs, models, privates
 from tf_hooks.core.state import TrainingState
 
@@ -25,6 +25,7 @@ class _Trace:
     whole: tracing.Traced
     catalog: step.Catalog
     cuts: dict[frozenset[str], tracing.Traced] = dataclasses.field(default_factory=dict)
+    previews: dict[frozenset[str], preview.Preview | None] = dataclasses.field(default_factory=dict)
     loop: Any = None
 
 
@@ -32,7 +33,8 @@ class StepProgram:
     """Runs one model's train, test or predict step on batches of one spec.
 
     The user's Python is traced once, with everything fetchable as an output. A set of fetches gets a thin
-    function that calls that trace and keeps only what was asked for; TensorFlow prunes the rest.
+    function that calls that trace and keeps only what was asked for; TensorFlow prunes the rest. In training,
+    tensors from inside the step come from a preview instead, where there can be one.
     """
 
     def __init__(self, model: keras.Model, mode: str, element_spec: Any) -> None:
@@ -122,9 +124,15 @@ class StepProgram:
         watched = frozenset(key for key in wanted if key.startswith("ops:"))
         if self.eager:
             return self._run_eagerly(flat, wanted, watched, checks)
-        trace = self._trace(batches.shapes_of(flat) if static else None, watched, checks)
-        keys = frozenset(key for fetch in wanted for key in trace.catalog.expand(fetch) if key not in _ALWAYS)
-        return self._cut(trace, keys)(flat), trace.catalog
+        shapes = batches.shapes_of(flat) if static else None
+        source = self._trace(shapes, watched, faults.Checks())
+        keys = frozenset(key for fetch in wanted for key in source.catalog.expand(fetch) if key not in _ALWAYS)
+        interior = frozenset(filter(preview.is_interior, keys))
+        ahead = self._preview(source, interior) if interior and self._mode == "train" else None
+        if ahead is None:
+            return self._cut(self._trace(shapes, watched, checks), keys)(flat), source.catalog
+        seen = ahead(flat)
+        return {**seen, **self._cut(self._trace(shapes, frozenset(), checks), keys - interior)(flat)}, source.catalog
 
     def run_stretch(
         self, iterator: Any, count: int, checks: faults.Checks, totals: tf.Tensor
@@ -206,6 +214,15 @@ class StepProgram:
 
         return _Trace(tracing.Traced(checked, specs), trace.catalog)
 
+    def _preview(self, trace: _Trace, keys: frozenset[str]) -> preview.Preview | None:
+        if keys not in trace.previews:
+            superset = next((one for held, one in trace.previews.items() if one and keys <= held), None)
+            copies = [item.copy for item in step.written_variables(self.state, trace.whole.concrete.variables)]
+            trace.previews[keys] = superset or preview.Preview.of(
+                trace.whole, keys, copies, jit=self._model.jit_compile
+            )
+        return trace.previews[keys]
+
     def _cut(self, trace: _Trace, keys: frozenset[str]) -> tracing.Traced:
         if keys not in trace.cuts:
             superset = next((cut for held, cut in trace.cuts.items() if keys and keys <= held), None)
@@ -213,6 +230,5 @@ class StepProgram:
             def cut(flat: list[tf.Tensor]) -> step.Tensors:
                 return {key: value for key, value in trace.whole(flat).items() if key in keys or key in _ALWAYS}
 
-            specs = trace.whole.concrete.structured_input_signature[0]
-            trace.cuts[keys] = superset or tracing.Traced(cut, specs, jit=self._model.jit_compile)
+            trace.cuts[keys] = superset or tracing.Traced(cut, trace.whole.specs, jit=self._model.jit_compile)
         return trace.cuts[keys]

@@ -16,10 +16,12 @@ class Traced:
 
     def __init__(self, function: Callable[[list[tf.Tensor]], Any], specs: Sequence[Any], *, jit: bool = False) -> None:
         def flat_function(*flat: tf.Tensor) -> list[tf.Tensor]:
-            result = function(list(flat))
-            self._pack = _packer(result)
-            return [leaf for leaf in tf.nest.flatten(result, expand_composites=True) if leaf is not None]
+            #: The result as tensors of the graph.
+            self.symbolic = function(list(flat))
+            self._pack = _packer(self.symbolic)
+            return [leaf for leaf in tf.nest.flatten(self.symbolic, expand_composites=True) if leaf is not None]
 
+        self.specs = specs
         self.concrete = tf.function(flat_function, autograph=False, jit_compile=jit or None).get_concrete_function(
             *specs
         )

@@ -91,8 +91,10 @@ class HookConformance(_Base):
 
     def make_model(self, steps_per_execution: int) -> keras.Model:
         """Returns a built and compiled model; it is called in the strategy's scope."""
-        layers = [keras.layers.Dense(8, "relu", name="hidden"), keras.layers.Dense(3, name="logits")]
-        model = keras.Sequential([keras.Input((4,)), *layers])
+        seeded = keras.initializers.GlorotUniform(seed=0)
+        hidden = keras.layers.Dense(8, "relu", kernel_initializer=seeded, name="hidden")
+        logits = keras.layers.Dense(3, kernel_initializer=seeded, name="logits")
+        model = keras.Sequential([keras.Input((4,)), hidden, logits])
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         model.compile("adam", loss, metrics=["accuracy"], steps_per_execution=steps_per_execution)
         return model
