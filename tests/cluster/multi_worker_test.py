@@ -60,6 +60,9 @@ def many_cases(folder):
         return results[name]
 
     run("stop", on_worker=[Stop(3)])
+    outputs = Fetch("outputs/*", every_n_steps=3)
+    run("previews", on_chief=[outputs], on_worker=[tf_hooks.DumpingDebugHook(folder / "dumps", every_n_steps=5)])
+    results["previews"]["rows"] = {len(value) for step in outputs.seen.values() for value in step.values()}
     fetch, evaluator = (
         Fetch(["loss", "predictions", "labels", "mae", "gradient_norm"], every_n_steps=3),
         tf_hooks.InMemoryEvaluatorHook(
@@ -134,6 +137,7 @@ class ClusterTest(helpers.TestCase):
                         np.testing.assert_allclose(found, wanted, atol=1e-5)
         steps = {
             "stop": 3,
+            "previews": 8,
             "chief_hooks": 8,
             "keras": 24,
             "skip": 7,
@@ -154,8 +158,10 @@ class ClusterTest(helpers.TestCase):
                 self.assertEqual(predictions.shape, (6, 1))
                 self.assertAlmostEqual(loss, np.mean((predictions - labels) ** 2), places=5)
             self.assertAlmostEqual(
-                chief["chief_hooks"]["evaluated"][27]["loss"], chief["chief_hooks"]["check"], places=5
+                chief["chief_hooks"]["evaluated"][35]["loss"], chief["chief_hooks"]["check"], places=5
             )
+            self.assertEqual(chief["previews"]["rows"], {6})
+            self.assertIn("dumps/worker-0", written)
         with self.subTest("the chief's decisions reach the worker"):
             self.assertAlmostEqual(worker["keras"]["rate"], 0.0005)
             self.assert_same_weights(worker["warm"]["weights"], chief["chief_hooks"]["weights"])
