@@ -62,7 +62,7 @@ def many_cases(folder):
     run("stop", on_worker=[Stop(3)])
     outputs = Fetch("outputs/*", every_n_steps=3)
     run("previews", on_chief=[outputs], on_worker=[tf_hooks.DumpingDebugHook(folder / "dumps", every_n_steps=5)])
-    results["previews"]["rows"] = {len(value) for step in outputs.seen.values() for value in step.values()}
+    results["previews"]["rows"] = [len(value) for step in outputs.seen.values() for value in step.values()]
     fetch, evaluator = (
         Fetch(["loss", "predictions", "labels", "mae", "gradient_norm"], every_n_steps=3),
         tf_hooks.InMemoryEvaluatorHook(
@@ -160,7 +160,7 @@ class ClusterTest(helpers.TestCase):
             self.assertAlmostEqual(
                 chief["chief_hooks"]["evaluated"][35]["loss"], chief["chief_hooks"]["check"], places=5
             )
-            self.assertEqual(chief["previews"]["rows"], {6})
+            self.assertEqual(set(chief["previews"]["rows"]), {6})
             self.assertIn("dumps/worker-0", written)
         with self.subTest("the chief's decisions reach the worker"):
             self.assertAlmostEqual(worker["keras"]["rate"], 0.0005)

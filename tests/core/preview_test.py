@@ -75,6 +75,20 @@ class PreviewTest(helpers.TestCase):
         self.assertLen(hook.seen, 8)
         self.assert_same_weights(hooked, bare)
 
+    def test_taps_that_are_ragged_sparse_or_constant(self):
+        constant = tf.ragged.constant([[1], [2, 3]])
+
+        def taps(x):
+            ragged, sparse = tf.RaggedTensor.from_tensor(x), tf.sparse.from_dense(x)
+            tf_hooks.tap("all", {"ragged": ragged, "sparse": sparse, "constant": constant, "number": 7})
+            return x
+
+        hook = Fetch("all", every_n_steps=8)
+        fit(make_model(layers=lambda: [keras.layers.Lambda(taps, (4,)), keras.layers.Dense(1)]), [hook])
+        found, rows = hook.seen[8], helpers.data()[0][-6:]
+        np.testing.assert_array_equal([found["ragged"].to_tensor(), tf.sparse.to_dense(found["sparse"])], [rows] * 2)
+        self.assertEqual((found["constant"].to_list(), found["number"]), ([[1], [2, 3]], 7))
+
     def test_a_layer_that_returns_its_input(self):
         layer = keras.layers.Lambda(lambda x: x)
         hook = Fetch(layer)

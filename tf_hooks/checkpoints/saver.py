@@ -127,8 +127,9 @@ class CheckpointSaverHook(Hook):
                 f"{checkpoint.prefix} is a checkpoint of another model:\n{error}\n"
                 "Train in a new folder, and use warm_start for the weights that still fit."
             ) from None
-        for bad in damaged if self._store is not None else ():
-            self._store.set_aside(bad)  # type: ignore[union-attr]
+        if self._store is not None:
+            for bad in damaged:
+                self._store.set_aside(bad)
         self._on_disk = snapshot.step
         log.info(f"Resumed from {checkpoint.prefix}.")
 

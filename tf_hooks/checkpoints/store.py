@@ -138,7 +138,10 @@ class Store:
             files.remove(staging)
             raise
         for old in [c for c in self._found if c.name == name]:
-            self.set_aside(old) if old.damage else self._delete(old)
+            if old.damage:
+                self.set_aside(old)
+            else:
+                self._delete(old)
         self._commit(staging, name)
         files.remove(staging)
         self._found.append(Checkpoint(self._path(name), name, snapshot.step, True, None, stamp))

@@ -34,9 +34,9 @@ def task_configs(workers: int, *, evaluator: bool = False) -> dict[str, dict[str
         listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(workers)]
         addresses = [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
     cluster = {job: hosts for job, hosts in (("chief", addresses[:1]), ("worker", addresses[1:])) if hosts}
-    tasks = [(job, index) for job, hosts in cluster.items() for index in range(len(hosts))] + [
-        ("evaluator", 0)
-    ] * evaluator
+    tasks = [(job, index) for job, hosts in cluster.items() for index in range(len(hosts))]
+    if evaluator:
+        tasks.append(("evaluator", 0))
     return {f"{job}-{index}": {"cluster": cluster, "task": {"type": job, "index": index}} for job, index in tasks}
 
 

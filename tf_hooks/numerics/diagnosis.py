@@ -68,7 +68,8 @@ def _report(
         i: o for i, o in found.items() if (o.phase, o.layer, o.op_type) == (first.phase, first.layer, first.op_type)
     }
     rows = [sum(sizes[:index]) + row for index, origin in alike.items() for row in origin.rows]
-    phase, detail = "state" if symptom == "state" and first.phase != "input" else first.phase, first.detail
+    phase = "state" if symptom == "state" and first.phase != "input" else first.phase
+    detail = first.detail
     if sizes[replica] == 0:
         detail += f", since replica {replica} got an empty share of a batch of {sum(sizes)}"
     if symptom == "gradient" and any(map(optimizers.scales_loss, state.optimizers.values())):
@@ -124,9 +125,9 @@ def _replay(state: TrainingState, share: Any, own_values: Values, errors: list[s
 def _label_out_of_range(error: Exception, share: Any) -> Origin | None:
     """On a GPU and under XLA such a label gives a NaN. The eager CPU kernel says what is wrong."""
     match = re.search(r"label value of -?[0-9]+ which is outside the valid range of \[0, ([0-9]+)\)", str(error))
-    labels = [np.asarray(leaf) for leaf in tf.nest.flatten(keras.utils.unpack_x_y_sample_weight(share)[1]) if match]
-    for array in labels:
-        assert match is not None
+    if match is None:
+        return None
+    for array in map(np.asarray, tf.nest.flatten(keras.utils.unpack_x_y_sample_weight(share)[1])):
         wrong = ~((array >= 0) & (array < int(match.group(1))))
         if wrong.any():
             rows = np.flatnonzero(wrong.reshape(len(array), -1).any(axis=1)).tolist()

@@ -129,7 +129,8 @@ class NumericsGuard(Hook):
 
     def _decide(self, session: Session) -> tuple[str, str]:
         last_good = next(reversed(session.recent_steps), None)
-        self._skips, self._last_good = self._skips + 1 if last_good is self._last_good else 1, last_good
+        self._skips = self._skips + 1 if last_good is self._last_good else 1
+        self._last_good = last_good
         self._rollbacks += self._action == "rollback"
         if self._action == "skip" and self._skips > self._max_skips:
             return "raise", f"{self._skips} batches in a row were bad, which is more than max_skips={self._max_skips}."

@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.utils.naming import to_snake_case
 
-from tf_hooks.core.bridge import privates
+from tf_hooks.core.bridge import data, privates
 
 
 def sublayers(layer: Any) -> list[Any]:
@@ -74,7 +74,7 @@ def has_stock_step(model: keras.Model) -> bool:
 
 def build_symbolically(model: keras.Model, spec: Any) -> None:
     """Builds the layers, loss, metrics and optimizer from the shapes of a batch."""
-    batch = tf.nest.map_structure(lambda leaf: None if isinstance(leaf, tf.OptionalSpec) else leaf, spec)
+    batch = tf.nest.map_structure(lambda leaf: None if data.stands_for_none(leaf) else leaf, spec)
     with scope(model):
         model._symbolic_build(data_batch=batch)
 
