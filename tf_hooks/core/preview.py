@@ -11,7 +11,8 @@ from collections.abc import Collection, Sequence
 import tensorflow as tf
 
 from tf_hooks.core import step, tracing
-from tf_hooks.core.bridge import graphs, models, slices
+from tf_hooks.core.bridge import models, slices
+from tf_hooks.core.state import TrainingState
 
 
 def is_interior(key: str) -> bool:
@@ -22,15 +23,12 @@ def is_interior(key: str) -> bool:
 class Preview:
     """Runs the part of a step that leads to some tensors, and puts back the variables that it wrote on the way."""
 
-    def __init__(self, traced: tracing.Traced, variables: Sequence[tf.Variable]) -> None:
+    def __init__(self, traced: tracing.Traced, written: Sequence[tf.Variable]) -> None:
         self._traced = traced
-        handles = graphs.written_handles(traced.concrete)
-        self._written = [copy for copy in variables if id(copy.handle) in handles]
+        self._written = written
 
     @classmethod
-    def of(
-        cls, whole: tracing.Traced, keys: Collection[str], variables: Sequence[tf.Variable], *, jit: bool
-    ) -> Preview | None:
+    def of(cls, whole: tracing.Traced, keys: Collection[str], state: TrainingState, *, jit: bool) -> Preview | None:
         """Returns None where a second run would give other values than the step's, or be noticed."""
         wanted = {key: whole.symbolic[key] for key in keys}
         leaves = [leaf for leaf in tf.nest.flatten(wanted, expand_composites=True) if tf.is_symbolic_tensor(leaf)]
@@ -41,7 +39,8 @@ class Preview:
             found = dict(zip(map(id, leaves), run(flat), strict=True))
             return dict(tf.nest.map_structure(lambda leaf: found.get(id(leaf), leaf), wanted, expand_composites=True))
 
-        return cls(tracing.Traced(preview, whole.specs, jit=jit), variables)
+        traced = tracing.Traced(preview, whole.specs, jit=jit)
+        return cls(traced, [item.copy for item in step.written_by(traced.concrete, state, whole.concrete.variables)])
 
     def __call__(self, flat: list[tf.Tensor]) -> step.Tensors:
         before = [(copy, models.read(copy)) for copy in self._written]

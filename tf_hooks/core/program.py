@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_hooks.common import log
 from tf_hooks.core import batches, faults, preview, step, tracing
-from tf_hooks.core.bridge import coordination, data, graphs, models, privates
+from tf_hooks.core.bridge import coordination, data, models, privates
 from tf_hooks.core.state import TrainingState
 
 _ALWAYS = ("logs", "loss", "status")
@@ -203,9 +203,7 @@ class StepProgram:
         return _Trace(traced, catalogs[-1])
 
     def _add_checks(self, trace: _Trace, specs: list[tf.TensorSpec], checks: faults.Checks) -> _Trace:
-        handles = graphs.written_handles(trace.whole.concrete)
-        candidates = step.written_variables(self.state, trace.whole.concrete.variables)
-        written = [item for item in candidates if id(item.copy.handle) in handles]
+        written = step.written_by(trace.whole.concrete, self.state, trace.whole.concrete.variables)
 
         def checked(flat: list[tf.Tensor]) -> step.Tensors:
             undo = faults.Undo(written) if checks.numerics else None
@@ -217,9 +215,8 @@ class StepProgram:
     def _preview(self, trace: _Trace, keys: frozenset[str]) -> preview.Preview | None:
         if keys not in trace.previews:
             superset = next((one for held, one in trace.previews.items() if one and keys <= held), None)
-            copies = [item.copy for item in step.written_variables(self.state, trace.whole.concrete.variables)]
             trace.previews[keys] = superset or preview.Preview.of(
-                trace.whole, keys, copies, jit=self._model.jit_compile
+                trace.whole, keys, self.state, jit=self._model.jit_compile
             )
         return trace.previews[keys]
 

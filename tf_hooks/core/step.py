@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_hooks.common import checks
 from tf_hooks.core import agreement, batches, faults, interceptor, recording, watches
-from tf_hooks.core.bridge import coordination, models, optimizers
+from tf_hooks.core.bridge import coordination, graphs, models, optimizers
 from tf_hooks.core.state import TrainingState
 
 #: Tensors by key: `logs`, `loss` and `status`, and for all other keys a list with an item per local replica.
@@ -151,6 +151,12 @@ def written_variables(state: TrainingState, others: Sequence[tf.Variable] = ()) 
     for copy in (copy for variable in others for copy in models.copies(variable)):
         found.setdefault(id(copy), faults.Written(copy, "update" if copy.trainable else None))
     return list(found.values())
+
+
+def written_by(function: Any, state: TrainingState, others: Sequence[tf.Variable]) -> list[faults.Written]:
+    """Returns those of `written_variables` that a concrete function may write to."""
+    handles = graphs.written_handles(function)
+    return [item for item in written_variables(state, others) if id(item.copy.handle) in handles]
 
 
 def status(tensors: Tensors, catalog: Catalog, wanted: faults.Checks, undo: faults.Undo | None) -> tf.Tensor:
