@@ -79,10 +79,10 @@ class Store:
 
     def _recover(self) -> None:
         """Finishes what a killed writer left: a staged index means that its checkpoint is whole."""
-        for name in (listing.STATE_FILE, _OWNER):
-            files.remove_leftovers(self._path(name))
         for entry in files.names_in(self._directory):
-            if entry.startswith(_STAGING):
+            if any(files.is_temporary(entry, name) for name in (listing.STATE_FILE, _OWNER)):
+                files.remove(self._path(entry))
+            elif entry.startswith(_STAGING):
                 for staged in files.names_in(self._path(entry)):
                     name = staged.removesuffix(bundles.INDEX)
                     if staged.endswith(bundles.INDEX) and not gfile.exists(self._path(staged)):

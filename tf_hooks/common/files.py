@@ -56,12 +56,9 @@ def write_atomically(path: str, content: bytes) -> None:
         raise
 
 
-def remove_leftovers(path: str) -> None:
-    """Removes what a killed `write_atomically` of `path` left. Only the file's one writer may call this."""
-    directory, name = os.path.split(path)
-    for entry in names_in(directory):
-        if re.fullmatch(re.escape(name) + r"\.tmp-[0-9a-f]{8}", entry):
-            remove(join(directory, entry))
+def is_temporary(entry: str, name: str) -> bool:
+    """Returns whether `entry` is a name under which `write_atomically` writes the file `name`."""
+    return bool(re.fullmatch(re.escape(name) + r"\.tmp-[0-9a-f]{8}", entry))
 
 
 def publish_folder(staging: str, path: str) -> None:
