@@ -71,7 +71,8 @@ class PreviewTest(helpers.TestCase):
     def test_an_output_after_an_update_does_not_apply_it_twice(self):
         bare, hooked, hook = helpers.gan(), helpers.gan(), Fetch(["forger", "loss"])
         fit(bare)
-        fit(hooked, [hook])
+        # Only the dump reaches what follows an update: a layer's output is that of its first call.
+        fit(hooked, [hook, tf_hooks.DumpingDebugHook(self.dir, every_n_steps=4)])
         self.assertLen(hook.seen, 8)
         self.assert_same_weights(hooked, bare)
 
