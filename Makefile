@@ -4,16 +4,28 @@ BIN := .venv/bin
 PIP = -m pip install --quiet --disable-pip-version-check
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-oldest lint bazel bench docs
+# The newest Python that TensorFlow has a wheel for.
+NEWEST := 3.14
+NEWEST_PYTHON ?= $(shell python$(NEWEST) -c 'import sys; print(sys.executable)' 2> /dev/null || echo .tools-python/bin/python)
+BAZEL_TESTS ?= //...
+PYTEST = -m pytest -q -n 2 --dist loadscope $(TESTS)
+
+.PHONY: demo test test-all test-oldest test-newest lint bazel bench docs
 
 demo: .venv/installed
 	@TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python examples/demo.py
 
 test: .venv/installed
-	$(BIN)/python -m pytest -q -n 2 --dist loadscope $(TESTS)
+	$(BIN)/python $(PYTEST)
+
+test-all: .venv/installed
+	TF_HOOKS_TEST_ALL=1 $(BIN)/python $(PYTEST)
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest -q -n 2 --dist loadscope $(TESTS)
+	.venv-oldest/bin/python $(PYTEST)
+
+test-newest: .venv-newest/installed
+	.venv-newest/bin/python $(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -21,7 +33,8 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 bazel: .venv/installed
-	PATH="$(CURDIR)/$(BIN):$$PATH" bazel test $(BAZEL_FLAGS) //...
+	PATH="$(CURDIR)/$(BIN):$$PATH" bazel build $(BAZEL_FLAGS) //...
+	PATH="$(CURDIR)/$(BIN):$$PATH" bazel test $(BAZEL_FLAGS) $(BAZEL_TESTS)
 	cd examples/bazel_workspace && PATH="$(CURDIR)/$(BIN):$$PATH" bazel test $(BAZEL_FLAGS) //...
 
 bench: .venv/installed .venv-estimator/installed
@@ -39,6 +52,14 @@ docs: .venv/installed
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python $(PIP) --editable ".[cpu,test]" "tensorflow-cpu==2.18.*" "keras==3.8.*"
 	touch $@
+
+.venv-newest/installed: setup.py | $(NEWEST_PYTHON)
+	$(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python $(PIP) --editable ".[cpu,test]"
+	touch $@
+
+.tools-python/bin/python:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools-python" --channel conda-forge python=$(NEWEST)
 
 # The last TensorFlow with Estimator needs Python 3.11 or older.
 .venv-estimator/installed:

@@ -39,7 +39,7 @@ class Call:
 
     def __init__(self, method: str) -> None:
         for frame in _frames():
-            if frame.f_code.co_name == method and {"epoch_iterator", "callbacks"} <= frame.f_locals.keys():
+            if frame.f_code.co_name == method and {"epoch_iterator", "callbacks"} <= set(frame.f_locals):
                 self._locals = dict(frame.f_locals)
                 break
         else:
