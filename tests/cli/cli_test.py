@@ -16,6 +16,7 @@ import tf_hooks
 from tests import helpers
 from tf_hooks import testing
 from tf_hooks.cli.main import main
+from tf_hooks.cluster.launcher import LocalCluster
 
 DIGITS, FAULTS = helpers.DATA / "checkpoints/estimator_digits", helpers.DATA / "formats/faults_v1"
 
@@ -195,6 +196,24 @@ class LaunchTest(helpers.TestCase):
     def test_one_failure_ends_all(self):
         self.assertEqual(self.launch("fail", "--grace-secs", "0.2").wait(60), 7)
         self.assert_no_process_is_left()
+
+    def test_a_job_that_ends_on_a_signal_passed_on_is_not_restarted(self):
+        launcher = self.launch("wait", "--restarts", "5")
+        self.eventually(lambda: len(list(self.dir.glob("*.pid"))) == 2)
+        launcher.send_signal(signal.SIGUSR1)
+        self.assertEqual(launcher.wait(60), 128 + signal.SIGUSR1)
+        self.assert_no_process_is_left()
+
+    def test_a_group_is_still_ours_when_its_task_has_ended(self):
+        lines = []
+        with LocalCluster(
+            [sys.executable, "-c", "import os; print(os.getpgrp())"], 1, on_line=lambda _, line: lines.append(line)
+        ) as cluster:
+            self.assertTrue(cluster.wait(60))
+            self.eventually(lambda: lines)
+            # A process of ours has the group's id, so no other group can be given it.
+            self.assertEqual(os.getpgid(int(lines[0])), int(lines[0]))
+        self.assertRaises(ProcessLookupError, os.getpgid, int(lines[0]))
 
     @parameterized.parameters((signal.SIGTERM, 143, 2), (signal.SIGKILL, -9, 0))
     def test_signals(self, number, status, saves):

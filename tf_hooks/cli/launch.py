@@ -22,10 +22,12 @@ class _Launcher:
         self._command, self._arguments = command, arguments
         self._cluster: LocalCluster | None = None
         self._printing = threading.Lock()
+        self._passed_on: set[int] = set()
         self.ending: int | None = None
 
     def pass_on(self, number: int, frame: Any) -> None:
         self.ending = number if number in _ENDING else self.ending
+        self._passed_on.add(number)
         if self._cluster is not None:
             self._cluster.send(number)
 
@@ -38,13 +40,21 @@ class _Launcher:
         """Returns the status of the first task to fail, or 0."""
         arguments = self._arguments
         with LocalCluster(
-            self._command, arguments.workers, evaluator=arguments.evaluator, on_line=self._print
+            self._command,
+            arguments.workers,
+            evaluator=arguments.evaluator,
+            evaluator_gpus=arguments.evaluator_gpus,
+            on_line=self._print,
         ) as cluster:
             self._cluster = cluster
             if self.ending:
                 cluster.send(self.ending)
             cluster.wait(until=lambda: any(cluster.statuses().values()))
             failed = {name: status for name, status in cluster.statuses().items() if status}
+            for status in failed.values():
+                # The job was told to end, as by Slurm's SIGUSR1, and has not failed.
+                if status - 128 in self._passed_on:
+                    self.ending = status - 128
             if failed and not self.ending:
                 name, status = next(iter(failed.items()))
                 print(f"tf-hooks launch: {name} ended with status {status}, so all tasks end.", file=sys.stderr)
@@ -58,6 +68,8 @@ def run(arguments: argparse.Namespace) -> int:
     command = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     checks.integer("--workers", arguments.workers)
     checks.integer("--restarts", arguments.restarts, minimum=0)
+    if checks.integer("--evaluator-gpus", arguments.evaluator_gpus, minimum=0) and not arguments.evaluator:
+        raise ValueError(f"--evaluator-gpus is {arguments.evaluator_gpus}, and there is no evaluator. Add --evaluator.")
     checks.number("--grace-secs", arguments.grace_secs)
     if not command:
         raise ValueError("There is no command to run. Give one after --, as in: -- python train.py")

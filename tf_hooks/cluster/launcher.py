@@ -14,16 +14,20 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tf_hooks.cluster import gpus
 from tf_hooks.common import checks
 
 MAX_WORKERS = 256
-# Runs beside each task, and kills its process group when the launcher's pipe closes, however it ended.
-_KEEPER = (
-    "import os,signal,sys\n"
-    "for s in (signal.SIGINT,signal.SIGTERM,signal.SIGHUP): signal.signal(s,signal.SIG_IGN)\n"
-    "sys.stdin.read()\n"
-    "os.killpg(int(sys.argv[1]),signal.SIGKILL)"
-)
+# Leads a task's process group, and kills that when the launcher's pipe closes, however the launcher ended. While
+# the keeper exists, nobody else can be given the group's id.
+_KEEPER = """
+import os, signal, sys
+os.setpgid(0, 0)
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+print("ready", flush=True)
+sys.stdin.read()
+os.killpg(0, signal.SIGKILL)
+"""
 
 
 def task_configs(workers: int, *, evaluator: bool = False) -> dict[str, dict[str, Any]]:
@@ -41,7 +45,10 @@ def task_configs(workers: int, *, evaluator: bool = False) -> dict[str, dict[str
 
 
 class LocalCluster:
-    """Starts a command once per task. Leaving the `with` block ends the tasks and all that they started."""
+    """Starts a command once per task, with its share of the GPUs.
+
+    Leaving the `with` block ends the tasks and all that they started.
+    """
 
     def __init__(
         self,
@@ -49,26 +56,30 @@ class LocalCluster:
         workers: int,
         *,
         evaluator: bool = False,
+        evaluator_gpus: int = 0,
         on_line: Callable[[str, str], None],
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self.tasks: dict[str, subprocess.Popen[str]] = {}
         self._keepers: list[subprocess.Popen[bytes]] = []
         self._readers: list[threading.Thread] = []
+        configs = task_configs(workers, evaluator=evaluator)
+        common = {"PYTHONUNBUFFERED": "1", **os.environ, **(environment or {})}
+        shares = gpus.share_out(gpus.visible(common), workers, evaluator_gpus)
         try:
-            for name, config in task_configs(workers, evaluator=evaluator).items():
-                variables = {
-                    "PYTHONUNBUFFERED": "1",
-                    **os.environ,
-                    **(environment or {}),
-                    "TF_CONFIG": json.dumps(config),
-                }
-                self._start(name, command, variables, on_line)
+            for (name, config), share in zip(configs.items(), shares, strict=False):
+                self._start(name, command, {**common, **share, "TF_CONFIG": json.dumps(config)}, on_line)
         except BaseException:
             self.close()
             raise
 
     def _start(self, name: str, command: Sequence[str], variables: dict[str, str], on_line: Any) -> None:
+        keeper = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _KEEPER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        assert keeper.stdout is not None
+        keeper.stdout.readline()
+        self._keepers.append(keeper)
         task = self.tasks[name] = subprocess.Popen(
             command,
             env=variables,
@@ -77,11 +88,7 @@ class LocalCluster:
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            start_new_session=True,
-        )
-        keeper = [sys.executable, "-I", "-S", "-c", _KEEPER, str(task.pid)]
-        self._keepers.append(
-            subprocess.Popen(keeper, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
+            **_joining(keeper.pid),
         )
 
         def read() -> None:
@@ -105,10 +112,12 @@ class LocalCluster:
         return {name: 128 - code if code is not None and code < 0 else code for name, code in codes.items()}
 
     def send(self, number: int) -> None:
-        """Sends a signal to each running task and its children."""
-        for task in self.tasks.values():
-            if task.poll() is None:
-                with contextlib.suppress(ProcessLookupError):
+        """Sends a signal to each task and its children."""
+        for keeper, task in zip(self._keepers, self.tasks.values(), strict=False):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(keeper.pid, number)
+                # Some programs, such as `timeout`, move to a group of their own.
+                if task.poll() is None and os.getpgid(task.pid) == task.pid:
                     os.killpg(task.pid, number)
 
     def wait(self, timeout_secs: float | None = None, until: Callable[[], Any] = lambda: False) -> bool:
@@ -122,10 +131,17 @@ class LocalCluster:
 
     def close(self) -> None:
         self.send(signal.SIGKILL)
-        for keeper in self._keepers:
+        keepers, self._keepers = self._keepers, []
+        for keeper in keepers:
             keeper.communicate(timeout=30)
         for task in self.tasks.values():
             task.wait(timeout=30)
         for reader in self._readers:
             reader.join(timeout=5)
-        self._keepers.clear()
+
+
+def _joining(group: int) -> dict[str, Any]:
+    """Returns the arguments of `Popen` that put a process in a group."""
+    if sys.version_info >= (3, 11):
+        return {"process_group": group}
+    return {"preexec_fn": lambda: os.setpgid(0, group)}

@@ -18,13 +18,20 @@ _REMINDER_SECS = 10.0
 # A second strategy object would reuse the first one's collective keys, which breaks both.
 _made: dict[str, Any] = {}
 _configs: dict[int, RunConfig] = {}
+_options: dict[str, dict[str, Any]] = {}
 
 
-def make_strategy(config: RunConfig | None = None) -> tf.distribute.Strategy:
+def make_strategy(
+    config: RunConfig | None = None,
+    *,
+    communication_options: tf.distribute.experimental.CommunicationOptions | None = None,
+) -> tf.distribute.Strategy:
     """Returns this process's one strategy: multi-worker in a cluster, mirrored on several GPUs, else the default.
 
     In a cluster, call it before any other use of TensorFlow. It waits for the other workers, says which are
-    missing, and gives up after `config.cluster_timeout_secs`. It also applies `config.tf_random_seed`.
+    missing, and gives up after `config.cluster_timeout_secs`. Each worker trains on all the GPUs
+    that it sees. `communication_options` say how workers exchange gradients, as by NCCL, and a process that is
+    alone has no use for them. It also applies `config.tf_random_seed`.
 
     ```python
     with tf_hooks.make_strategy().scope():
@@ -32,6 +39,7 @@ def make_strategy(config: RunConfig | None = None) -> tf.distribute.Strategy:
     ```
     """
     config = run_config.resolve(config)
+    _check_options(communication_options)
     if "ps" in config.cluster_spec:
         raise TFConfigError(
             "TF_CONFIG lists 'ps' tasks, and Keras 3 has no ParameterServerStrategy. "
@@ -40,9 +48,20 @@ def make_strategy(config: RunConfig | None = None) -> tf.distribute.Strategy:
     together = config.num_worker_replicas > 1 or (
         config.task_type == "worker" and not config.is_chief and config.master
     )
-    strategy = _multi_worker(config) if together else _local(config)
+    strategy = _multi_worker(config, communication_options) if together else _local(config)
     apply_seed(config)
     return strategy
+
+
+def _check_options(options: object) -> None:
+    import tensorflow as tf
+
+    # The public name only makes these, and is not their class.
+    if options is not None and not isinstance(options, type(tf.distribute.experimental.CommunicationOptions())):
+        raise TypeError(
+            "communication_options must be a tf.distribute.experimental.CommunicationOptions. "
+            f"Received: communication_options={options!r}."
+        )
 
 
 def apply_seed(config: RunConfig) -> None:
@@ -76,8 +95,10 @@ def config_of(strategy: Any) -> RunConfig:
     return _configs.get(id(strategy)) or RunConfig()
 
 
-def _multi_worker(config: RunConfig) -> tf.distribute.Strategy:
+def _multi_worker(config: RunConfig, options: Any) -> tf.distribute.Strategy:
     import tensorflow as tf
+
+    from tf_hooks.cluster.resolver import Resolver
 
     renamed = {"master": "chief"}
     cluster = {renamed.get(job, job): hosts for job, hosts in config.cluster_spec.items() if job != "evaluator"}
@@ -89,12 +110,16 @@ def _multi_worker(config: RunConfig) -> tf.distribute.Strategy:
     key = repr((cluster, role, config.task_id))
     if key not in _made:
         addresses = {f"{job} {index}": host for job, hosts in cluster.items() for index, host in enumerate(hosts)}
-        with log.context(run_config.task_name(config), lambda: None):
+        with log.context(run_config.task_name(config)):
             _meet(addresses, f"{role} {config.task_id}", config.cluster_timeout_secs)
-        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-            tf.train.ClusterSpec(cluster), task_type=role, task_id=config.task_id, rpc_layer="grpc"
+        resolver = Resolver(cluster, role, config.task_id)
+        _made[key] = tf.distribute.MultiWorkerMirroredStrategy(resolver, communication_options=options)
+        _options[key] = vars(options or tf.distribute.experimental.CommunicationOptions())
+    elif options is not None and vars(options) != _options[key]:
+        raise ValueError(
+            f"This process has its one strategy already, with the communication_options {_options[key]}. "
+            f"Received: {vars(options)}. Pass them to the first call of make_strategy."
         )
-        _made[key] = tf.distribute.MultiWorkerMirroredStrategy(resolver)
     _configs[id(_made[key])] = config
     return _made[key]
 

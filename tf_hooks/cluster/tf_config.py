@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tf_hooks.common import checks
+from tf_hooks.common import checks, log
 
 MAX_CHARACTERS = 16 * 2**20
 CHIEF_TYPES = ("chief", "master")
@@ -193,9 +192,8 @@ def _is_chief(jobs: Jobs, kind: str, index: int, sparse: bool) -> bool:
     if kind != "worker" or index != 0 or any(job in jobs for job in CHIEF_TYPES):
         return kind in CHIEF_TYPES
     if sparse:
-        warnings.warn(
+        log.warn(
             "TF_CONFIG has a sparseCluster, in which worker 0 cannot see whether a chief exists, so it is not "
-            "the chief. Give the job a chief task, or nothing will be saved.",
-            stacklevel=2,
+            "the chief. Give the job a chief task, or nothing will be saved."
         )
     return not sparse
