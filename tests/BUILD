@@ -1,7 +1,10 @@
 py_library(
     name = "helpers",
     testonly = True,
-    srcs = ["helpers.py"] + glob(["**/__init__.py"]),
+    srcs = [
+        "failing_store.py",
+        "helpers.py",
+    ] + glob(["**/__init__.py"]),
     data = glob(["data/**"]),
     deps = ["//:tf_hooks"],
 )

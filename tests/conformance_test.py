@@ -53,12 +53,22 @@ HOOKS = {
 }
 
 
-def conformance_of(make):
-    return {"make_hook": lambda self, directory: make(directory)}
+# These reach into the step or its variables, so `make test` takes them through strategies too.
+INSIDE_THE_STEP = ("NumericsGuard", "HealthPillHook", "InMemoryEvaluatorHook", "standard_hooks")
+
+
+def conformance_of(make, name=""):
+    """Returns the members of a test class. A test that is None is left out."""
+    tests = [test for test in dir(testing.HookConformance) if test.startswith("test_")]
+    chosen = ["test_conforms_with_op_determinism"]
+    if name in INSIDE_THE_STEP:
+        chosen += [test for test in tests if "mirrored" in test and test.endswith("_4")]
+    left_out = set(tests) - set(helpers.sample(tests, *chosen))
+    return {"make_hook": lambda self, directory: make(directory), **dict.fromkeys(left_out)}
 
 
 for name, make in HOOKS.items():
-    globals()[f"Test{name}"] = type(f"Test{name}", (testing.HookConformance, helpers.TestCase), conformance_of(make))
+    globals()[f"Test{name}"] = type(f"Test{name}", (testing.HookConformance, helpers.TestCase), conformance_of(make, name))
 
 
 class SuiteTest(helpers.TestCase):
@@ -83,7 +93,7 @@ class SuiteTest(helpers.TestCase):
                 "Case", (testing.HookConformance, absltest.TestCase), conformance_of(lambda _, hook=hook: hook)
             )()
             self.assertRaisesRegex(
-                (AssertionError, TypeError), message, case.test_conforms_default_steps_per_execution_1
+                (AssertionError, TypeError), message, case.test_conforms_with_op_determinism
             )
 
 

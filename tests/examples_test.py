@@ -22,12 +22,8 @@ class ExamplesTest(helpers.TestCase):
         import ported_estimator
 
         outcomes = set()
-        for strategy, steps, restart in [
-            ("default", 1, False),
-            ("one_device", 4, False),
-            ("mirrored", 32, False),
-            ("default", 32, True),
-        ]:
+        runs = [("default", 1, False), ("default", 32, True), ("one_device", 4, False), ("mirrored", 32, False)]
+        for strategy, steps, restart in helpers.sample(runs, *runs[:2]):
             folder = self.dir / f"{strategy}-{steps}"
             with testing.get_strategy(strategy).scope():
                 model = digits.build_model(steps)
@@ -45,6 +41,7 @@ class ExamplesTest(helpers.TestCase):
             outcomes.add((tf_hooks.global_step(model), *tf_hooks.read_eval_metrics(folder / "eval")))
         self.assertLen(outcomes, 1)
 
+    @helpers.long
     def test_the_guarded_transformer_names_each_row_and_reaches_the_clean_accuracy(self):
         import guarded_transformer
 
@@ -58,6 +55,7 @@ class ExamplesTest(helpers.TestCase):
         results = fine_tune_estimator.main(helpers.DATA / "checkpoints/estimator_digits")
         self.assertEqual((list(results), round(results[1500]["accuracy"] * 297)), ([1500, 1750, 2000], 268))
 
+    @helpers.long
     def test_a_killed_cluster_ends_with_the_weights_of_an_undisturbed_one(self):
         import digits
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import logging.handlers
 import os
 import pathlib
 import subprocess
 import sys
 import tempfile
 import time
+import unittest
 import warnings
 from unittest import mock
 
@@ -24,8 +26,19 @@ testing.set_up_devices()
 ROOT = pathlib.Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 BATCH = 6
+# `make test-all` sets this, and the long matrices then run whole.
+EVERYTHING = bool(os.environ.get("TF_HOOKS_TEST_ALL"))
 # These versions miscount metrics on several replicas, and a bare fit is no measure in some other cases.
 OLD_KERAS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 10)
+
+
+#: Marks a slow test of what a quicker one covers too.
+long = unittest.skipUnless(EVERYTHING, "make test-all runs it")
+
+
+def sample(cases, *chosen):
+    """Returns all cases under `make test-all`, and otherwise the chosen ones."""
+    return list(cases if EVERYTHING else chosen)
 
 
 def reference(name):
@@ -116,6 +129,12 @@ def fit(model, callbacks=(), source=None, **arguments):
     return model.fit(source, callbacks=list(callbacks), **{"verbose": 0, **arguments})
 
 
+def kept(directory):
+    """Returns the steps of a folder's checkpoints."""
+    names = [name.strip("/") for name in tf.io.gfile.listdir(str(directory))]
+    return sorted(int(name[11:-6]) for name in names if name.endswith(".index"))
+
+
 class Fetch(tf_hooks.Hook):
     """Keeps its fetches by step."""
 
@@ -196,6 +215,17 @@ class TestCase(parameterized.TestCase):
             warnings.simplefilter("always")
             yield found
         found += [str(warning.message) for warning in caught if text in str(warning.message)]
+
+    @contextlib.contextmanager
+    def logs_about(self, text):
+        """Yields a list that ends up with the `tf_hooks` logger's lines that mention `text`."""
+        found, handler = [], logging.handlers.BufferingHandler(10**6)
+        logging.getLogger("tf_hooks").addHandler(handler)
+        try:
+            yield found
+        finally:
+            logging.getLogger("tf_hooks").removeHandler(handler)
+            found += [record.getMessage() for record in handler.buffer if text in record.getMessage()]
 
     def assert_same_weights(self, first, second, atol=0):
         first, second = (item.get_weights() if hasattr(item, "get_weights") else item for item in (first, second))

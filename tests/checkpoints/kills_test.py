@@ -9,6 +9,7 @@ import sys
 import time
 
 import keras
+import tensorflow as tf
 from absl.testing import absltest
 
 import tf_hooks
@@ -41,7 +42,8 @@ class KillsTest(helpers.TestCase):
     def test_kills_at_seeded_moments_lose_nothing(self):
         moments, reached = random.Random(0), -1
         code = f"from tests.checkpoints.kills_test import train; train({str(self.dir / 'killed')!r})"
-        for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
+        numbers = (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGKILL)
+        for number in helpers.sample(numbers, *numbers[:2]):
             with subprocess.Popen([sys.executable, "-c", code], cwd=helpers.ROOT, stderr=subprocess.DEVNULL) as job:
                 try:
                     deadline = time.monotonic() + 200
@@ -68,7 +70,7 @@ class KillsTest(helpers.TestCase):
 
         for step in (1, 2):  # The same step again, and a later one.
             for fatal in range(1, 9):
-                directory, renames, rename = str(self.dir / f"{step}-{fatal}"), [], store.gfile.rename
+                directory, renames, rename = str(self.dir / f"{step}-{fatal}"), [], tf.io.gfile.rename
                 first = store.Store(directory, 1, None)
                 first.save(snapshot(1))
 
@@ -78,7 +80,7 @@ class KillsTest(helpers.TestCase):
                         raise Death
                     rename(*arguments, **options)
 
-                with absltest.mock.patch.object(store.gfile, "rename", mortal):
+                with absltest.mock.patch.object(tf.io.gfile, "rename", mortal):
                     try:
                         first.save(snapshot(step))
                     except Death:

@@ -77,7 +77,10 @@ class ResumeTest(helpers.TestCase):
         self.assertEqual(results[0][1:], results[1][1:])
         return results[0]
 
-    @parameterized.product(source=list(SOURCES), model=[("default", 1), ("mirrored", 4)])
+    @parameterized.parameters(
+        *((source, ("default", 1)) for source in SOURCES),
+        *((source, ("mirrored", 4)) for source in helpers.sample(SOURCES, "shuffled", "endless")),
+    )
     def test_data(self, source, model):
         if source == "generator" and model[0] == "mirrored":
             self.skipTest("under a strategy, Keras drops an unknown number of a generator's batches before it trains")

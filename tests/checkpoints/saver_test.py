@@ -10,16 +10,10 @@ from absl.testing import absltest, parameterized
 
 import tf_hooks
 from tests import helpers
-from tests.helpers import At, fit, make_model, shared_model
+from tests.helpers import At, fit, kept, make_model, shared_model
 from tf_hooks.checkpoints import bundles
 
 Saver, Stop = tf_hooks.CheckpointSaverHook, tf_hooks.StopAtStepHook
-
-
-def kept(directory):
-    return sorted(
-        int(name[11:-6]) for name in tf.io.gfile.listdir(str(directory)) if name.strip("/").endswith(".index")
-    )
 
 
 class Listener(tf_hooks.CheckpointSaverListener):

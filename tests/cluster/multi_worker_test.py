@@ -4,11 +4,13 @@ import os
 import pathlib
 import signal
 import tempfile
+from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
+from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 
 import tf_hooks
 from tests import helpers
@@ -91,6 +93,9 @@ def many_cases(folder):
     results["skip"]["rows"] = [report.rows for report in guard.reports]
     run("rollback", on_chief=[tf_hooks.NumericsGuard("rollback")], source=(x, y))
     run("error", on_worker=[At(tf_hooks.global_step(model) + 2, lambda _: 1 / 0)])
+    for name, where in (("worker_fails", "on_worker"), ("chief_fails", "on_chief")):
+        failing = At(tf_hooks.global_step(model) + 3, lambda _: 1 / 0)
+        run(name, [Saver(folder / name, 600)], **{where: [failing]})["saved"] = tf_hooks.global_step(model)
     run("short_data", [Saver(folder / "short", save_steps=99)], source=helpers.dataset(5 if chief else 8))
     results["short_data"]["saved"] = tf_hooks.global_step(model)
     config = tf_hooks.RunConfig(folder / "wait")
@@ -116,6 +121,42 @@ def mortal(folder, step, number, victim):
         hooks.append(At(step, lambda _: os.kill(os.getpid(), number)))
     history = fit(model, hooks, helpers.dataset().shuffle(8, seed=1), epochs=3).history
     return model.get_weights(), history["mae"][-1]
+
+
+def on_two_devices_each(folder):
+    """Two CPU devices stand in for a worker's GPUs."""
+
+    def devices(self, resolver, worker):
+        return (f"{worker}/device:CPU:0", f"{worker}/device:CPU:1"), "CPU"
+
+    with mock.patch.object(CollectiveAllReduceExtended, "_initialize_local_devices", devices):
+        strategy = tf_hooks.make_strategy(communication_options=tf.distribute.experimental.CommunicationOptions(1024))
+    return strategy.num_replicas_in_sync, restarted_with_a_bad_row(strategy, folder)
+
+
+def restarted_with_a_bad_row(strategy, folder):
+    x, y = helpers.data(8, batch=8)
+    x[5 * 8 + 6] = np.nan
+    source, fetch = tf.data.Dataset.from_tensor_slices((x, y)).batch(8), Fetch("labels", every_n_steps=4)
+    # The second start has other statistics, and takes the checkpoint's from the chief.
+    for last_step, sample in ((3, x[:32]), (99, x[:4])):
+        model = helpers.make_model(
+            strategy, sgd, layers=lambda: [keras.layers.Normalization(), *layers()], steps_per_execution=2
+        )
+        model.layers[0].adapt(sample)
+        guard = tf_hooks.NumericsGuard("skip")
+        hooks = tf_hooks.select_hooks([guard, fetch, Stop(last_step=last_step)], [Saver(folder, 600)])
+        fit(tf_hooks.prepare_multi_worker(model), hooks, source)
+    return model.get_weights(), fetch.seen[4], guard.reports[0].rows
+
+
+def failing_input(folder, steps_per_execution):
+    def check(index, batch):
+        with tf.control_dependencies([tf.debugging.Assert(index != 6, ["a bad record"])]):
+            return tf.nest.map_structure(tf.identity, batch)
+
+    model = helpers.make_model(tf_hooks.make_strategy(), steps_per_execution=steps_per_execution)
+    fit(tf_hooks.prepare_multi_worker(model), [Saver(folder, 600)], helpers.dataset().enumerate().map(check))
 
 
 def cases():
@@ -172,6 +213,9 @@ class ClusterTest(helpers.TestCase):
             self.assertContainsSubset({"faults/chief-0", "faults/worker-0", "best.keras", "export/final"}, written)
         with self.subTest("errors reach everyone"):
             self.assertRegex(chief["error"]["error"], "worker.*failed with ZeroDivisionError")
+            for name in ("worker_fails", "chief_fails"):
+                self.assertIn("ZeroDivisionError", chief[name]["error"])
+                self.assertIn(f"{name}/model.ckpt-{chief[name]['saved']}.index", written)
             for task in (chief, worker):
                 self.assertIn("the chief found none", task["disagree"]["error"])
                 self.assertIn("2 of 2 workers take themselves for the chief", task["two_chiefs"]["error"])
@@ -192,6 +236,22 @@ class ClusterTest(helpers.TestCase):
         for name, task in resumed.items():
             self.assert_same_weights(task.value[0], straight[name].value[0])
             self.assertEqual(task.value[1], straight[name].value[1])
+
+    def test_workers_with_several_devices_equal_one_process(self):
+        tasks = testing.run_cluster(on_two_devices_each, [str(self.dir / "cluster")], timeout_secs=200)
+        with mock.patch.object(tf_hooks, "prepare_multi_worker", lambda model: model):
+            weights, labels, rows = restarted_with_a_bad_row("default", self.dir / "alone")
+        for task in tasks.values():
+            replicas, found = task.value
+            self.assertEqual((replicas, found[2], rows), (4, [6], [6]))
+            self.assert_same_weights(found[0], weights, atol=1e-5)
+            np.testing.assert_array_equal(found[1], labels)
+
+    @parameterized.parameters(helpers.sample([1, 4], 4))
+    def test_an_input_that_fails_on_all_workers_saves_the_last_step(self, steps_per_execution):
+        tasks = testing.run_cluster(failing_input, [str(self.dir), steps_per_execution], check=False, timeout_secs=200)
+        self.assertIn("a bad record", tasks["chief-0"].traceback)
+        self.assertEqual(tf_hooks.latest_step(self.dir), 6, tasks["chief-0"].output)
 
     def test_a_worker_that_never_starts_is_named(self):
         from tf_hooks.cluster import launcher

@@ -73,7 +73,9 @@ class InMemoryTest(helpers.TestCase):
                 tf_hooks.CheckpointSaverHook(self.dir, save_steps=4),
             ]
 
-        self.assertRaises(ZeroDivisionError, fit, shared_model(), [*hooks(3), helpers.At(7, lambda _: 1 / 0)])
+        fit(shared_model(), [*hooks(3), tf_hooks.StopAtStepHook(6)])
+        for path in self.dir.glob("model.ckpt-6.*"):  # As if a kill had come before that save.
+            path.unlink()
         self.assertEqual(list(tf_hooks.read_eval_metrics(self.dir / "eval")), [0, 3, 6])
         fit(shared_model(), [*(resumed := hooks(3)), tf_hooks.StopAtStepHook(last_step=5)])
         self.assertEqual(

@@ -1,3 +1,7 @@
+import signal
+import threading
+from unittest import mock
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -6,6 +10,7 @@ from absl.testing import absltest, parameterized
 import tf_hooks
 from tests import helpers
 from tf_hooks import testing
+from tf_hooks.warm_starting import loading
 
 SAVER = helpers.DATA / "checkpoints/tf1_saver"
 TOKENS = ["new york", "a\u2028b", "c\x0c", " ", "東京"]
@@ -39,6 +44,23 @@ class VocabulariesTest(helpers.TestCase):
         self.assertEqual(
             self.remap(tf_hooks.VocabInfo(TOKENS[::-1], 5, 1, self.dir / "old.txt"), 5, 6), [5, 4, 3, 2, 1, 0]
         )
+
+    @parameterized.parameters((2**30, [[9], [9]]), (0, [[2], [1]]))
+    def test_ctrl_c_in_a_remap_leaves_all_or_nothing(self, large_bytes, expected):
+        np.savez(self.dir / "m.npz", first=np.float32([[1], [2]]), second=np.float32([[1], [2]]))
+        tables = {name: tf.Variable([[9.0], [9.0]]) for name in ("first", "second")}
+        infos = dict.fromkeys(tables, tf_hooks.VocabInfo(["b", "a"], 2, 0, ["a", "b"]))
+        take, interrupts = np.take, [signal.SIGINT]
+
+        def interrupted(*arguments, **options):
+            if interrupts:
+                signal.pthread_kill(threading.main_thread().ident, interrupts.pop())
+            return take(*arguments, **options)
+
+        self.addCleanup(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+        with mock.patch.object(np, "take", interrupted), mock.patch.object(loading, "_LARGE_TABLE_BYTES", large_bytes):
+            self.assertRaises(KeyboardInterrupt, tf_hooks.warm_start, tables, self.dir / "m.npz", None, infos)
+        self.assertEqual([table.numpy().tolist() for table in tables.values()], [expected] * 2)
 
     def test_vocabularies_with_nothing_in_common_get_a_warning(self):
         with self.warnings_about("share no token") as found:

@@ -6,12 +6,12 @@ import dataclasses
 import re
 from typing import Any
 
-import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 
 from tf_hooks.checkpoints import bundles
-from tf_hooks.common import checks, files
+from tf_hooks.checkpoints.reader import INDEX, open_bundle
+from tf_hooks.common import checks, files, log
 
 STATE_FILE = "checkpoint"
 _MAX_STATE_BYTES = 16 * 2**20
@@ -29,34 +29,39 @@ class Checkpoint:
     stamp: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def _examine(directory: str, name: str) -> Checkpoint:
+def _examine(directory: str, name: str) -> Checkpoint | None:
+    """Returns None for a checkpoint that has been pruned since it was listed."""
     prefix, number = files.join(directory, name), re.search(r"-([0-9]+)$", name)
     step, ours = int(number.group(1)) if number else None, False
     try:
-        with bundles.open_bundle(prefix) as reader:
+        with open_bundle(prefix) as reader:
             ours = bundles.META_KEY in reader.shapes
             if ours:
                 meta = bundles.read_meta(reader, prefix)
                 stamp = {key: meta[key] for key in ("serial", "time", "milestone", "last_milestone")}
                 return Checkpoint(prefix, name, meta["step"], ours, None, stamp)
             if bundles.STEP_KEY in reader.shapes:
-                step = int(reader.read(bundles.STEP_KEY))
+                step = int(reader.read_all([bundles.STEP_KEY])[0])
             return Checkpoint(prefix, name, step)
-    except bundles.READ_ERRORS as error:
-        return Checkpoint(prefix, name, step, ours, describe(error))
-
-
-def describe(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+    except FileNotFoundError as error:
+        if name + INDEX in files.names_in(directory):
+            raise files.StorageError(f"{directory} lists {name}, and then cannot find it. Try again.") from error
+        return None
+    except bundles.DAMAGE as error:
+        return Checkpoint(prefix, name, step, ours, log.first_line(error))
 
 
 def _pointed_at(directory: str) -> str | None:
     """Returns the name that TensorFlow's `checkpoint` file calls the latest, without its folder."""
-    try:
-        text = files.read(files.join(directory, STATE_FILE), _MAX_STATE_BYTES).decode("utf-8-sig")
-        return re.split(r"[/\\]", text_format.Parse(text, CheckpointState()).model_checkpoint_path)[-1]
-    except (tf.errors.OpError, text_format.ParseError, UnicodeError):
+    path = files.join(directory, STATE_FILE)
+    if files.is_folder(path):
         return None
+    content = files.read_if_there(path, _MAX_STATE_BYTES) or b""
+    try:
+        state = text_format.Parse(content.decode("utf-8-sig"), CheckpointState())
+    except (text_format.ParseError, UnicodeError):
+        return None
+    return re.split(r"[/\\]", state.model_checkpoint_path)[-1]
 
 
 def point_at(directory: str, names: list[str]) -> None:
@@ -67,8 +72,13 @@ def point_at(directory: str, names: list[str]) -> None:
 
 def scan(directory: str) -> list[Checkpoint]:
     """Returns a folder's checkpoints, the latest last; ours count as later than other programs'."""
-    names = [name.removesuffix(bundles.INDEX) for name in files.names_in(directory) if name.endswith(bundles.INDEX)]
-    found = [_examine(directory, name) for name in names]
+    return among(directory, files.names_in(directory))
+
+
+def among(directory: str, entries: list[str]) -> list[Checkpoint]:
+    """Like `scan`, given the folder's entries."""
+    examined = [_examine(directory, entry.removesuffix(INDEX)) for entry in entries if entry.endswith(INDEX)]
+    found = [checkpoint for checkpoint in examined if checkpoint is not None]
     pointed = _pointed_at(directory) if not all(checkpoint.ours for checkpoint in found) else None
     return sorted(found, key=lambda c: (c.ours, c.stamp.get("serial", -1), c.name == pointed, c.step or 0))
 

@@ -9,15 +9,20 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-import tensorflow as tf
-
 from tf_hooks.checkpoints import listing, store
-from tf_hooks.common import checks, codec, log
+from tf_hooks.common import checks, log
 from tf_hooks.core import cursor, timer
+from tf_hooks.core import signals as signal_names
 from tf_hooks.core.faults import Fault
+from tf_hooks.core.finite import FiniteCheck
 from tf_hooks.core.hook import Hook, RunContext, RunValues
 from tf_hooks.core.session import Session
 from tf_hooks.core.snapshots import MismatchError, Snapshot
+from tf_hooks.core.state import TrainingState
+
+
+class _NotFiniteError(Exception):
+    """Why a snapshot was not written."""
 
 
 class CheckpointSaverListener:
@@ -48,11 +53,12 @@ class CheckpointSaverListener:
 
 
 class CheckpointSaverHook(Hook):
-    """Resumes from `checkpoint_dir`, and saves there at the start, on a cadence, at the end and on a signal.
+    """Resumes from `checkpoint_dir`, and saves there at the start, on a cadence, at the end and on an error.
 
     Only the chief writes. The last `keep_max` checkpoints stay (None or 0: all), and one for every
     `keep_every_n_hours`. Writes run behind training, unless `async_save` is False or is None with listeners.
     `data_position` is "auto", "iterator", "replay" or "restart"; a replay gives up after `replay_secs`.
+    Each of `signals` saves and then exits; add "SIGUSR1" for Slurm's warning. State that is not finite is not saved.
 
     ```python
     model.fit(x, y, epochs=2, callbacks=[tf_hooks.CheckpointSaverHook("runs/a", save_secs=600)])
@@ -76,6 +82,7 @@ class CheckpointSaverHook(Hook):
         async_save: bool | None = None,
         data_position: str = "auto",
         replay_secs: float = 300,
+        signals: Iterable[str | int] = signal_names.DEFAULT,
     ) -> None:
         super().__init__()
         self._directory = checks.path("checkpoint_dir", checkpoint_dir)
@@ -92,6 +99,7 @@ class CheckpointSaverHook(Hook):
         self._in_background = not self._listeners if async_save is None else async_save
         self._data_position = checks.one_of("data_position", data_position, cursor.METHODS)
         self._replay_secs = checks.number("replay_secs", replay_secs)
+        self._signals = signal_names.numbers_of(signals)
         self._store: store.Store | None = None
         self._write: tuple[int, concurrent.futures.Future[str]] | None = None
         self._session: Session | None = None
@@ -100,13 +108,17 @@ class CheckpointSaverHook(Hook):
         self._timer.reset()
         self._saved_step: int | None = None
         self._on_disk: int | None = None
-        self._started = self._diverged = False
+        self._started = self._write_failed = False
+        #: Whether the latest save is one that the cadence, or the end of the run, called for.
+        self._planned = False
+        self._finite = FiniteCheck()
 
     def initialize_state(self, session: Session) -> None:
         self._session = session
         if session.config.is_chief:
             self._store = store.Store(self._directory, self._keep_max, self._keep_every_secs)
             self._thread = concurrent.futures.ThreadPoolExecutor(1, "tf_hooks-saver", _yield_to_training)
+            self._finite.accept(session.state)
             for listener in self._listeners:
                 listener.begin()
         if not self._resume:
@@ -116,7 +128,7 @@ class CheckpointSaverHook(Hook):
             # This very model ran that fit to its last epoch, so this is the next fit and no restart.
             session.progress.resumed = True
             return
-        loaded, damaged = store.load_latest(self._directory)
+        loaded, damaged = store.load_latest(self._directory) if self._store is None else self._store.load_latest()
         if loaded is None:
             return
         checkpoint, snapshot = loaded
@@ -138,7 +150,9 @@ class CheckpointSaverHook(Hook):
         return f"finished in {self._directory}"
 
     def after_create_session(self, session: Session, coord: Session) -> None:
-        session.hold_signals()
+        session.hold_signals(self._signals)
+        if self._store is not None:
+            self._finite.accept(session.state)
         if self._timer.last_triggered_step() is None:
             self._timer.update_last_triggered_step(session.global_step)
         self._save(session)
@@ -154,9 +168,9 @@ class CheckpointSaverHook(Hook):
         self._save(run_context.session)
 
     def after_fault(self, run_context: RunContext, fault: Fault) -> None:
-        self._diverged = self._diverged or bool(fault.nans)
         if run_context.step < (self._timer.last_triggered_step() or 0):
             # A rollback: the steps to come have not been saved, whatever their numbers.
+            self._wait()
             self._timer.update_last_triggered_step(run_context.step)
             self._saved_step = self._on_disk = None
 
@@ -175,57 +189,92 @@ class CheckpointSaverHook(Hook):
 
     def on_error(self, error: BaseException) -> None:
         try:
-            session = self._session
-            if (
-                isinstance(error, KeyboardInterrupt)
-                and self._started
-                and session
-                and session.progress.can_snapshot_alone
-            ):
-                self._save(session)
             self._wait()
+            if self._started and self._store is not None and not self._write_failed:
+                self._save_last_whole_step()
         finally:
             self._release()
 
+    def _save_last_whole_step(self) -> None:
+        """Tells no listener, since the run that they would work with has failed."""
+        assert self._session is not None
+        snapshot = self._session.progress.last_whole_step(self._data_position)
+        if snapshot is None:
+            log.event(f"Nothing more is saved, since the error came inside a step. {self._what_stays()}")
+        elif snapshot.step != self._saved_step:
+            self._start_writing(self._session.state, snapshot)
+            self._finish_writing()
+
     def get_state(self) -> dict[str, Any]:
-        # A signal leaves the cadence as it was. After any other save, it counts from the step resumed at.
-        return self._timer.get_state() if self._session and self._session.interrupted else {}
+        # A signal or an error leaves the cadence as it was. After any other save, it counts from the step resumed at.
+        return {} if self._planned else self._timer.get_state()
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._timer.set_state(state)
 
     def _save(self, session: Session) -> None:
         step = session.global_step
-        if self._store is None or step == self._saved_step or self._diverged:
+        if self._store is None or step == self._saved_step:
             return
         self._wait()
         for listener in self._listeners:
             listener.before_save(session, step)
-        if step != self._on_disk:
-            snapshot = session.progress.snapshot(self._data_position)
-            self._write = step, self._thread.submit(self._store.save, _detached(snapshot))
+        if step == self._on_disk:
+            self._saved_step = step
+            self._tell_listeners(step)
+            return
+        self._planned = not session.interrupted
+        try:
+            self._start_writing(session.state, session.progress.snapshot(self._data_position))
+        finally:
+            self._planned = False
         self._saved_step = step
         if not self._in_background:
             self._wait()
-        if self._write is None or not self._listeners:
-            self._tell_listeners(step)
+
+    def _start_writing(self, state: TrainingState, snapshot: Snapshot) -> None:
+        def write(target: store.Store) -> str:
+            problem = self._finite.problem(state, snapshot.values)
+            if problem is not None:
+                raise _NotFiniteError(problem)
+            return target.save(snapshot)
+
+        assert self._store is not None
+        self._write = snapshot.step, self._thread.submit(write, self._store)
 
     def _wait(self) -> None:
-        """Waits for the write in progress, and raises here what went wrong with it."""
+        step = self._finish_writing()
+        if step is not None:
+            self._tell_listeners(step)
+
+    def _finish_writing(self) -> int | None:
+        """Waits for the write in progress, raises here what went wrong with it, and returns the step if it saved."""
         if self._write is None:
-            return
+            return None
         step, future = self._write
         concurrent.futures.wait([future])
         self._write = None
         try:
             log.info(f"Saved {future.result()}.")
-        except (tf.errors.OpError, OSError) as error:
+        except _NotFiniteError as problem:
+            log.event(f"step {step}: not saving a checkpoint, since {problem}. {self._what_stays()}")
+            return None
+        except Exception as error:
+            self._write_failed = True
+            if not isinstance(error, OSError):
+                raise
             raise OSError(
-                f"Could not write the checkpoint of step {step} to {self._directory}: {listing.describe(error)}. "
-                "The earlier ones are intact. Make room or mend the permissions, and restart."
+                f"Could not write the checkpoint of step {step} to {self._directory}: "
+                f"{log.first_line(error.__cause__ or error)}. "
+                "The earlier ones are intact. Make room, or mend the permissions or the store, and restart."
             ) from error
-        if self._in_background:
-            self._tell_listeners(step)
+        self._on_disk = step
+        return step
+
+    def _what_stays(self) -> str:
+        if self._on_disk is None:
+            return f"{self._directory} stays as it is."
+        return f"A restart goes on from step {self._on_disk}."
 
     def _tell_listeners(self, step: int) -> None:
         assert self._session is not None
@@ -245,13 +294,3 @@ def _yield_to_training() -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             os.nice(10)
-
-
-def _detached(snapshot: Snapshot) -> Snapshot:
-    """Copies the hooks' state, which they go on changing while it is written."""
-    arrays: list[Any] = []
-    try:
-        snapshot.progress = codec.join(codec.split(snapshot.progress, arrays), arrays)
-    except TypeError as error:
-        raise TypeError(f"A hook's get_state returned what a checkpoint cannot hold. {error}") from None
-    return snapshot

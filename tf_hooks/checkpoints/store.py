@@ -7,27 +7,33 @@ import time
 import uuid
 from typing import Any
 
-import tensorflow as tf
-
 from tf_hooks.checkpoints import bundles, listing
 from tf_hooks.checkpoints.listing import Checkpoint
+from tf_hooks.checkpoints.reader import INDEX
 from tf_hooks.common import files, locks, log
-from tf_hooks.common.files import gfile
 from tf_hooks.core import naming
 from tf_hooks.core.snapshots import Snapshot
 
 _LOCK, _OWNER, _STAGING = ".tf_hooks-lock", ".tf_hooks-owner", ".tf_hooks-staging-"
 
 
-def load_latest(directory: str) -> tuple[tuple[Checkpoint, Snapshot] | None, list[Checkpoint]]:
-    """Returns the newest of our checkpoints that reads whole, and the damaged ones that were passed over."""
-    found = listing.scan(directory)
+def load_latest(
+    directory: str, found: list[Checkpoint] | None = None
+) -> tuple[tuple[Checkpoint, Snapshot] | None, list[Checkpoint]]:
+    """Returns the newest of our checkpoints that reads whole, and the damaged ones that were passed over.
+
+    Args:
+        directory: The folder.
+        found: Its checkpoints, if it has been scanned already.
+    """
+    if found is None:
+        found = listing.scan(directory)
     damaged = {c: c.damage for c in found if c.damage and c.step is not None}
     for checkpoint in reversed([c for c in found if c.ours and not c.damage]):
         try:
             snapshot = bundles.read(checkpoint.prefix)
-        except bundles.READ_ERRORS as error:
-            damaged[checkpoint] = listing.describe(error)
+        except bundles.DAMAGE as error:
+            damaged[checkpoint] = log.first_line(error)
             continue
         later = [c for c in damaged if c.stamp or (c.step or 0) > snapshot.step]
         if later:
@@ -55,13 +61,13 @@ class Store:
         self._keep_every_secs = keep_every_secs
         self._token = uuid.uuid4().hex.encode()
         self._lock = contextlib.ExitStack()
-        gfile.makedirs(directory)
+        files.make_folder(directory)
         try:
             if files.is_local(directory):
                 self._lock.enter_context(locks.locked(self._path(_LOCK), wait=False))
             files.write_atomically(self._path(_OWNER), self._token)
             self._recover()
-            self._found = listing.scan(directory)
+            self._found = listing.among(directory, self._entries())
         except BaseException as error:
             self.close()
             if isinstance(error, BlockingIOError):
@@ -74,55 +80,70 @@ class Store:
     def _path(self, *names: str) -> str:
         return files.join(self._directory, *names)
 
+    def _entries(self) -> list[str]:
+        """Lists the folder. We have written a file there, so a listing without that file is the store's mistake."""
+
+        def attempt() -> list[str]:
+            entries = files.names_in(self._directory)
+            if _OWNER not in entries:
+                raise OSError("its listing lacks a file that was just written")
+            return entries
+
+        return files.retried(f"list {self._directory}", attempt)
+
+    def load_latest(self) -> tuple[tuple[Checkpoint, Snapshot] | None, list[Checkpoint]]:
+        return load_latest(self._directory, self._found)
+
     def _taken(self) -> RuntimeError:
         return RuntimeError(f"Another job is writing checkpoints to {self._directory}. Give each job its own folder.")
 
     def _recover(self) -> None:
         """Finishes what a killed writer left: a staged index means that its checkpoint is whole."""
-        for entry in files.names_in(self._directory):
+        for entry in self._entries():
             if any(files.is_temporary(entry, name) for name in (listing.STATE_FILE, _OWNER)):
                 files.remove(self._path(entry))
             elif entry.startswith(_STAGING):
                 for staged in files.names_in(self._path(entry)):
-                    name = staged.removesuffix(bundles.INDEX)
-                    if staged.endswith(bundles.INDEX) and not gfile.exists(self._path(staged)):
-                        self._commit(self._path(entry), name)
+                    if staged.endswith(INDEX) and not files.exists(self._path(staged)):
+                        self._commit_if_whole(self._path(entry), staged.removesuffix(INDEX))
                 files.remove(self._path(entry))
 
+    def _commit_if_whole(self, staging: str, name: str) -> None:
+        """An index without data is that of a checkpoint which was being deleted."""
+        if any(files.exists(files.join(folder, name + bundles.DATA)) for folder in (staging, self._directory)):
+            self._commit(staging, name)
+
     def _commit(self, staging: str, name: str) -> None:
-        if gfile.exists(files.join(staging, name + bundles.DATA)):
-            gfile.rename(files.join(staging, name + bundles.DATA), self._path(name + bundles.DATA), overwrite=True)
-        if gfile.exists(self._path(name + bundles.DATA)):
-            gfile.rename(files.join(staging, name + bundles.INDEX), self._path(name + bundles.INDEX))
-        files.sync(self._directory)
+        """Moves a checkpoint into place, the index last. A killed writer may have moved the data already."""
+        files.rename(files.join(staging, name + bundles.DATA), self._path(name + bundles.DATA))
+        files.rename(files.join(staging, name + INDEX), self._path(name + INDEX))
+        files.retried(f"flush {self._directory}", lambda: files.sync(self._directory))
 
     def _new_staging(self) -> str:
         staging = self._path(_STAGING + uuid.uuid4().hex[:8])
-        gfile.makedirs(staging)
+        files.make_folder(staging)
         return staging
 
     def _delete(self, checkpoint: Checkpoint) -> None:
         # The index goes first, so that no reader sees half a checkpoint, and to where `_recover` will find it.
         staging = self._new_staging()
-        with contextlib.suppress(tf.errors.NotFoundError):
-            gfile.rename(checkpoint.prefix + bundles.INDEX, files.join(staging, checkpoint.name + bundles.INDEX))
+        if files.exists(checkpoint.prefix + INDEX):
+            files.rename(checkpoint.prefix + INDEX, files.join(staging, checkpoint.name + INDEX))
         files.remove(checkpoint.prefix + bundles.DATA)
         files.remove(staging)
         self._found.remove(checkpoint)
 
     def set_aside(self, checkpoint: Checkpoint) -> None:
         """Renames a damaged checkpoint, so that it is neither the latest nor lost."""
-        for name in (checkpoint.name + bundles.INDEX, checkpoint.name + bundles.DATA):
-            if gfile.exists(self._path(name)):
-                gfile.rename(
-                    self._path(name), self._path(naming.unique(name + ".damaged", files.names_in(self._directory)))
-                )
+        for name in (checkpoint.name + INDEX, checkpoint.name + bundles.DATA):
+            if files.exists(self._path(name)):
+                files.rename(self._path(name), self._path(naming.unique(name + ".damaged", self._entries())))
         self._found = [c for c in self._found if c.name != checkpoint.name]
 
     def save(self, snapshot: Snapshot) -> str:
         """Writes a checkpoint durably, prunes, and returns its prefix."""
         # Where there are no locks, the job that started later wins, and this one finds out here.
-        if gfile.exists(self._path(_OWNER)) and files.read(self._path(_OWNER)) != self._token:
+        if files.read_if_there(self._path(_OWNER)) not in (None, self._token):
             raise self._taken()
         foreign = {c.name for c in self._found if not c.ours and not c.damage}
         name = f"model.ckpt-{snapshot.step}"
@@ -131,11 +152,12 @@ class Store:
         staging = self._new_staging()
         try:
             # Only a finished, synced pair gets the name that `_recover` trusts.
-            bundles.write(files.join(staging, "partial", name), snapshot, stamp)
-            for suffix in (bundles.DATA, bundles.INDEX):
-                gfile.rename(files.join(staging, "partial", name + suffix), files.join(staging, name + suffix))
+            partial = files.join(staging, "partial", name)
+            files.retried(f"write {self._path(name)}", lambda: bundles.write(partial, snapshot, stamp))
+            for suffix in (bundles.DATA, INDEX):
+                files.rename(partial + suffix, files.join(staging, name + suffix))
         except BaseException:
-            files.remove(staging)
+            files.discard(staging)
             raise
         for old in [c for c in self._found if c.name == name]:
             if old.damage:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
+import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import tf_hooks
@@ -66,6 +68,9 @@ def _parser() -> argparse.ArgumentParser:
     launch.add_argument("--workers", type=int, required=True, metavar="N", help="tasks that train, the chief included")
     launch.add_argument("--evaluator", action="store_true", help="add an evaluator task")
     launch.add_argument(
+        "--evaluator-gpus", type=int, default=0, metavar="N", help="GPUs for the evaluator (0); workers share the rest"
+    )
+    launch.add_argument(
         "--restarts", type=int, default=0, metavar="N", help="restart all tasks up to N times when one fails"
     )
     launch.add_argument(
@@ -90,6 +95,24 @@ def _import_tensorflow_quietly() -> None:
         os.close(stderr)
 
 
+@contextlib.contextmanager
+def _warnings_said_by(say: Callable[[str], None]) -> Iterator[None]:
+    """Our own warnings come through the logger, and those of libraries through Python."""
+
+    class Saying(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            say(f"warning: {record.getMessage()}")
+
+    logger, handler = logging.getLogger("tf_hooks"), Saying(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            yield
+    finally:
+        logger.removeHandler(handler)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
 
@@ -99,8 +122,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.command not in _WITHOUT_TENSORFLOW:
             _import_tensorflow_quietly()
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+        with _warnings_said_by(say):
             return int(importlib.import_module(f"tf_hooks.cli.{arguments.command}").run(arguments))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

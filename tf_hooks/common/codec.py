@@ -56,6 +56,12 @@ def join(tree: Any, arrays: Sequence[np.ndarray]) -> Any:
     return tf.RaggedTensor.from_nested_row_splits(*parts) if kind == "ragged" else tf.SparseTensor(*parts)
 
 
+def copied(value: Any) -> Any:
+    """Returns `value` as it would come back from a file, sharing nothing with the original."""
+    arrays: list[np.ndarray] = []
+    return join(split(value, arrays), arrays)
+
+
 def dtype_named(name: str) -> np.dtype:
     """Returns a numeric dtype by name, bfloat16 included."""
     dtype = np.dtype(tf.as_dtype(name).as_numpy_dtype)

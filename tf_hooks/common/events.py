@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import socket
 import time
 import uuid
@@ -10,11 +11,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.summary_pb2 import Summary
+from tensorflow.core.util.event_pb2 import Event
 
 from tf_hooks.common import checks, files
-
-Event = tf.compat.v1.Event
-Summary = tf.compat.v1.Summary
+from tf_hooks.common.best_effort import BestEffort
 
 KINDS = ("scalar", "histogram", "image")
 _START = tf.compat.v1.SessionLog.START
@@ -23,34 +24,73 @@ _MAX_IMAGES = 3
 
 
 class EventWriter:
-    """Appends events to a new file in `directory`.
+    """Appends events to a new file in `directory`. An event that cannot be written is dropped, with one warning.
 
-    With `resumed_at`, readers drop what earlier files hold about later steps, so a curve never doubles back.
+    A run keeps one writer per folder, since TensorBoard follows only the newest file there.
+
+    Args:
+        directory: The folder.
+        resumed_at: The step that the run started from. Readers then drop what earlier runs wrote about later
+            steps, so a curve never doubles back.
+        started: When the run started, if that was before now.
     """
 
-    def __init__(self, directory: str, resumed_at: int | None = None) -> None:
-        files.gfile.makedirs(directory)
+    def __init__(self, directory: str, resumed_at: int | None = None, started: float | None = None) -> None:
+        self._directory = directory
+        self._best_effort = BestEffort(f"summaries to {directory}")
+        self._records: tf.io.TFRecordWriter | None = None
+        self._restart: Event | None = None
+        if resumed_at is not None:
+            self._restart = Event(wall_time=started or time.time(), step=resumed_at + 1, session_log={"status": _START})
+        self._write([])
+
+    def write_event(self, event: Event) -> None:
+        """Writes and flushes an `Event` proto."""
+        self._write([event])
+
+    def write_values(self, step: int, values: list[Any]) -> None:
+        """Writes and flushes `Summary.Value` protos."""
+        self.write_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
+
+    def _write(self, events: list[Event]) -> None:
+        with self._best_effort:
+            if self._records is None:
+                self._start_file(events)
+            else:
+                self._append(events)
+        if self._best_effort.failed:
+            # The file may end in half a record, which no reader gets past. The next event starts another.
+            self.close()
+
+    def _start_file(self, events: list[Event]) -> None:
+        files.gfile.makedirs(self._directory)
         # Readers go by the order of file names, so a later file must sort later even within a second.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{socket.gethostname()}.{uuid.uuid4().hex[:6]}"
-        self._records = tf.io.TFRecordWriter(files.join(directory, name))
-        self.write_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
-        if resumed_at is not None:
-            self.write_event(Event(wall_time=time.time(), step=resumed_at + 1, session_log={"status": _START}))
-        self.flush()
+        path = files.join(self._directory, name)
+        head = [Event(wall_time=time.time(), file_version="brain.Event:2")]
+        if self._restart is not None:
+            head.append(self._restart)
+        try:
+            self._records = tf.io.TFRecordWriter(path)
+            self._append([*head, *events])
+        except files.STORAGE_ERRORS:
+            self.close()
+            files.discard(path)
+            raise
+        self._restart = None
 
-    def write_event(self, event: Any) -> None:
-        self._records.write(event.SerializeToString())
-
-    def write_values(self, step: int, values: list[Any]) -> None:
-        self.write_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
-        self.flush()
-
-    def flush(self) -> None:
+    def _append(self, events: list[Event]) -> None:
+        assert self._records is not None
+        for event in events:
+            self._records.write(event.SerializeToString())
         self._records.flush()
 
     def close(self) -> None:
-        self._records.close()
+        records, self._records = self._records, None
+        if records is not None:
+            with self._best_effort:
+                records.close()
 
 
 def summary_values(name: str, value: Any, kind: str | None = None) -> list[Any]:
@@ -115,27 +155,39 @@ def _images(name: str, array: np.ndarray) -> list[Any]:
     ]
 
 
-def read_events(directory: str) -> Iterator[Any]:
+def read_events(directory: str) -> Iterator[Event]:
     """Yields a folder's events, oldest file first, up to where a writer has got."""
     for name in files.names_in(directory):
-        if "tfevents" not in name:
-            continue
-        try:
-            for record in tf.data.TFRecordDataset(files.join(directory, name)).as_numpy_iterator():
-                yield Event.FromString(record)
-        except (tf.errors.DataLossError, tf.errors.NotFoundError):
-            continue
+        if "tfevents" in name:
+            path = files.join(directory, name)
+            yield from map(Event.FromString, files.retried(f"read {path}", functools.partial(_records_in, path)))
+
+
+def _records_in(path: str) -> list[bytes]:
+    records: list[bytes] = []
+    try:
+        records.extend(tf.data.TFRecordDataset(path).as_numpy_iterator())
+    except tf.errors.DataLossError:
+        pass
+    except tf.errors.NotFoundError:
+        if files.exists(path):
+            raise
+    return records
 
 
 def read_scalars(directory: str) -> dict[int, dict[str, float]]:
     """Returns a folder's scalars by step; where a step was written twice, the later value counts."""
-    scalars: dict[int, dict[str, float]] = {}
+    kept: list[tuple[Event, str, float]] = []
     for event in read_events(directory):
         if event.session_log.status == _START:
-            scalars = {step: values for step, values in scalars.items() if step < event.step}
+            # An older file can belong to the run that started here, such as that of a writer of the user's.
+            kept = [row for row in kept if row[0].step < event.step or row[0].wall_time > event.wall_time]
         for value in event.summary.value:
             if value.HasField("simple_value"):
-                scalars.setdefault(event.step, {})[value.tag] = value.simple_value
+                kept.append((event, value.tag, value.simple_value))
             elif value.metadata.plugin_data.plugin_name == "scalars":
-                scalars.setdefault(event.step, {})[value.tag] = float(tf.make_ndarray(value.tensor))
+                kept.append((event, value.tag, float(tf.make_ndarray(value.tensor))))
+    scalars: dict[int, dict[str, float]] = {}
+    for event, tag, number in kept:
+        scalars.setdefault(event.step, {})[tag] = number
     return dict(sorted(scalars.items()))

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import logging
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 
 _logger = logging.getLogger("tf_hooks")
-_contexts: list[tuple[str, Callable[[], None]]] = [("", lambda: None)]
+_contexts: list[tuple[str, Callable[[], None]]] = []
+_warning_lock = threading.RLock()
+#: The warnings logged since the last run ended, each with the warning filters that were in force.
+_logged: dict[str, object] = {}
 
 
 class _LastResort(logging.Handler):
@@ -18,7 +23,9 @@ class _LastResort(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         inherited = _logger.propagate and logging.root.handlers
         if len(_logger.handlers) == 1 and not inherited:
-            print(self.format(record), file=sys.stderr, flush=True)
+            # A log on a full disk or a closed pipe is no reason to end a run.
+            with contextlib.suppress(OSError):
+                print(self.format(record), file=sys.stderr, flush=True)
 
 
 _logger.addHandler(_LastResort())
@@ -27,7 +34,7 @@ if _logger.level == logging.NOTSET:
 
 
 @contextlib.contextmanager
-def context(task: str, end_line: Callable[[], None]) -> Iterator[None]:
+def context(task: str, end_line: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Labels lines with `task`, and calls `end_line` first so that none lands inside a progress bar."""
     entry = (f"[{task}] " if task else "", end_line)
     _contexts.append(entry)
@@ -35,12 +42,23 @@ def context(task: str, end_line: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         _contexts.remove(entry)
+        if not _contexts:
+            _logged.clear()
 
 
 def _labelled(message: str) -> str:
+    if not _contexts:
+        return message
     label, end_line = _contexts[-1]
-    end_line()
+    with contextlib.suppress(OSError):
+        end_line()
     return "\n".join(label + line for line in message.split("\n"))
+
+
+def first_line(error: BaseException) -> str:
+    """Returns as much of an error as fits inside a sentence of ours."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[0][:300].rstrip(".")
 
 
 def info(message: str) -> None:
@@ -54,5 +72,21 @@ def event(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    """Warns of something that the user should put right."""
-    warnings.warn(_labelled(message), stacklevel=3)
+    """Warns of something that the user should put right.
+
+    The logger prints it, so that no warnings filter hides it. It is a Python warning too, which a test can
+    record and a filter can turn into an error.
+    """
+    labelled = _labelled(message)
+    if not _logger.isEnabledFor(logging.WARNING):
+        warnings.warn(labelled, stacklevel=3)
+        return
+    with _warning_lock:
+        # Like Python, start afresh inside `warnings.catch_warnings`, which installs a new list of filters.
+        if _logged.get(message) is not warnings.filters:
+            _logged[message] = warnings.filters
+            _logger.warning("%s", labelled)
+        goes_to_the_log_too = getattr(warnings.showwarning, "__module__", None) == "logging"
+        if not goes_to_the_log_too:
+            with contextlib.redirect_stderr(io.StringIO()):
+                warnings.warn(labelled, stacklevel=3)

@@ -15,6 +15,7 @@ from tf_hooks.core.bridge import coordination
 
 _POLL_SECS = 2.0
 _REMINDER_SECS = 60.0
+_LAST_WORD_SECS = 10.0
 # Every worker counts the same rounds, through all the runs of its process.
 _rounds = itertools.count()
 
@@ -62,6 +63,23 @@ class Agreement:
         if self.size > 1 and not isinstance(error, WorkerError):
             with contextlib.suppress(tf.errors.OpError):
                 self._post({"error": f"{type(error).__name__}: {error}"[:2000]})
+
+    def leave_word(self, value: Any) -> None:
+        """Follows an error, on every worker: leaves a last message, and waits for nobody."""
+        with contextlib.suppress(tf.errors.OpError):
+            self._post({"value": value})
+
+    def last_words(self) -> list[Any] | None:
+        """Returns what each worker gave `leave_word`; None if one is gone, or stuck in a step."""
+        deadline, words = time.monotonic() + _LAST_WORD_SECS, []
+        with contextlib.suppress(tf.errors.OpError):
+            for rank in range(self.size):
+                text = coordination.get(f"tf_hooks/{self._round}/{rank}", max(0.1, deadline - time.monotonic()))
+                if text is None:
+                    return None
+                words.append(codec.loads(text).get("value"))
+            return words
+        return None
 
     def close(self) -> None:
         """Keeps the first worker, whose process holds the messages, until the rest have read the last round."""

@@ -127,6 +127,12 @@ class DataCursor:
             "last_batch": _fingerprint(last_batch) if last_batch and self._consumed else None,
         }
 
+    def with_iterator(self, state: dict[str, Any], method: str) -> dict[str, Any]:
+        """Adds the iterator to an earlier state, if it has not moved since."""
+        if (state["iterators_made"], state["consumed"]) != (self._iterators_made, self._consumed):
+            return state
+        return {**state, "iterator": self._serialize(method)}
+
     def _serialize(self, method: str) -> np.ndarray | None:
         if method not in ("auto", "iterator") or not self._consumed:
             return None

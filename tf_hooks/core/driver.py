@@ -24,10 +24,10 @@ class _Driver(keras.callbacks.Callback):
             self._runner = None
 
     def on_test_begin(self, logs: Any = None) -> None:
-        passes.KerasPass(calls.Call("evaluate"), "test", self._runner.engine if self._runner else None)
+        passes.KerasPass.join(calls.Call("evaluate"), "test", self._runner.engine if self._runner else None)
 
     def on_predict_begin(self, logs: Any = None) -> None:
-        passes.KerasPass(calls.Call("predict"), "predict", None)
+        passes.KerasPass.join(calls.Call("predict"), "predict", None)
 
 
 def attach() -> list[Any]:

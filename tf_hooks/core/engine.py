@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.cluster import run_config, strategies
-from tf_hooks.common import events, log
-from tf_hooks.core import faults, fetches, scheduler, snapshots
+from tf_hooks.common import events, files, log
+from tf_hooks.core import faults, fetches, scheduler, snapshots, tracing
 from tf_hooks.core.agreement import Agreement
 from tf_hooks.core.bridge import privates
 from tf_hooks.core.clock import StepClock
@@ -46,7 +48,9 @@ class Feed(NamedTuple):
     #: Whether `batches_left` is sure to be there.
     dependable: bool = False
     before: Callable[[], None] | None = None
-    after: Callable[[int], None] | None = None
+    #: Counts the batches that were used, also before an error. `after` follows where there was none.
+    used: Callable[[int], None] | None = None
+    after: Callable[[], None] | None = None
 
 
 class Engine:
@@ -71,11 +75,14 @@ class Engine:
         self._stop_after_step: StopReason | None = None
         #: True from the call of a step until its batches have been counted.
         self.stepping = False
+        #: Whether the iterator has been asked for a batch that no step has used yet.
+        self.read_ahead = False
         self.ran_out = False
         #: What the workers agreed at the last `sync`: to take no more steps, and for which signal.
         self.halted = False
         self.agreed_signal: int | None = None
         self._first_step: int | None = None
+        self._start_time = time.time()
         self._writers: dict[str, events.EventWriter] = {}
 
     @contextlib.contextmanager
@@ -99,13 +106,16 @@ class Engine:
                 yield stack
             except BaseException as error:
                 self.peers.announce(error)
+                if self.progress is not None:
+                    self.progress.note_failure()
                 self.hooks.fail(error)
                 raise
 
     def event_writer(self, directory: str) -> events.EventWriter:
-        if directory not in self._writers:
-            self._writers[directory] = events.EventWriter(directory, self._first_step)
-        return self._writers[directory]
+        key = os.path.realpath(directory) if files.is_local(directory) else directory.rstrip("/")
+        if key not in self._writers:
+            self._writers[key] = events.EventWriter(directory, self._first_step, self._start_time)
+        return self._writers[key]
 
     def _close_writers(self) -> None:
         while self._writers:
@@ -127,6 +137,13 @@ class Engine:
             self._mirror.mark_shared()
             self.sync()
 
+    def refresh(self) -> None:
+        """Follows a load of weights: see `derived`. All workers call this together."""
+        with contextlib.nullcontext() if self._mirror is None else self._mirror.not_watching():
+            self.program.state.refresh()
+        if any(self.peers.exchange(self.program.is_stale)):
+            self.program.trace_again()
+
     def start(self) -> None:
         """Runs `after_create_session`, and agrees on what its hooks asked of every step."""
         self._first_step = self.clock.step if self.mode == "train" else None
@@ -146,11 +163,14 @@ class Engine:
         """Agrees on the plan, on stops and signals, and on variables assigned since the last step."""
         if self._mirror is None:
             stop, signal = self.stop, self.signals.pending
+            if self.program.is_stale:
+                self.program.trace_again()
         else:
             mine = {
                 "plan": [plan.deadline, plan.batches_left, sorted(plan.keys)],
                 "stop": self.stop and [self.stop.step, str(self.stop)],
                 "signal": self.signals.pending and int(self.signals.pending),
+                "loaded": self.program.is_stale,
                 "assigned": self._mirror.take_assigned(),
             }
             heard = self.peers.exchange(mine)
@@ -161,6 +181,8 @@ class Engine:
             self.stop, self.signals.pending = self.stop or stop, self.signals.pending or signal
             if assigned := {index for worker in heard for index in worker["assigned"]}:
                 self._mirror.spread(assigned, self.chief)
+            if any(worker["loaded"] for worker in heard):
+                self.refresh()
         if not in_step:
             self.halted, self.agreed_signal = bool(stop or signal), signal
         return plan
@@ -174,8 +196,9 @@ class Engine:
             return 0
         keys: Iterable[str] = ()
         single = stretch.due or self._longest == 1
+        self.read_ahead = single
         if single and (flat := self.stepper.pull(feed.iterator)) is None:
-            self.ran_out = True
+            self.ran_out, self.read_ahead = True, False
             return 0
         if stretch.due:
             keys = self._open_step()
@@ -188,17 +211,27 @@ class Engine:
             assert flat is not None
             count, failed = 1, self.stepper.run_batch(flat, list(keys))
         else:
-            dependable = feed.dependable and self._mirror is None
-            count, failed = self.stepper.run_stretch(feed.iterator, stretch.batches, dependable=dependable)
+            count, failed = self._run_stretch(feed, stretch.batches)
             self.ran_out = count < stretch.batches and failed is None
         if failed is not None and not self.requests.refuse:
             failed = self._let_through(failed, list(keys))
+        if feed.used is not None:
+            feed.used(count)
+        self.stepping = self.read_ahead = False
         if count and feed.after is not None:
-            feed.after(count)
-        self.stepping = False
+            feed.after()
         if stretch.due or failed is not None:
             self._close_step(plan.deadline, None if failed is None else self._fault(failed))
         return count
+
+    def _run_stretch(self, feed: Feed, batches: int) -> tuple[int, np.ndarray | None]:
+        try:
+            return self.stepper.run_stretch(feed.iterator, batches, dependable=feed.dependable and self._mirror is None)
+        except tracing.InputError as failure:
+            if feed.used is not None:
+                feed.used(failure.batches)
+            self.stepping, self.read_ahead = False, True
+            raise failure.error from None
 
     def _next_stretch(self, plan: Plan, batch: int) -> scheduler.Stretch:
         def schedule(calls: int) -> scheduler.Stretch:

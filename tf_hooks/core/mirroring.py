@@ -35,6 +35,13 @@ class Mirror:
                     stack.enter_context(models.reporting_assignments(entry.variable, report))
             yield
 
+    @contextlib.contextmanager
+    def not_watching(self) -> Iterator[None]:
+        """Passes over what is assigned in the block, which every worker does for itself."""
+        before = set(self._assigned)
+        yield
+        self._assigned.intersection_update(before)
+
     def mark_shared(self) -> None:
         """Counts every variable that the replicas share as assigned."""
         self._assigned.update(index for index, entry in enumerate(self._entries) if not entry.per_replica)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import random
 import sys
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -24,16 +26,22 @@ from tf_hooks.core.state import TrainingState
 class KerasPass:
     """Stands in for the test or predict function while Keras' own loop runs."""
 
-    def __init__(self, call: calls.Call, mode: str, training: Engine | None) -> None:
+    def __init__(self, call: calls.Call, engine: Engine) -> None:
         self._call = call
-        self._mode = mode
+        self._mode = engine.mode
+        self._engine = engine
+        call.wrap_loop(self._scope)
+
+    @classmethod
+    def join(cls, call: calls.Call, mode: str, training: Engine | None) -> None:
+        """Runs the hooks among a call's callbacks. `training` is the `fit` whose validation this is."""
         program = StepProgram.of(call.model, mode, call.input.dataset.element_spec)
         # The hooks in the list of a `fit` are there for its training steps, not for its validation.
-        self._engine = Engine(call.model, mode, program, call.callbacks.callbacks if training is None else ())
-        self._engine.hooks.refuse_training_only("evaluate" if mode == "test" else "predict")
+        engine = Engine(call.model, mode, program, call.callbacks.callbacks if training is None else ())
+        engine.hooks.refuse_training_only("evaluate" if mode == "test" else "predict")
         if training is not None:
-            self._engine.config, self._engine.signals = training.config, training.signals
-        call.wrap_loop(self._scope)
+            engine.config, engine.signals = training.config, training.signals
+        cls(call, engine)
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:
@@ -100,29 +108,72 @@ def evaluate_locally(
     """
     model, hooks = state.model, list(hooks)
     averaged = any(optimizers.averages(optimizer) for optimizer in state.optimizers.values())
-    with _random_state_kept(), state.preserved(("metric", "seed")), state.localized(averaged=True):
-        batches = data.local_input(made(source))
-        program = StepProgram.of(model, "test", batches.dataset.element_spec, "averaged" if averaged else "local")
+    signals = signals or Signals()
+    for hook in hooks:
+        hook.set_model(model)
+
+    def make_engine(element_spec: Any) -> Engine:
+        program = StepProgram.of(model, "test", element_spec, "averaged" if averaged else "local")
         engine = Engine(model, "test", program, hooks)
-        engine.config, engine.signals, engine.steps_trained = config, signals or engine.signals, global_step
+        engine.config, engine.signals, engine.steps_trained = config, signals, global_step
         engine.hooks.refuse_training_only("an evaluator")
-        for hook in hooks:
-            hook.set_model(model)
-        with engine.running() as stack:
-            model.reset_metrics()
-            engine.start()
-            batches.begin_epoch()
-            stack.callback(batches.end_epoch)
-            iterator, limit = iter(batches.dataset), steps or batches.num_batches
-            while engine.advance(Feed(iterator, engine.clock.step, limit and limit - engine.clock.step)):
-                pass
-            if engine.clock.step == 0 and not engine.halted:
-                raise ValueError("The evaluation data gave no batch. For a generator, pass the function that makes it.")
-            engine.finish()
-            logs = calls.final_logs(model, engine.stepper.logs)
-    if engine.agreed_signal:
+        return engine
+
+    evaluate = _evaluate_by_the_model if overrides_evaluate(model) else _evaluate_batches
+    with _random_state_kept(), state.preserved(("metric", "seed")), state.localized(averaged=True):
+        logs = evaluate(model, made(source), steps, make_engine)
+    if signals.pending:
         return None
     return {name: float(value) if np.ndim(value) == 0 else np.asarray(value) for name, value in logs.items()}
+
+
+def overrides_evaluate(model: keras.Model) -> bool:
+    return getattr(model.evaluate, "__func__", None) is not keras.Model.evaluate
+
+
+def _evaluate_batches(
+    model: keras.Model, source: Any, steps: int | None, make_engine: Callable[[Any], Engine]
+) -> dict[str, Any]:
+    batches = data.local_input(source)
+    engine = make_engine(batches.dataset.element_spec)
+    with engine.running() as stack:
+        model.reset_metrics()
+        engine.start()
+        batches.begin_epoch()
+        stack.callback(batches.end_epoch)
+        iterator, limit = iter(batches.dataset), steps or batches.num_batches
+        while engine.advance(Feed(iterator, engine.clock.step, limit and limit - engine.clock.step)):
+            pass
+        if engine.clock.step == 0 and not engine.halted:
+            raise ValueError("The evaluation data gave no batch. For a generator, pass the function that makes it.")
+        engine.finish()
+        return calls.final_logs(model, engine.stepper.logs)
+
+
+def _evaluate_by_the_model(
+    model: keras.Model, source: Any, steps: int | None, make_engine: Callable[[Any], Engine]
+) -> dict[str, Any]:
+    """Calls the model's own `evaluate`, and stands in for the step if that goes on to Keras'."""
+
+    def stand_in(force: bool = False) -> None:
+        call = calls.Call("evaluate")
+        KerasPass(call, make_engine(call.input.dataset.element_spec))
+
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(source) if isinstance(source, tuple) else (source, None, None)
+    options = {"y": y, "sample_weight": weights, "steps": steps, "verbose": 0, "return_dict": True}
+    accepted = inspect.signature(model.evaluate).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
+        options = {name: value for name, value in options.items() if name in accepted or name in ("y", "sample_weight")}
+    with privates.patched(model, "make_test_function", stand_in), warnings.catch_warnings():
+        # For us `steps` is only a limit.
+        warnings.filterwarnings("ignore", "Your input ran out of data")
+        logs = model.evaluate(x, **{name: value for name, value in options.items() if value is not None})
+    if not isinstance(logs, Mapping):
+        raise TypeError(
+            f"{type(model).__name__}.evaluate returned {logs!r}, and an evaluator needs the results by name. "
+            "Have it return a dict when it is given return_dict=True."
+        )
+    return dict(logs)
 
 
 def made(source: Any) -> Any:

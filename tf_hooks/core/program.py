@@ -11,8 +11,8 @@ import keras
 import tensorflow as tf
 
 from tf_hooks.common import log
-from tf_hooks.core import batches, faults, preview, step, tracing
-from tf_hooks.core.bridge import coordination, data, models, privates
+from tf_hooks.core import batches, derived, faults, preview, step, tracing
+from tf_hooks.core.bridge import coordination, data, graphs, models, privates
 from tf_hooks.core.state import TrainingState
 
 _ALWAYS = ("logs", "loss", "status")
@@ -26,7 +26,7 @@ class _Trace:
     catalog: step.Catalog
     cuts: dict[frozenset[str], tracing.Traced] = dataclasses.field(default_factory=dict)
     previews: dict[frozenset[str], preview.Preview | None] = dataclasses.field(default_factory=dict)
-    loop: Any = None
+    loops: dict[bool, tracing.Loop] = dataclasses.field(default_factory=dict)
 
 
 class StepProgram:
@@ -46,6 +46,7 @@ class StepProgram:
         self._eager_catalog: step.Catalog | None = None
         self._alone = coordination.rank_and_size(model.distribute_strategy)[1] == 1
         self._built = False
+        self._derived_changes = derived.changes()
 
     @classmethod
     def of(cls, model: keras.Model, mode: str, element_spec: Any, variant: str = "") -> StepProgram:
@@ -94,6 +95,18 @@ class StepProgram:
             self._built = True
         self.state = TrainingState(self._model)
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether the traces may hold values that a layer has since worked out anew."""
+        return self._derived_changes != derived.changes()
+
+    def trace_again(self) -> None:
+        """Drops the traces. All workers call this together."""
+        self._derived_changes = derived.changes()
+        self._traces.clear()
+        if not (self.eager or self._alone):
+            self._trace(None, frozenset(), faults.Checks())
+
     def build_fully(self) -> None:
         """Also creates the variables that only running the step does."""
         if not self.eager:
@@ -140,11 +153,11 @@ class StepProgram:
         """Runs up to `count` batches in the graph."""
         trace = self._trace(None, frozenset(), checks)
         plain = self._cut(trace, frozenset())
-        if trace.loop is None:
-            trace.loop = tracing.trace_loop(
-                plain, self.layout, faults.Column.NANS + len(checks.nan_keys) if checks else 0
-            )
-        result = trace.loop(iterator, tf.convert_to_tensor(count), totals)
+        deterministic = graphs.ops_are_deterministic()
+        if deterministic not in trace.loops:
+            status_width = faults.Column.NANS + len(checks.nan_keys) if checks else 0
+            trace.loops[deterministic] = tracing.Loop(plain, self.layout, status_width, deterministic)
+        result = trace.loops[deterministic](iterator, count, totals)
         return result, plain.pack(result.outputs)
 
     def _run_eagerly(

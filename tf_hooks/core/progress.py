@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from tf_hooks.common import log
+from tf_hooks.common import codec, log
 from tf_hooks.core import snapshots
 from tf_hooks.core.bridge import callbacks as keras_state
 from tf_hooks.core.bridge import optimizers, privates
@@ -24,16 +26,12 @@ class Progress:
         self._held: dict[str, tuple[Values, int, int]] = {}
         self._resumed: tuple[snapshots.Snapshot, str, float] | None = None
         self._resumed_names: dict[str, str] = {}
+        self._last_whole: snapshots.Snapshot | None = None
         #: Whether the weights come from a checkpoint of this job, so that no warm start should replace them.
         self.resumed = False
         #: The last epoch's training metrics, once validation has reset them.
         self.closed_metrics: dict[str, Any] | None = None
         engine.peers.services.update(replicas=self._per_replica_values, hold=self._hold, return_to=self._return_to)
-
-    @property
-    def can_snapshot_alone(self) -> bool:
-        """Whether `snapshot` would give a whole step now, after an error, with no help from other workers."""
-        return not self._engine.stepping and self._engine.peers.size == 1
 
     @property
     def between_epochs(self) -> bool:
@@ -46,19 +44,66 @@ class Progress:
 
     def snapshot(self, data_position: str = "replay") -> snapshots.Snapshot:
         """Returns the whole run, at almost no cost until the variables are next written."""
+        snapshot = self._of_this_worker(data_position)
+        if self._engine.peers.size > 1:
+            self._join_replicas(snapshot, self._engine.peers.call("replicas"))
+        return snapshot
+
+    def _of_this_worker(self, data_position: str) -> snapshots.Snapshot:
         engine, state = self._engine, self._engine.program.state
-        values = state.snapshot()
-        if engine.peers.size > 1:
-            by_worker = engine.peers.call("replicas")
-            for index, name in enumerate(self._per_replica_names()):
-                values[name] = [value for worker in by_worker for value in worker[index]]
+        try:
+            # Hooks go on changing their state while a snapshot is kept or written.
+            callbacks = codec.copied(engine.hooks.get_state())
+        except TypeError as error:
+            raise TypeError(f"A hook's get_state returned what a checkpoint cannot hold. {error}") from None
         progress = {
             "data": self._cursor.get_state(data_position, engine.stepper.batch),
-            "callbacks": engine.hooks.get_state(),
+            "callbacks": callbacks,
             "static_shapes": engine.stepper.static_shapes,
         }
         kinds = {name: entry.kind for name, entry in state.entries.items()}
-        return snapshots.Snapshot(engine.clock.step, values, kinds, progress)
+        return snapshots.Snapshot(engine.clock.step, state.snapshot(), kinds, progress)
+
+    def _join_replicas(self, snapshot: snapshots.Snapshot, by_worker: list[list[list[Any]]]) -> None:
+        for index, name in enumerate(self._per_replica_names()):
+            snapshot.values[name] = [value for worker in by_worker for value in worker[index]]
+
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Makes an error in the block save the run as it was before, so that a restart does the whole block."""
+        if self._engine.requests.saves:
+            self._last_whole = self._of_this_worker("replay")
+        yield
+        self._last_whole = None
+
+    def note_failure(self) -> None:
+        """Works out what can still be saved after an error, and tells the other workers."""
+        engine = self._engine
+        if not engine.requests.saves:
+            return
+        if self._last_whole is None and not engine.stepping:
+            # The error may be that of a get_state.
+            with contextlib.suppress(Exception):
+                self._last_whole = self._of_this_worker("replay")
+        if engine.peers.size > 1:
+            whole, word = self._last_whole, None
+            if whole is not None:
+                word = [_place(whole), [whole.values[name] for name in self._per_replica_names()]]
+            engine.peers.leave_word(word)
+
+    def last_whole_step(self, data_position: str = "replay") -> snapshots.Snapshot | None:
+        """In `on_error`, returns the run at its last whole step; None if the error came inside a step."""
+        engine, whole = self._engine, self._last_whole
+        if whole is None:
+            return None
+        if engine.peers.size > 1:
+            words = engine.peers.last_words()
+            if words is None or any(word is None or word[0] != _place(whole) for word in words):
+                return None
+            self._join_replicas(whole, [word[1] for word in words])
+        if not engine.read_ahead:
+            whole.progress["data"] = self._cursor.with_iterator(whole.progress["data"], data_position)
+        return whole
 
     def _per_replica_names(self) -> list[str]:
         entries = self._engine.program.state.entries
@@ -126,10 +171,12 @@ class Progress:
                     state.restore({name: snapshots.for_this_worker(state, name, values)})
             self._resumed, self.resumed = (snapshots.Snapshot(step, {}, {}, message[1]), message[2], message[3]), True
         self.set_step(step, keep_optimizer=True)
+        engine.refresh()
 
     def close(self) -> None:
         """Lets go of the snapshots and the data now, since a hook may keep its session for any time."""
         self._held.clear()
+        self._last_whole = None
         self._cursor.close()
 
     def hold(self, tag: str) -> None:
@@ -150,9 +197,16 @@ class Progress:
         engine.program.state.restore(
             {name: value for name, value in values.items() if not name.endswith("/learning_rate")}
         )
+        engine.refresh()
         if epoch != self._cursor.epoch:
             engine.model.reset_metrics()
         engine.clock.set(calls)
         engine.hooks.forget_deadlines()
         while engine.stepper.recent and engine.stepper.recent[-1].step > engine.clock.step:
             engine.stepper.recent.pop()
+
+
+def _place(snapshot: snapshots.Snapshot) -> list[Any]:
+    """Returns where in the run a snapshot is, which must be the same on all workers."""
+    data = snapshot.progress["data"]
+    return [snapshot.step, data["epoch"], data["batch"], data["in_epoch"]]

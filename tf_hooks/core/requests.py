@@ -14,7 +14,9 @@ class StandingRequests:
     check_numerics: bool = False
     #: Whether a batch that fails the numeric checks stays undone.
     refuse: bool = False
-    hold_signals: bool = False
+    #: Whether some hook saves when the run is interrupted or fails, and the signals to hold back for that.
+    saves: bool = False
+    signals: list[int] = dataclasses.field(default_factory=list)
     #: Whether some Keras callback is called around each stretch.
     batch_callbacks: bool = False
     #: By key, the fetches to test for NaN as this worker's hooks wrote them.
@@ -25,6 +27,7 @@ class StandingRequests:
         for asked in peers.exchange({**vars(self), "nan_fetches": list(self.nan_fetches)}):
             for key in asked.pop("nan_fetches"):
                 self.nan_fetches.setdefault(key, [key])
+            self.signals = sorted({*self.signals, *asked.pop("signals")})
             for name, wanted in asked.items():
                 setattr(self, name, getattr(self, name) or wanted)
 

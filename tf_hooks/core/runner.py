@@ -41,8 +41,8 @@ class Runner:
             engine.hooks.call("initialize_state", engine.session)
             self._progress.settle()
             engine.start()
-            if engine.requests.hold_signals:
-                stack.enter_context(engine.signals.held_back())
+            if engine.requests.saves:
+                stack.enter_context(engine.signals.held_back(engine.requests.signals))
             logs = None
             while self._cursor.epoch < call.epochs and not self._sync():
                 logs = self._run_epoch()
@@ -70,16 +70,17 @@ class Runner:
     def _run_epoch(self) -> dict[str, Any]:
         engine, cursor, callbacks, epoch = self.engine, self._cursor, self._call.callbacks, self._cursor.epoch
         self._progress.closed_metrics = None
-        # A resumed epoch has had its beginning: its metrics stand, and a schedule must not act on it twice.
-        with engine.program.state.preserved() if cursor.in_epoch else contextlib.nullcontext():
-            self._model.reset_metrics()
-            callbacks.on_epoch_begin(epoch)
-        self._call.show_progress_from(cursor.batch)
-        engine.clock.reread()
-        cursor.begin_epoch()
-        before = self._before_batches if self._has_batch_callbacks else None
+        with self._progress.all_or_nothing():
+            # A resumed epoch has had its beginning: its metrics stand, and a schedule must not act on it twice.
+            with engine.program.state.preserved() if cursor.in_epoch else contextlib.nullcontext():
+                self._model.reset_metrics()
+                callbacks.on_epoch_begin(epoch)
+            self._call.show_progress_from(cursor.batch)
+            engine.clock.reread()
+            cursor.begin_epoch()
+        before, after = (self._before_batches, self._after_batches) if self._has_batch_callbacks else (None, None)
         while engine.advance(
-            Feed(cursor.iterator, cursor.batch, cursor.batches_left, cursor.dependable, before, self._after_batches)
+            Feed(cursor.iterator, cursor.batch, cursor.batches_left, cursor.dependable, before, cursor.advance, after)
         ):
             self._notice_stop_training()
             if engine.ran_out:
@@ -87,20 +88,18 @@ class Runner:
         ran_out = engine.ran_out
         if self._sync():
             self._before_stop()
-        logs = self._close_epoch(epoch)
-        if not self._told_of_stop:
-            cursor.end_epoch(ran_out=ran_out)
-        callbacks.on_epoch_end(epoch, logs)
+        with self._progress.all_or_nothing():
+            logs = self._close_epoch(epoch)
+            if not self._told_of_stop:
+                cursor.end_epoch(ran_out=ran_out)
+            callbacks.on_epoch_end(epoch, logs)
         return logs
 
     def _before_batches(self) -> None:
         self._call.callbacks.on_train_batch_begin(self._cursor.batch)
 
-    def _after_batches(self, count: int) -> None:
-        self._cursor.advance(count)
-        self.engine.stepping = False
-        if self._has_batch_callbacks:
-            self._call.callbacks.on_train_batch_end(self._cursor.batch - 1, self.engine.stepper.logs)
+    def _after_batches(self) -> None:
+        self._call.callbacks.on_train_batch_end(self._cursor.batch - 1, self.engine.stepper.logs)
 
     def _close_epoch(self, epoch: int) -> dict[str, Any]:
         """Returns the epoch's logs, with those of its validation."""
@@ -109,9 +108,7 @@ class Runner:
         # An epoch resumed after its last batch has no step to say what its logs are.
         logs = calls.final_logs(self._model, engine.stepper.logs or metrics)
         with engine.program.state.restored_if(lambda: engine.session.interrupted, ("metric", "seed")):
-            engine.stepping = True
             logs.update(self._call.validate(epoch))
-            engine.stepping = False
             engine.sync()
         if engine.agreed_signal:
             self._before_stop()

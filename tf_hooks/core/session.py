@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import checks, events
 from tf_hooks.core import agreement, clock, faults, fetches, snapshots
+from tf_hooks.core import signals as signal_names
 from tf_hooks.core.state import TrainingState
 from tf_hooks.core.watches import Watch
 
@@ -177,10 +178,15 @@ class Session:
         directory = checks.optional_path("directory", directory) or self.config.model_dir
         if directory is None:
             raise ValueError(f"The summary {name!r} has no folder. Pass one, or a RunConfig with a model_dir.")
-        if self.writes_summaries:
-            self._engine.event_writer(directory).write_values(
-                self.global_step, events.summary_values(name, value, kind)
-            )
+        writer = self.event_writer(directory)
+        if writer is not None:
+            writer.write_values(self.global_step, events.summary_values(name, value, kind))
+
+    def event_writer(self, directory: checks.PathLike) -> events.EventWriter | None:
+        """On the chief or an evaluator, returns this run's one writer for a folder; `write_event` takes any `Event`."""
+        if not self.writes_summaries:
+            return None
+        return self._engine.event_writer(checks.path("directory", directory))
 
     def evaluate(self, data: Any, steps: int | None = None, hooks: Iterable[Any] = ()) -> dict[str, Any] | None:
         """Evaluates on this worker alone, with the averaged weights if there are any, leaving training untouched.
@@ -230,9 +236,13 @@ class Session:
         """The `.step`, `.loss` and `.gradient_norm` of the latest good batches, under `check_numerics`."""
         return list(self._engine.stepper.recent)
 
-    def hold_signals(self) -> None:
-        """Holds SIGTERM and Ctrl-C back until the step is over and `before_stop` has been called."""
-        self._engine.requests.hold_signals = True
+    def hold_signals(self, signals: Iterable[str | int] = signal_names.DEFAULT) -> None:
+        """Holds these signals back until the step is over and `before_stop` has been called, and then exits.
+
+        An exit that your own handler of any other signal asks for waits in the same way.
+        """
+        self._engine.requests.signals += signal_names.numbers_of(signals)
+        self._engine.requests.saves = True
 
     @property
     def interrupted(self) -> bool:

@@ -1,12 +1,33 @@
-"""Holds back SIGTERM and Ctrl-C until the run is between two steps and has been saved."""
+"""Holds back the end of the process on a signal, until the run is between two steps and has been saved."""
 
 from __future__ import annotations
 
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from types import FrameType
 from typing import Any, NoReturn
+
+from tf_hooks.common import log
+
+DEFAULT = ("SIGTERM", "SIGINT")
+Handler = Callable[[int, FrameType | None], Any]
+
+
+def numbers_of(signals: Iterable[str | int] | str | int) -> list[int]:
+    """Returns the argument `signals`, which has names or numbers, as numbers."""
+    catchable = {
+        name: int(number) for name, number in signal.Signals.__members__.items() if name not in ("SIGKILL", "SIGSTOP")
+    }
+    given = list(signals) if isinstance(signals, Iterable) and not isinstance(signals, str) else [signals]
+    numbers = [catchable.get(item) if isinstance(item, str) else item for item in given]
+    if any(isinstance(number, bool) or number not in catchable.values() for number in numbers):
+        raise ValueError(
+            "signals must list signals that a process can catch, such as ('SIGTERM', 'SIGINT', 'SIGUSR1'). "
+            f"Received: signals={signals!r}."
+        )
+    return [int(number) for number in numbers if isinstance(number, int)]
 
 
 class Signals:
@@ -14,31 +35,59 @@ class Signals:
         #: The signal that this worker, or by agreement another, has received.
         self.pending: int | None = None
         self._previous: dict[int, Any] = {}
-        self._received: tuple[int, Any] | None = None
+        self._received: tuple[int, FrameType | None] | None = None
+        self._exit: BaseException | None = None
 
     @contextlib.contextmanager
-    def held_back(self) -> Iterator[None]:
-        # Python lets only the main thread handle signals. A handler that it did not install cannot be put back.
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._previous[number] = signal.signal(number, self._handle)
+    def held_back(self, numbers: Collection[int]) -> Iterator[None]:
+        """Holds back these signals, and any exit that the user's handler of another signal asks for."""
+        if threading.current_thread() is not threading.main_thread():
+            if numbers:
+                log.warn(
+                    f"This run is outside the main thread, where Python handles no signals, so "
+                    f"{' or '.join(signal.Signals(number).name for number in sorted(numbers))} will end it unsaved. "
+                    "Train in the main thread, or pass signals=() to CheckpointSaverHook."
+                )
+            yield
+            return
+        with contextlib.ExitStack() as stack:
+            for number in signal.valid_signals():
+                previous = signal.getsignal(number)
+                # None is a handler that Python did not install, and cannot put back.
+                if number in numbers and previous not in (signal.SIG_IGN, None):
+                    stack.enter_context(self._handled_by(number, self._hold))
+                elif callable(previous) and previous is not signal.default_int_handler:
+                    stack.enter_context(self._handled_by(number, self._hold_its_exit))
+            yield
+
+    @contextlib.contextmanager
+    def _handled_by(self, number: int, handler: Handler) -> Iterator[None]:
+        self._previous[number] = signal.signal(number, handler)
         try:
             yield
         finally:
-            for held, previous in self._previous.items():
-                if signal.getsignal(held) == self._handle:
-                    signal.signal(held, previous)
+            if signal.getsignal(number) == handler:
+                signal.signal(number, self._previous[number])
 
-    def _handle(self, number: int, frame: Any) -> None:
+    def _hold(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and self._received is not None:
             raise KeyboardInterrupt
         self.pending, self._received = number, (number, frame)
 
+    def _hold_its_exit(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self._previous[number](number, frame)
+        except (SystemExit, KeyboardInterrupt) as leaving:
+            if self._exit is not None:
+                raise
+            self.pending, self._exit = number, leaving
+
     def deliver(self) -> NoReturn:
         """Calls the user's own handler, and ends the run as the signal would have."""
+        if self._exit is not None:
+            raise self._exit
         if self._received is not None and callable(previous := self._previous[self._received[0]]):
             previous(*self._received)
         if self.pending == signal.SIGINT:
             raise KeyboardInterrupt
-        raise SystemExit(128 + signal.SIGTERM)
+        raise SystemExit(128 + (self.pending or signal.SIGTERM))

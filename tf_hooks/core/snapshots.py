@@ -49,6 +49,7 @@ def restore(state: TrainingState, snapshot: Snapshot, kinds: Collection[str] | N
         more = [f"and {len(problems) - _MAX_LISTED} more"] * (len(problems) > _MAX_LISTED)
         raise MismatchError("\n".join(f"  {line}" for line in problems[:_MAX_LISTED] + more))
     state.restore({ours: for_this_worker(state, ours, snapshot.values[theirs]) for ours, theirs in pairs.items()})
+    state.refresh()
     return pairs
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_hooks.core import naming
+from tf_hooks.core import derived, naming
 from tf_hooks.core.bridge import models, optimizers
 
 #: Values by variable name: one for a variable that all replicas share, else one per replica.
@@ -76,6 +76,10 @@ class TrainingState:
         for name, replicas in values.items():
             for index, copy in enumerate(self.entries[name].copies):
                 copy.assign(replicas[index % len(replicas)], read_value=False)
+
+    def refresh(self) -> None:
+        """Has the layers work out anew what they derive from their weights."""
+        derived.refresh([self.model, *self.layers.values()])
 
     def preserved(self, kinds: Sequence[str] = KINDS) -> contextlib.AbstractContextManager[None]:
         return self.restored_if(lambda: True, kinds)

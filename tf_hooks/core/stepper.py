@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.core import batches, faults, fetches
+from tf_hooks.core import batches, faults, fetches, tracing
 from tf_hooks.core.agreement import Agreement
 from tf_hooks.core.clock import StepClock
 from tf_hooks.core.program import StepProgram
@@ -73,7 +73,13 @@ class Stepper:
 
     def run_stretch(self, iterator: Any, count: int, *, dependable: bool) -> tuple[int, np.ndarray | None]:
         """Runs up to `count` batches; returns how many, and the last one's status row if it failed a check."""
-        result, tensors = self._program.run_stretch(iterator, count, self.checks, self._device_totals)
+        try:
+            result, tensors = self._program.run_stretch(iterator, count, self.checks, self._device_totals)
+        except tracing.InputError as failure:
+            if failure.batches:
+                self._clock.advance(failure.batches)
+                self.batch = None
+            raise
         self._device_totals = result.totals
         statuses = result.statuses.numpy() if self.checks else None
         done = len(statuses) if statuses is not None else count if dependable else int(result.batches)

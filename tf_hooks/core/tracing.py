@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_hooks.core import batches
-from tf_hooks.core.bridge import graphs
+from tf_hooks.core.bridge import graphs, models
+
+_IN_STEP = -1
 
 
 class Traced:
@@ -65,14 +68,56 @@ class LoopResult(NamedTuple):
     totals: Any
 
 
-def trace_loop(step: Traced, layout: batches.BatchLayout, status_width: int) -> Any:
-    """Returns a function that runs `step` up to `count` times, until the data ends or a status says to halt."""
+class InputError(Exception):
+    """The input raised `error` inside a stretch, after `batches` whole steps."""
+
+    def __init__(self, batches: int, error: BaseException) -> None:
+        super().__init__(batches, error)
+        self.batches, self.error = batches, error
+
+
+class Loop:
+    """Runs `step` up to `count` times in the graph, until the data ends or a status says to halt."""
+
+    def __init__(self, step: Traced, layout: batches.BatchLayout, status_width: int, deterministic: bool) -> None:
+        # An error takes the loop's results with it. This outlives it: the steps done while the input is being
+        # asked for a batch, and else -1.
+        with models.outside_strategy_scope(), tf.device("CPU:0"):
+            self._asking_after = tf.Variable(_IN_STEP, trainable=False)
+        clock = _host_clock if deterministic else tf.timestamp
+        self._function = _trace_loop(step, layout, status_width, clock, self._asking_after)
+
+    def __call__(self, iterator: Any, count: int, totals: tf.Tensor) -> LoopResult:
+        try:
+            result: LoopResult = self._function(iterator, tf.convert_to_tensor(count), totals)
+        except tf.errors.OpError as error:
+            done = int(self._asking_after.numpy())
+            if done == _IN_STEP:
+                raise
+            self._asking_after.assign(_IN_STEP)
+            raise InputError(done, error) from None
+        return result
+
+
+def _host_clock() -> tf.Tensor:
+    """Stands in for `tf.timestamp`, which op determinism forbids. The time reaches no variable."""
+    return tf.reshape(tf.numpy_function(time.perf_counter, [], tf.float64), ())
+
+
+def _trace_loop(
+    step: Traced,
+    layout: batches.BatchLayout,
+    status_width: int,
+    clock: Callable[[], tf.Tensor],
+    asking_after: tf.Variable,
+) -> Any:
     output_specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in step.concrete.outputs]
 
     @tf.function(autograph=False)
     def loop(iterator: Any, count: tf.Tensor, totals: tf.Tensor) -> LoopResult:
-        def pull(previous: list[tf.Tensor], totals: tf.Tensor) -> tuple[Any, ...]:
-            started = tf.timestamp()
+        def pull(done: tf.Tensor, previous: list[tf.Tensor], totals: tf.Tensor) -> tuple[Any, ...]:
+            with tf.control_dependencies([asking_after.assign(done, read_value=False)]):
+                started = clock()
             with tf.control_dependencies([started]):
                 optional = iterator.get_next_as_optional()
                 found = optional.has_value()
@@ -87,17 +132,23 @@ def trace_loop(step: Traced, layout: batches.BatchLayout, status_width: int) -> 
 
             flat, rows = tf.cond(found, unpack, lambda: (previous, tf.zeros((), tf.float64)))
             with tf.control_dependencies([rows]):
-                return found, flat, totals + tf.stack([rows, tf.timestamp() - started])
+                waited = clock() - started
+                answered = asking_after.assign(_IN_STEP, read_value=False)
+            with tf.control_dependencies([answered]):
+                return tf.identity(found), flat, totals + tf.stack([rows, waited])
 
         def body(done: Any, _: Any, flat: Any, totals: Any, outputs: Any, statuses: Any) -> tuple[Any, ...]:
+            graph = tf.compat.v1.get_default_graph()
             outputs = graphs.call_flat(step.concrete, flat)
-            more = done + 1 < count
+            # An error of the input would cancel what is left of a step that ran beside it.
+            with tf.control_dependencies([op for op in graph.get_operations() if "PartitionedCall" in op.type]):
+                more = done + 1 < count
             if status_width:
                 status = step.pack(outputs)["status"]
                 statuses = tf.concat([statuses, status[None]], 0)
                 more &= status[0] == 0
             # The next batch is pulled only if it will be used, so the iterator never runs ahead of the steps.
-            pulled = tf.cond(more, lambda: pull(flat, totals), lambda: (tf.constant(False), flat, totals))
+            pulled = tf.cond(more, lambda: pull(done + 1, flat, totals), lambda: (tf.constant(False), flat, totals))
             return done + 1, *pulled, outputs, statuses
 
         done, _, flat, totals, outputs, statuses = tf.while_loop(
@@ -105,7 +156,7 @@ def trace_loop(step: Traced, layout: batches.BatchLayout, status_width: int) -> 
             body,
             (
                 tf.constant(0),
-                *pull([batches.empty(spec) for spec in layout.specs], totals),
+                *pull(tf.constant(0), [batches.empty(spec) for spec in layout.specs], totals),
                 [batches.empty(spec) for spec in output_specs],
                 tf.zeros((0, status_width)),
             ),

@@ -72,7 +72,7 @@ class Budget:
         self.limit = limit
         self._overhead_cap = max(MIN_OVERHEAD_CAP, limit // 4)
         self._counted = False
-        self._oldest: collections.deque[tuple[int, str]] = collections.deque()
+        self._oldest: collections.deque[str] = collections.deque()
         self.used = self._overhead = self._last_number = 0
 
     @contextlib.contextmanager
@@ -113,10 +113,9 @@ class Budget:
             extra: Bytes of overhead that the caller will write beside it.
         """
         overhead = record.overhead + extra + (0 if os.path.exists(path) else _FILE_COST)
-        could_fit = record.tensor_bytes < self.limit and overhead <= self._overhead_cap
-        while problem := self._problem(record.tensor_bytes, overhead):
-            if not (evict and could_fit and self._evict_oldest()):
-                raise DumpLimitError(problem)
+        problem = self._problem(record.tensor_bytes, overhead)
+        if problem is not None and not (evict and self._make_room(record.tensor_bytes, overhead)):
+            raise DumpLimitError(problem)
         try:
             # Booked first: a kill in between must leave the totals too high, not too low.
             self._book(record.tensor_bytes, overhead)
@@ -146,14 +145,28 @@ class Budget:
             return f"The disk of {self._root} is at its limit: nearly full, with {disk.free} bytes free. Make room."
         return None
 
-    def _evict_oldest(self) -> bool:
-        while True:
-            self._oldest = self._oldest or collections.deque(dump_files(self._root))
-            if not self._oldest:
-                return False
-            _, path = self._oldest.popleft()
+    def _make_room(self, tensor_bytes: int, overhead: int) -> bool:
+        """Deletes as few of the oldest dumps as will admit a record; none, if even all of them would not."""
+        doomed = self._enough_of_the_oldest(tensor_bytes, overhead)
+        if doomed is None:
+            # The list may be out of date, since all who share the folder add to it.
+            self._oldest = collections.deque(path for _, path in dump_files(self._root))
+            doomed = self._enough_of_the_oldest(tensor_bytes, overhead)
+        if doomed is None:
+            return False
+        for its_bytes, its_overhead in doomed:
             with contextlib.suppress(FileNotFoundError):
-                tensor_bytes, overhead = _cost(path)
-                os.remove(path)
-                self._book(-tensor_bytes, -overhead)
-                return True
+                os.remove(self._oldest.popleft())
+            self._book(-its_bytes, -its_overhead)
+        return True
+
+    def _enough_of_the_oldest(self, tensor_bytes: int, overhead: int) -> list[tuple[int, int]] | None:
+        """Returns the cost of each dump that has to go, in the order of `_oldest`."""
+        costs = []
+        for path in self._oldest:
+            its_bytes, its_overhead = _cost(path) if os.path.exists(path) else (0, 0)
+            costs.append((its_bytes, its_overhead))
+            tensor_bytes, overhead = tensor_bytes - its_bytes, overhead - its_overhead
+            if self._problem(tensor_bytes, overhead) is None:
+                return costs
+        return None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tf_hooks.common import checks, log
+from tf_hooks.common.best_effort import BestEffort
 from tf_hooks.core.watches import Watch
 from tf_hooks.dumps import budget, records
 from tf_hooks.health import pills
@@ -36,7 +37,8 @@ class DumpWriter:
         self._folder = os.path.join(root, task)
         self._on_limit = on_limit
         self._path: str | None = None
-        self._warned_of_nothing = False
+        self._warned_of_nothing = self._warned_of_a_gap = False
+        self._best_effort = BestEffort(f"dumps to {root}")
         self.stopped = False
 
     def write(self, step: int, debug_ops: tuple[str, ...], outputs: Mapping[str, Any]) -> None:
@@ -52,12 +54,17 @@ class DumpWriter:
                 log.warn("watch_fn matches no tensor. Its patterns must match from the start: try '.*name'.")
             return
         try:
-            self._append(records.Record(step, tensors))
+            with self._best_effort:
+                self._append(records.Record(step, tensors))
         except budget.DumpLimitError as error:
             if self._on_limit == "raise":
                 raise
-            self.stopped = True
-            log.warn(f"No more dumps from step {step} on. {error}")
+            if self._on_limit == "stop_dumping":
+                self.stopped = True
+                log.warn(f"No more dumps from step {step} on. {error}")
+            elif not self._warned_of_a_gap:
+                self._warned_of_a_gap = True
+                log.warn(f"No dumps from step {step} until there is room, which deleting ours would not make. {error}")
 
     def _append(self, record: records.Record) -> None:
         evict = self._on_limit == "keep_latest"

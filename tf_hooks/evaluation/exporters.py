@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import json
 import math
 import os
 import tempfile
-import time
-import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -21,10 +20,10 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tf_hooks.common import checks, files, log
 from tf_hooks.common.files import gfile
 from tf_hooks.core import roles
+from tf_hooks.core.finite import FiniteCheck
 from tf_hooks.core.state import TrainingState
+from tf_hooks.evaluation.folders import ExportFolder
 
-VERSION = 1
-_RECORD, _STAGING = "tf_hooks_export.json", ".tf_hooks-staging-"
 Metrics = Mapping[str, Any]
 
 
@@ -52,7 +51,7 @@ class Exporter:
         for target, path in self._assets.items():
             for part in target.split("/"):
                 checks.folder_name("assets_extra", part)
-            if not gfile.exists(path):
+            if not files.exists(path):
                 raise ValueError(f"assets_extra names {path!r}, and there is no such file.")
 
     def _wants(self, metrics: Metrics, latest: Metrics | None, final: bool) -> bool:
@@ -60,40 +59,33 @@ class Exporter:
 
     def export(self, state: TrainingState, export_dir: str, step: int, metrics: Metrics, *, final: bool) -> str | None:
         """Exports the model if this result calls for it, and returns where."""
-        folder = files.join(export_dir, self.name)
-        earlier = _exports_in(folder)
+        folder = ExportFolder(files.join(export_dir, self.name))
+        earlier = folder.records()
         newest = earlier[max(earlier)] if earlier else None
         scalars = {name: value for name, value in metrics.items() if isinstance(value, float)}
         repeated = newest is not None and json.dumps([newest["step"], newest["metrics"]]) == json.dumps([step, scalars])
+        folder.clear_leftovers()
         if repeated or not self._wants(metrics, newest and newest["metrics"], final):
             return None
-        for leftover in (name for name in files.names_in(folder) if name.startswith(_STAGING)):
-            files.remove(files.join(folder, leftover))
-        # TensorFlow Serving takes the highest number, and Estimator used the time.
-        number = max([int(time.time()), *(int(name) + 1 for name in files.names_in(folder) if name.isdecimal())])
-        path, staging = files.join(folder, str(number)), files.join(folder, _STAGING + uuid.uuid4().hex[:8])
-        try:
-            gfile.makedirs(staging)
-            with state.localized(averaged=True, detached=state.is_distributed):
-                self._write_model(state.model, staging)
-            if self._as_text:
-                binary = files.join(staging, "saved_model.pb")
-                text = text_format.MessageToString(SavedModel.FromString(files.read(binary)))
-                files.write_atomically(binary + "txt", text.encode())
-                files.remove(binary)
-            for target, source in self._assets.items():
-                gfile.makedirs(os.path.dirname(copy := files.join(staging, "assets.extra", target)))
-                gfile.copy(source, copy)
-            record = {"version": VERSION, "step": step, "metrics": scalars}
-            files.write_atomically(files.join(staging, _RECORD), json.dumps(record).encode())
-            files.publish_folder(staging, path)
-        finally:
-            files.remove(staging)
-        for old in sorted([*earlier, number])[: -(self._keep or 0)]:
-            files.publish_folder(files.join(folder, str(old)), staging)
-            files.remove(staging)
+        path = folder.add(functools.partial(self._write, state), step, scalars)
+        if self._keep is not None:
+            for old in sorted(earlier, reverse=True)[self._keep - 1 :]:
+                folder.delete(old)
         log.info(f"step {step}: exported {path}.")
         return path
+
+    def _write(self, state: TrainingState, folder: str) -> None:
+        with state.localized(averaged=True, detached=state.is_distributed):
+            self._write_model(state.model, folder)
+        if self._as_text:
+            binary = files.join(folder, "saved_model.pb")
+            text = text_format.MessageToString(SavedModel.FromString(files.read(binary)))
+            files.write(binary + "txt", text.encode())
+            files.remove(binary)
+        for target, source in self._assets.items():
+            copy = files.join(folder, "assets.extra", target)
+            files.make_folder(os.path.dirname(copy))
+            gfile.copy(source, copy)
 
     def _write_model(self, model: keras.Model, folder: str) -> None:
         if self._format == "keras":
@@ -130,15 +122,6 @@ def _checked_signatures(given: Any) -> dict[str, Any]:
                 f"signatures[{name!r}] must be a tf.function with an input_signature. Received: {function!r}."
             )
     return signatures
-
-
-def _exports_in(folder: str) -> dict[int, Any]:
-    """Returns the record of each export of ours, by its number."""
-    found = {}
-    for name in filter(str.isdecimal, files.names_in(folder)):
-        with contextlib.suppress(tf.errors.OpError, ValueError):
-            found[int(name)] = json.loads(files.read(files.join(folder, name, _RECORD)))
-    return found
 
 
 class LatestExporter(Exporter):
@@ -243,7 +226,29 @@ def checked_exporters(given: Any) -> list[Exporter]:
     return exporters
 
 
-def export_all(
-    exporters: Iterable[Exporter], state: TrainingState, folder: str, step: int, metrics: Metrics, *, final: bool
-) -> list[str | None]:
-    return [exporter.export(state, files.join(folder, "export"), step, metrics, final=final) for exporter in exporters]
+class ExporterSet:
+    """The exporters of one evaluator, none of which is offered weights that have gone bad."""
+
+    def __init__(self, exporters: list[Exporter]) -> None:
+        self._exporters = exporters
+        self._finite = FiniteCheck()
+
+    def __len__(self) -> int:
+        return len(self._exporters)
+
+    def start_from(self, state: TrainingState) -> None:
+        """Notes the weights as they were built or loaded."""
+        if self._exporters:
+            self._finite.accept(state)
+
+    def export(self, state: TrainingState, root: str, step: int, metrics: Metrics, *, final: bool) -> list[str | None]:
+        """Returns what each exporter wrote under `root`."""
+        if not self._exporters:
+            return []
+        with state.localized(averaged=True):
+            problem = self._finite.problem(state, state.snapshot(["weight"]))
+        if problem is not None:
+            log.event(f"step {step}: not exporting, since {problem}. The earlier exports stay.")
+            return [None] * len(self._exporters)
+        folder = files.join(root, "export")
+        return [exporter.export(state, folder, step, metrics, final=final) for exporter in self._exporters]

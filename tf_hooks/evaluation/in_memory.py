@@ -12,7 +12,7 @@ from tf_hooks.core.session import Session
 from tf_hooks.core.timed_hook import TimedHook
 from tf_hooks.core.timer import SecondOrStepTimer
 from tf_hooks.evaluation import exporters as exporting
-from tf_hooks.evaluation.results import ResultWriter, eval_dir_in
+from tf_hooks.evaluation import results
 
 
 class InMemoryEvaluatorHook(TimedHook):
@@ -50,9 +50,8 @@ class InMemoryEvaluatorHook(TimedHook):
         self._steps = checks.optional_integer("steps", steps)
         self._name = None if name is None else checks.folder_name("name", name)
         self._output_dir = checks.optional_path("output_dir", output_dir)
-        self._exporters = exporting.checked_exporters(exporters)
+        self._exporters = exporting.ExporterSet(exporting.checked_exporters(exporters))
         self._hooks = roles.listed("hooks", hooks, Hook)
-        self._writer: ResultWriter | None = None
         #: Each evaluation's metrics, by global step.
         self.results: dict[int, dict[str, Any]] = {}
 
@@ -61,10 +60,12 @@ class InMemoryEvaluatorHook(TimedHook):
         self._export_root = model_dir or self._output_dir
         if self._exporters and self._export_root is None:
             raise ValueError("exporters need a folder. Give InMemoryEvaluatorHook an output_dir.")
-        directory = self._output_dir or (model_dir and eval_dir_in(model_dir, self._name))
-        self._writer = ResultWriter(directory if session.writes_summaries else None, self._name, resumed_at=step)
+        directory = self._output_dir or (model_dir and results.eval_dir_in(model_dir, self._name))
+        # Opened now, so that the results of a lost run are gone before a stop can depend on them.
+        self._writer = session.event_writer(directory) if directory else None
         self.results = {past: metrics for past, metrics in self.results.items() if past <= step}
         self._evaluated_at: int | None = None
+        self._exporters.start_from(session.state)
         if self._cadence.should_trigger_for_step(step):
             self._evaluate(session)
 
@@ -76,10 +77,6 @@ class InMemoryEvaluatorHook(TimedHook):
             self._evaluate(session)
         if self._evaluated_at == session.global_step:
             self._export(session, final=True)
-        self._close()
-
-    def on_error(self, error: BaseException) -> None:
-        self._close()
 
     def get_state(self) -> dict[str, Any]:
         return {**super().get_state(), "results": self.results}
@@ -94,17 +91,10 @@ class InMemoryEvaluatorHook(TimedHook):
             return
         self.results[step], self._evaluated_at = metrics, step
         self._triggered(step)
-        assert self._writer is not None
-        self._writer.write(step, metrics)
+        results.record(self._writer, self._name, step, metrics)
         self._export(session, final=False)
 
     def _export(self, session: Session, *, final: bool) -> None:
         if self._export_root is not None and session.writes_summaries:
             step = session.global_step
-            exporting.export_all(
-                self._exporters, session.state, self._export_root, step, self.results[step], final=final
-            )
-
-    def _close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
+            self._exporters.export(session.state, self._export_root, step, self.results[step], final=final)

@@ -23,25 +23,10 @@ def read_eval_metrics(eval_dir: checks.PathLike) -> dict[int, dict[str, float]]:
     return events.read_scalars(checks.path("eval_dir", eval_dir))
 
 
-class ResultWriter:
-    """Logs results, and writes them to `directory` if there is one.
-
-    With `resumed_at`, results of later steps there are from a run that was lost, and readers drop them.
-    """
-
-    def __init__(self, directory: str | None, name: str | None, resumed_at: int | None = None) -> None:
-        self._label = f"evaluation {name}" if name else "evaluation"
-        self._writer = None if directory is None else events.EventWriter(directory, resumed_at)
-
-    def write(self, step: int, metrics: Mapping[str, Any]) -> None:
-        scalars = {name: value for name, value in metrics.items() if isinstance(value, float)}
-        log.info(
-            f"step {step}: {self._label}: " + ", ".join(f"{name} = {value:.5g}" for name, value in scalars.items())
-        )
-        if self._writer is not None:
-            self._writer.write_values(step, [v for name, x in scalars.items() for v in events.summary_values(name, x)])
-
-    def close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
-            self._writer = None
+def record(writer: events.EventWriter | None, name: str | None, step: int, metrics: Mapping[str, Any]) -> None:
+    """Logs the results of the evaluation called `name`, and writes them if there is a writer."""
+    scalars = {metric: value for metric, value in metrics.items() if isinstance(value, float)}
+    label = f"evaluation {name}" if name else "evaluation"
+    log.info(f"step {step}: {label}: " + ", ".join(f"{metric} = {value:.5g}" for metric, value in scalars.items()))
+    if writer is not None:
+        writer.write_values(step, [events.summary_values(metric, value)[0] for metric, value in scalars.items()])

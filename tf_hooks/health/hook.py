@@ -44,13 +44,11 @@ class HealthPillHook(Hook):
         self._logdir = checks.path("logdir", logdir)
         self._tensors = None if tensors is None else fetches.tagged("tensors", tensors)
         self._on_alert = checks.function("on_alert", on_alert, optional=True)
-        self._writer: events.EventWriter | None = None
 
     def after_create_session(self, session: Session, coord: Session) -> None:
         session.check(self._tensors)
         self._reported = False
-        if session.writes_summaries:
-            self._writer = events.EventWriter(self._logdir)
+        self._writer = session.event_writer(self._logdir)
 
     def before_run(self, run_context: RunContext) -> SessionRunArgs:
         return SessionRunArgs(self._tensors or _EVERYTHING)
@@ -75,23 +73,11 @@ class HealthPillHook(Hook):
                 alerts.append(NumericsAlert(stream.DEFAULT_DEVICE, name, event.wall_time, *counts))
         if self._writer is not None:
             self._writer.write_event(event)
-            self._writer.flush()
         if alerts and not self._reported:
             self._reported = True
             log.event(f"step {step}: {len(alerts)} tensors hold a NaN or an Inf, the first {alerts[0].tensor_name}.")
         for alert in alerts if self._on_alert else ():
             self._on_alert(alert)
-
-    def end(self, session: Session) -> None:
-        self._close()
-
-    def on_error(self, error: BaseException) -> None:
-        self._close()
-
-    def _close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
-            self._writer = None
 
 
 def _named_arrays(results: dict[str, Any], *, grouped: bool) -> Iterator[tuple[str, Any]]:

@@ -9,12 +9,11 @@ import time
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tf_hooks.checkpoints import bundles, listing
 from tf_hooks.checkpoints.saver import CheckpointSaverListener
 from tf_hooks.cluster.run_config import RunConfig
-from tf_hooks.common import files, log
+from tf_hooks.common import events, files, log
 from tf_hooks.core import passes, snapshots
 from tf_hooks.core.bridge import data, models, optimizers
 from tf_hooks.core.session import Session
@@ -38,8 +37,9 @@ def mark_finished(model_dir: str, step: int | None) -> None:
 
 
 def _finished_mark(model_dir: str) -> Any:
-    with contextlib.suppress(tf.errors.OpError, ValueError):
-        return json.loads(files.read(files.join(model_dir, _FINISHED)))
+    content = files.read_if_there(files.join(model_dir, _FINISHED))
+    with contextlib.suppress(ValueError):
+        return json.loads(content or b"")
     return None
 
 
@@ -53,27 +53,20 @@ class Outcome:
         self.metrics: dict[str, Any] | None = None
         self.exports: list[str | None] = [None] * len(spec.exporters)
         self.time = -math.inf
-        self._writer: results.ResultWriter | None = None
+        self.exporters = exporters.ExporterSet(spec.exporters)
 
-    def open(self, resumed_at: int | None = None) -> None:
-        self._writer = self._writer or results.ResultWriter(self.eval_dir, self.spec.name, resumed_at)
-
-    def add(self, state: TrainingState, step: int, metrics: dict[str, Any] | None) -> None:
-        if metrics is not None and self._writer is not None:
+    def add(
+        self, writer: events.EventWriter | None, state: TrainingState, step: int, metrics: dict[str, Any] | None
+    ) -> None:
+        if metrics is not None:
             self.step, self.metrics, self.time = step, metrics, time.time()
-            self._writer.write(step, metrics)
+            results.record(writer, self.spec.name, step, metrics)
             self.export(state, final=False)
 
     def export(self, state: TrainingState, *, final: bool) -> None:
         if self.step is not None and self.metrics is not None:
-            made = exporters.export_all(
-                self.spec.exporters, state, self.model_dir, self.step, self.metrics, final=final
-            )
+            made = self.exporters.export(state, self.model_dir, self.step, self.metrics, final=final)
             self.exports = [new or old for new, old in zip(made, self.exports, strict=True)]
-
-    def close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
 
 
 class EvaluateOnSave(CheckpointSaverListener):
@@ -85,7 +78,10 @@ class EvaluateOnSave(CheckpointSaverListener):
 
     def after_save(self, session: Session, global_step_value: int) -> None:
         outcome, first, self._first = self._outcome, self._first, False
-        outcome.open(resumed_at=global_step_value)
+        if first:
+            # Opened now, so that the results of a lost run are gone before anyone reads them.
+            session.event_writer(outcome.eval_dir)
+            outcome.exporters.start_from(session.state)
         # The first checkpoint is the one started from. It lacks a result only if a kill came before that.
         done = first and (global_step_value == 0 or global_step_value in results.read_eval_metrics(outcome.eval_dir))
         if not (done or session.interrupted) and time.time() >= outcome.time + outcome.spec.throttle_secs_alone:
@@ -99,17 +95,24 @@ class EvaluateOnSave(CheckpointSaverListener):
 
     def _evaluate(self, session: Session) -> None:
         spec = self._outcome.spec
-        self._outcome.add(session.state, session.global_step, session.evaluate(spec.data, spec.steps, spec.hooks))
+        metrics = session.evaluate(spec.data, spec.steps, spec.hooks)
+        self._outcome.add(session.event_writer(self._outcome.eval_dir), session.state, session.global_step, metrics)
 
 
 def follow(model: keras.Model, config: RunConfig, outcome: Outcome, max_steps: int | None) -> None:
     """Evaluates the latest checkpoint as they come, until the final one or the timeout."""
+    with contextlib.closing(events.EventWriter(outcome.eval_dir)) as writer:
+        _follow(model, config, outcome, max_steps, writer)
+
+
+def _follow(
+    model: keras.Model, config: RunConfig, outcome: Outcome, max_steps: int | None, writer: events.EventWriter
+) -> None:
     spec, seen, started = outcome.spec, None, time.time()
     old_mark = _finished_mark(outcome.model_dir)
-    state, kinds = _built(model, spec)
+    state, kinds = _built(model, spec, config)
     if spec.start_delay_secs:
         time.sleep(spec.start_delay_secs)
-    outcome.open()
     news = time.time()
     while True:
         mark, latest = _finished_mark(outcome.model_dir), listing.latest(outcome.model_dir)
@@ -121,7 +124,8 @@ def follow(model: keras.Model, config: RunConfig, outcome: Outcome, max_steps: i
                 if (snapshot := _read(latest)) is not None:
                     snapshots.restore(state, snapshot, kinds)
                     metrics = passes.evaluate_locally(state, spec.data, spec.steps, spec.hooks, config, snapshot.step)
-                    outcome.add(state, snapshot.step, metrics)
+                    outcome.exporters.start_from(state)
+                    outcome.add(writer, state, snapshot.step, metrics)
                 elif final and listing.latest(outcome.model_dir) is not None:
                     raise ValueError(
                         f"The final checkpoint, {latest.prefix}, is damaged. Run the training again to replace it."
@@ -137,9 +141,13 @@ def follow(model: keras.Model, config: RunConfig, outcome: Outcome, max_steps: i
         time.sleep(_POLL_SECS)
 
 
-def _built(model: keras.Model, spec: EvalSpec) -> tuple[TrainingState, list[str]]:
+def _built(model: keras.Model, spec: EvalSpec, config: RunConfig) -> tuple[TrainingState, list[str]]:
     if not all(layer.built for layer in (model, *models.sublayers(model))):
-        models.build_symbolically(model, data.local_input(passes.made(spec.data)).dataset.element_spec)
+        if passes.overrides_evaluate(model):
+            # Only the model knows what it makes of the data.
+            passes.evaluate_locally(TrainingState(model), spec.data, 1, (), config, 0)
+        else:
+            models.build_symbolically(model, data.local_input(passes.made(spec.data)).dataset.element_spec)
     averages = model.optimizer is not None and optimizers.inner(model.optimizer).use_ema
     if averages and not model.optimizer.built:
         with models.scope(model):
@@ -150,6 +158,6 @@ def _built(model: keras.Model, spec: EvalSpec) -> tuple[TrainingState, list[str]
 def _read(checkpoint: listing.Checkpoint) -> snapshots.Snapshot | None:
     try:
         return bundles.read(checkpoint.prefix)
-    except bundles.READ_ERRORS as error:
-        log.event(f"Passing over {checkpoint.prefix}, which was deleted or is damaged: {listing.describe(error)}")
+    except (FileNotFoundError, *bundles.DAMAGE) as error:
+        log.event(f"Passing over {checkpoint.prefix}, which was deleted or is damaged: {log.first_line(error)}")
         return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,7 +57,7 @@ def train_and_evaluate(
     if config.task_type not in ("chief", "master", "worker", "evaluator"):
         raise ValueError(f"There is no work for a {config.task_type!r} task: Keras 3 has no ParameterServerStrategy.")
     outcome = evaluators.Outcome(run_config.model_dir_of(config, "train_and_evaluate"), eval_spec)
-    with contextlib.closing(outcome), log.context(run_config.task_name(config), lambda: None):
+    with log.context(run_config.task_name(config)):
         if config.task_type == "evaluator":
             evaluators.follow(model, config, outcome, train_spec.max_steps)
         else:

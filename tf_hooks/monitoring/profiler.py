@@ -5,6 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from tf_hooks.common import checks, files, log
+from tf_hooks.common.best_effort import BestEffort
 from tf_hooks.core import timer
 from tf_hooks.core.hook import RunContext, RunValues
 from tf_hooks.core.session import Session
@@ -39,6 +40,7 @@ class ProfilerHook(TimedHook):
 
     def after_create_session(self, session: Session, coord: Session) -> None:
         self._directory = self._output_dir or session.config.model_dir or "."
+        self._best_effort = BestEffort(f"profiles to {self._directory}")
         self._earliest = session.step + 2 if session.writes_summaries else None
         if self._timer is not None and self._timer.last_triggered_step() is None:
             self._triggered(session.step)
@@ -76,8 +78,13 @@ class ProfilerHook(TimedHook):
         self._trace.__exit__(None, None, None)
         self._trace = None
         folder = files.join(self._directory, "plugins", "profile")
-        before = set(files.names_in(folder))
-        tf.profiler.experimental.stop(save=name is not None)
-        # The profiler names a trace by the second, so the next could overwrite it.
-        for made in set(files.names_in(folder)) - before:
-            files.gfile.rename(files.join(folder, made), files.join(folder, f"{made}_{name}"), overwrite=True)
+        with self._best_effort:
+            try:
+                before = set(files.names_in(folder))
+            except OSError:
+                tf.profiler.experimental.stop(save=False)
+                raise
+            tf.profiler.experimental.stop(save=name is not None)
+            # The profiler names a trace by the second, so the next could overwrite it.
+            for made in set(files.names_in(folder)) - before:
+                files.gfile.rename(files.join(folder, made), files.join(folder, f"{made}_{name}"), overwrite=True)

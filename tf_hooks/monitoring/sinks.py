@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_hooks.common import checks, events
+from tf_hooks.common.best_effort import BestEffort
 from tf_hooks.core.session import Session
 
 
@@ -18,6 +19,7 @@ class Sink:
             )
         self._directory = checks.optional_path("output_dir", output_dir)
         self._writer = summary_writer
+        self._best_effort = BestEffort("summaries with the summary_writer that was given")
 
     def exists(self, session: Session) -> bool:
         return bool(self._writer or self._directory or session.config.model_dir)
@@ -27,6 +29,6 @@ class Sink:
             session.write_summary(name, value, kind=kind, directory=self._directory)
         elif session.writes_summaries:
             summary = events.Summary(value=events.summary_values(name, value, kind))
-            with self._writer.as_default():
+            with self._best_effort, self._writer.as_default():
                 tf.summary.experimental.write_raw_pb(summary.SerializeToString(), step=session.global_step)
-            self._writer.flush()
+                self._writer.flush()

@@ -67,7 +67,7 @@ def load(path: str) -> tuple[FaultReport, Any]:
         check_version(fields.pop("version"), VERSION, path)
         replay = fields.pop("replay")
         return FaultReport.from_json({**fields, "bundle": path}), replay
-    except (tf.errors.OpError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(
             f"{path} is no fault bundle, or a damaged one. Give a fault-* folder from a report_dir."
         ) from error

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.checkpoints import listing
+from tf_hooks.common import log
 from tf_hooks.core import batches, fetches, interceptor, recording
 from tf_hooks.core.bridge import graphs, optimizers
 from tf_hooks.core.state import TrainingState, Values
@@ -110,7 +110,7 @@ def _replay(state: TrainingState, share: Any, own_values: Values, errors: list[s
             except Exception as error:
                 if origin := _label_out_of_range(error, share):
                     return dict.fromkeys(_SYMPTOM_ORDER, origin)
-                errors.append(f"the replay raised {type(error).__name__}: {listing.describe(error)}")
+                errors.append(f"the replay raised {type(error).__name__}: {log.first_line(error)}")
             loss = recording.loss_of(record, logs, 1)
         variables = [entry for entry in state.entries.values() if entry.kind in ("weight", "optimizer")]
         watched = {

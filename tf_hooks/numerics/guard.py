@@ -11,6 +11,7 @@ import keras
 
 from tf_hooks.cluster import run_config
 from tf_hooks.common import checks, log
+from tf_hooks.common.best_effort import BestEffort
 from tf_hooks.core.faults import Fault
 from tf_hooks.core.hook import Hook, RunContext, RunValues
 from tf_hooks.core.session import Session
@@ -85,6 +86,8 @@ class NumericsGuard(Hook):
         if self._root is not None:
             self._folder = os.path.join(self._root, run_config.task_name(session.config))
             self._budget, self._journal = budget.Budget(self._root, self._limit), journal.Journal(self._folder)
+            self._best_effort = BestEffort(f"fault bundles and losses to {self._root}")
+            self._write_journal()
         if self._action == "rollback":
             self._take_snapshot(session)
 
@@ -152,8 +155,10 @@ class NumericsGuard(Hook):
         self.reports.append(report)
         if self._journal is not None:
             self._write_journal()
-            self._journal.add_fault(report.step, action, report.phase)
-            bundles.write(self._budget, self._folder, report, snapshot, scene)
+            with self._best_effort:
+                self._journal.add_fault(report.step, action, report.phase)
+            with self._best_effort:
+                bundles.write(self._budget, self._folder, report, snapshot, scene)
         if self._on_alert is not None:
             pill, name = report.output_pill, "/".join(filter(None, (report.layer, report.op_type))) or report.phase
             counts = (pill.nan_count, pill.neg_inf_count, pill.pos_inf_count) if pill else (0, 0, 0)
@@ -162,7 +167,8 @@ class NumericsGuard(Hook):
 
     def _write_journal(self) -> None:
         if self._journal is not None and self._session is not None:
-            self._journal.add_steps(self._session.recent_steps)
+            with self._best_effort:
+                self._journal.add_steps(self._session.recent_steps)
 
     def end(self, session: Session) -> None:
         self._write_journal()

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tf_hooks.checkpoints.bundles import check_version
-from tf_hooks.common import log
 from tf_hooks.core.faults import StepRecord
 
 VERSION = 1
@@ -20,7 +19,6 @@ _DENSE_STEPS = 1000
 
 class Journal:
     def __init__(self, folder: str) -> None:
-        os.makedirs(folder, exist_ok=True)
         self._path = os.path.join(folder, NAME)
         self._last: StepRecord | None = None
 
@@ -40,12 +38,10 @@ class Journal:
         self._append([{"step": step, "action": action, "phase": phase}])
 
     def _append(self, entries: Iterable[dict[str, Any]]) -> None:
-        try:
-            with open(self._path, "a") as file:
-                # The leading newline ends any line that a killed writer left half done.
-                file.writelines("\n" + json.dumps({"version": VERSION, **entry}) for entry in entries)
-        except OSError as error:
-            log.warn(f"Cannot add to {self._path}: {error.strerror}. Training goes on.")
+        os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        with open(self._path, "a") as file:
+            # The leading newline ends any line that a killed writer left half done.
+            file.writelines("\n" + json.dumps({"version": VERSION, **entry}) for entry in entries)
 
 
 def read(path: str) -> Iterator[dict[str, Any]]:

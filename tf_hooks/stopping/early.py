@@ -88,14 +88,11 @@ class _MetricRule:
         )
         self._metric, self._judge = metric_name, judge
         self._min_steps = checks.integer("min_steps", min_steps, minimum=0)
-        self._sizes: list[tuple[str, int]] = []
+        self._sizes: list[tuple[str, int | None]] = []
         self._verdict: str | None = None
 
     def __call__(self) -> str | None:
-        sizes = [
-            (name, files.gfile.stat(files.join(self._directory, name)).length)
-            for name in files.names_in(self._directory)
-        ]
+        sizes = [(name, files.size(files.join(self._directory, name))) for name in files.names_in(self._directory)]
         if sizes != self._sizes:
             results = read_eval_metrics(self._directory)
             names = {name for metrics in results.values() for name in metrics}

@@ -8,6 +8,7 @@ from tf_hooks.checkpoints.listing import latest_step
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import checks, log
+from tf_hooks.core.finite import FiniteCheck
 from tf_hooks.core.hook import Hook
 from tf_hooks.core.session import Session
 from tf_hooks.stopping.limits import StepLimit, StopAtStepHook
@@ -68,9 +69,16 @@ class StopAtCheckpointStepHook(StepLimit):
                 "Use make_stop_at_checkpoint_step_hook, which gives the chief a StopAtStepHook."
             )
         super().after_create_session(session, coord)
+        self._finite = FiniteCheck()
+        self._finite.accept(session.state)
 
     def end(self, session: Session) -> None:
-        if session.global_step >= self._last_step:
+        if session.global_step < self._last_step:
+            return
+        problem = self._finite.problem(session.state, session.progress.snapshot().values)
+        if problem is not None:
+            log.event(f"Not waiting for a checkpoint, which the chief will not save: {problem}.")
+        else:
             _wait_for_checkpoint(session, self._model_dir, self._last_step, self._poll_secs, self._timeout_secs)
 
 

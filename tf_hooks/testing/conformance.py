@@ -14,7 +14,7 @@ import numpy as np
 
 from tf_hooks.checkpoints.saver import CheckpointSaverHook
 from tf_hooks.common import codec
-from tf_hooks.core.bridge import calls
+from tf_hooks.core.bridge import calls, graphs
 from tf_hooks.core.clock import global_step
 from tf_hooks.stopping.limits import StopAtStepHook
 from tf_hooks.testing.combinations import combinations, get_strategy
@@ -67,7 +67,7 @@ _subjects: dict[Any, _Subject] = {}
 
 
 class HookConformance(_Base):
-    """A mixin that takes a hook through each strategy, at `steps_per_execution` 1 and 4.
+    """A mixin that takes a hook through each strategy, at `steps_per_execution` 1 and 4, and with op determinism.
 
     The hook must leave the weights and the exact stop alone, serve a second `fit`, leave the model as it found
     it after an error, and keep state that survives a checkpoint. The model has the layers `hidden` and `logits`.
@@ -105,7 +105,7 @@ class HookConformance(_Base):
         return random.normal(size=(_BATCH * _BATCHES, 4)).astype("float32"), random.integers(0, 3, _BATCH * _BATCHES)
 
     def _check_conformance(self, strategy: str, steps_per_execution: int) -> None:
-        key = type(self).make_model, type(self).make_data, strategy, steps_per_execution
+        key = type(self).make_model, type(self).make_data, strategy, steps_per_execution, graphs.ops_are_deterministic()
         if key not in _subjects:
             with get_strategy(strategy).scope():
                 model = self.make_model(steps_per_execution)
@@ -123,6 +123,11 @@ class HookConformance(_Base):
             self._check_two_fits(subject, hooks())
             self._check_error(subject, hooks())
             self._check_resume(subject, hooks, folder())
+
+    def test_conforms_with_op_determinism(self) -> None:
+        with graphs.deterministic_ops():
+            for steps_per_execution in (1, 4):
+                self._check_conformance("default", steps_per_execution)
 
     def _check_weights(self, subject: _Subject, what: str) -> None:
         if self.observes_only:

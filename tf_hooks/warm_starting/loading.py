@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.common import checks
+from tf_hooks.core import derived
 from tf_hooks.core.bridge import coordination, models, optimizers
 from tf_hooks.warm_starting import remapping
 from tf_hooks.warm_starting.planning import Plan, Value
@@ -18,6 +20,8 @@ from tf_hooks.warm_starting.settings import WarmStartSettings
 from tf_hooks.warm_starting.sources.opening import open_source
 from tf_hooks.warm_starting.targets import Target
 from tf_hooks.warm_starting.vocabularies import VocabInfo
+
+_LARGE_TABLE_BYTES = 64 * 2**20
 
 
 def warm_start(
@@ -102,11 +106,34 @@ def _load(target: Target, settings: Sequence[WarmStartSettings], *, dry_run: boo
         report.loaded[name] = value.origin
         if value.positions is not None:
             report.remapped[name] = Remapped(int(np.sum(value.positions >= 0)), int(np.sum(value.positions < 0)))
-        if not dry_run:
-            _assign(value)
-    if report.step is not None and not dry_run:
-        optimizers.set_calls(optimizer, report.step * optimizers.calls_per_update(optimizer))
+    if dry_run:
+        return report
+    tables = {name: _small_table(value) for name, value in values.items()}
+
+    def commit() -> None:
+        for name, value in values.items():
+            _assign(value, tables.pop(name))
+        if report.step is not None:
+            optimizers.set_calls(optimizer, report.step * optimizers.calls_per_update(optimizer))
+        derived.refresh(target.layers_around(value.variable for value in values.values()))
+
+    _uninterrupted(commit)
     return report
+
+
+def _uninterrupted(work: Callable[[], None]) -> None:
+    """Lets Ctrl-C take effect only after `work`. Python raises it in the main thread alone."""
+    with concurrent.futures.ThreadPoolExecutor(1, "tf_hooks-warm-start") as thread:
+        # Leaving the block waits only for a thread that has finished starting.
+        thread.submit(lambda: None).result()
+        thread.submit(work).result()
+
+
+def _small_table(value: Value) -> tf.Tensor | None:
+    """Remaps a vocabulary before any variable has changed, unless the table is too large to hold once more."""
+    if value.positions is None or value.array.nbytes > _LARGE_TABLE_BYTES:
+        return None
+    return remapping.rearranged(value.array, value.positions, value.axis, value.backup)
 
 
 def _built_optimizer(model: Any) -> Any:
@@ -119,10 +146,12 @@ def _built_optimizer(model: Any) -> Any:
     return optimizer
 
 
-def _assign(value: Value) -> None:
+def _assign(value: Value, table: tf.Tensor | None) -> None:
     array, copies = value.array, models.copies(value.variable)
     value.array = np.empty(0)
-    if value.positions is None:
+    if table is not None:
+        tensor = table
+    elif value.positions is None:
         tensor = tf.constant(array)
     else:
         # Everything has been read and checked, so the variable's own memory can go to the new table.

@@ -33,6 +33,15 @@ class Target:
         self.stems = naming.automatic_stems(self.layers.values())
         self.variables = naming.Directory(variables, self.stems)
 
+    def layers_around(self, variables: Iterable[Any]) -> list[keras.Layer]:
+        """Returns the layers that hold any of these, outer ones first. Loose variables do not lead to theirs."""
+        layers = list(self.layers.values())
+        if not layers and isinstance(self.root, tf.Module):
+            held = [value for value in vars(self.root).values() if isinstance(value, keras.Layer)]
+            layers = [layer for outer in held for layer in naming.layers_of(outer).values()]
+        wanted = {id(models.raw(variable)) for variable in variables}
+        return [layer for layer in layers if any(id(models.raw(weight)) in wanted for weight in layer.weights)]
+
     def resolve(self, argument: str, keys: Iterable[Any], problems: list[str]) -> dict[Any, str]:
         """Returns the variable that each key of a mapping means."""
         spelled = {key: key.removesuffix(":0") if isinstance(key, str) else key for key in keys}

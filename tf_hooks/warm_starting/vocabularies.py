@@ -71,11 +71,13 @@ class _Vocabulary(NamedTuple):
 
 def _read_lines(path: str) -> list[str]:
     try:
-        if files.gfile.stat(path).length > MAX_FILE_BYTES:
+        if files.is_folder(path):
+            raise IsADirectoryError(path)
+        if (files.size(path) or 0) > MAX_FILE_BYTES:
             raise WarmStartError(f"The vocabulary {path} is over the limit of {MAX_FILE_BYTES:,} bytes.")
         raw = files.read(path)
         text = raw.decode(json.detect_encoding(raw))
-    except tf.errors.OpError:
+    except (FileNotFoundError, IsADirectoryError):
         raise WarmStartError(f"Cannot read the vocabulary file {path}. Give a file with one token per line.") from None
     except UnicodeError as error:
         line = raw[: getattr(error, "start", 0)].count(b"\n") + 1

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, record
-from tensorflow.python.framework import auto_control_deps_utils, op_callbacks
+from tensorflow.python.framework import auto_control_deps_utils, config, op_callbacks
 from tensorflow.python.ops import control_flow_util_v2
 
 OpListener = Callable[[str, Sequence[Any], Sequence[Any]], None]
@@ -23,6 +23,22 @@ def written_handles(function: Any) -> set[int]:
     graph = function.graph
     read_only = {id(graph.inputs[i]) for i in auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)}
     return {id(outer) for outer, inside in graph.captures if outer.dtype == tf.resource and id(inside) not in read_only}
+
+
+def ops_are_deterministic() -> bool:
+    return bool(config.is_op_determinism_enabled())
+
+
+@contextlib.contextmanager
+def deterministic_ops() -> Iterator[None]:
+    """`enable_op_determinism`, which has no public undo, for the length of a block."""
+    before = ops_are_deterministic()
+    config.enable_op_determinism()
+    try:
+        yield
+    finally:
+        if not before:
+            config.disable_op_determinism()
 
 
 def call_flat(function: Any, tensors: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -97,7 +97,7 @@ def localized(
     """Makes the model an ordinary one on one device, each variable standing for the `tf.Variable` paired with it."""
     with contextlib.ExitStack() as stack:
         if tf.distribute.has_strategy():
-            stack.enter_context(_outside_strategy_scope())
+            stack.enter_context(outside_strategy_scope())
         stack.enter_context(privates.patched(model, "_distribute_strategy", None))
         for variable, value in values:
             if isinstance(variable, keras.Variable):
@@ -108,7 +108,7 @@ def localized(
 
 
 @contextlib.contextmanager
-def _outside_strategy_scope() -> Iterator[None]:
+def outside_strategy_scope() -> Iterator[None]:
     """Leaves the `strategy.scope()` that a user has put around `fit`."""
     graph = tf.compat.v1.get_default_graph()
     before = graph._distribution_strategy_stack, graph._variable_creator_stack

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,6 +56,18 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
             attributes.pop(name, None)
         else:
             attributes[name] = before
+
+
+def remake_functions(model: keras.Model) -> None:
+    """Makes Keras trace anew, and keeps the memo."""
+    notes = memo(model, create=False)
+    for mode in ("train", "test", "predict"):
+        function = getattr(model, f"{mode}_function", None)
+        # A method is a run of ours that stands in for the function.
+        if function is not None and not inspect.ismethod(function):
+            getattr(type(model), f"make_{mode}_function")(model, force=True)
+    if notes:
+        vars(model.train_function)["_tf_hooks"] = notes
 
 
 def memo(model: keras.Model, *, create: bool = True) -> dict[str, Any]:

@@ -14,18 +14,28 @@ from collections.abc import Iterator
 
 import h5py
 import numpy as np
+import tensorflow as tf
 
-from tf_hooks.checkpoints import bundles, listing
-from tf_hooks.common import files
+from tf_hooks.checkpoints import bundles, listing, reader
+from tf_hooks.common import files, log
 from tf_hooks.common.files import gfile
 from tf_hooks.warm_starting.report import WarmStartError
 from tf_hooks.warm_starting.sources import arrays, hdf5, tensorflow
 from tf_hooks.warm_starting.sources.source import Source, shards_of
 
 #: What reading a damaged file of any format raises.
-READ_ERRORS = (*bundles.READ_ERRORS, zipfile.BadZipFile, zlib.error, struct.error, EOFError, AttributeError)
+READ_ERRORS = (
+    *bundles.DAMAGE,
+    tf.errors.OpError,
+    RuntimeError,
+    OSError,
+    zipfile.BadZipFile,
+    zlib.error,
+    struct.error,
+    EOFError,
+    AttributeError,
+)
 _FORMATS = "a TensorFlow checkpoint, a SavedModel, a Keras .h5 or .keras file, safetensors or .npz"
-_TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 _MAX_EXPANSION = 1000
 
 
@@ -34,31 +44,32 @@ def open_source(path: str) -> Iterator[Source]:
     """Opens a file, a checkpoint prefix or a folder."""
     with contextlib.ExitStack() as stack:
         try:
-            source = _open(_in_folder(path) if gfile.isdir(path) else path, stack)
-        except WarmStartError:
+            source = _open(_in_folder(path) if files.is_folder(path) else path, stack)
+        except (WarmStartError, files.StorageError):
             raise
         except (*READ_ERRORS, bundles.FormatVersionError) as error:
-            raise WarmStartError(
-                f"Cannot read {path}, which is damaged or unsafe: {listing.describe(error)}."
-            ) from error
+            raise WarmStartError(f"Cannot read {path}, which is damaged or unsafe: {log.first_line(error)}.") from error
         yield source
 
 
 def read_tensor(source: Source, name: str) -> np.ndarray:
     try:
         return source.tensors[name].read()
+    except files.StorageError:
+        raise
     except READ_ERRORS as error:
-        raise WarmStartError(f"{name} in {source.path} is damaged: {listing.describe(error)}") from error
+        raise WarmStartError(f"{name} in {source.path} is damaged: {log.first_line(error)}") from error
 
 
 def _in_folder(folder: str) -> str:
     names = files.names_in(folder)
     if {"saved_model.pb", "saved_model.pbtxt"} & set(names):
         return files.join(folder, "variables", "variables")
-    if checkpoints := listing.scan(folder):
-        return (listing.latest(folder) or checkpoints[-1]).prefix
+    if checkpoints := listing.among(folder, names):
+        whole = [checkpoint for checkpoint in checkpoints if checkpoint.damage is None]
+        return (whole or checkpoints)[-1].prefix
     paths = [files.join(folder, name) for name in names]
-    kinds = {path: kind for path in paths if not gfile.isdir(path) and (kind := _kind_of(path))}
+    kinds = {path: kind for path in paths if not files.is_folder(path) and (kind := _kind_of(path))}
     candidates = [path for path, kind in kinds.items() if kind == "shards"] or list(kinds)
     if len(candidates) == 1:
         return candidates[0]
@@ -70,6 +81,10 @@ def _in_folder(folder: str) -> str:
 
 
 def _kind_of(path: str) -> str | None:
+    return files.retried(f"read {path}", lambda: _kind_by_content(path))
+
+
+def _kind_by_content(path: str) -> str | None:
     with gfile.GFile(path, "rb") as file:
         head = file.read(4096)
         if head.startswith(b"\x89HDF\r\n\x1a\n"):
@@ -80,21 +95,21 @@ def _kind_of(path: str) -> str | None:
             return "safetensors"
         if b'"weight_map"' in head.replace(b"\0", b""):
             return "shards"
-        file.seek(max(0, file.size() - len(_TABLE_MAGIC)))
-        return "table" if file.read() == _TABLE_MAGIC else None
+        file.seek(max(0, file.size() - len(reader.TABLE_MAGIC)))
+        return "table" if file.read() == reader.TABLE_MAGIC else None
 
 
 def _open(path: str, stack: contextlib.ExitStack) -> Source:
     prefixes = (path, re.sub(r"\.(index|meta|data-[0-9]{5}-of-[0-9]{5})$", "", path))
-    prefix = next((prefix for prefix in prefixes if gfile.exists(prefix + bundles.INDEX)), None)
-    if prefix is None and not gfile.exists(path):
+    prefix = next((prefix for prefix in prefixes if files.exists(prefix + reader.INDEX)), None)
+    if prefix is None and not files.exists(path):
         index = re.sub(r"\.weights\.h5$", ".weights.json", path)
-        if index != path and gfile.exists(index):
+        if index != path and files.exists(index):
             return _open(index, stack)
         raise WarmStartError(f"There is no file, folder or checkpoint at {path}. Give {_FORMATS}.")
     kind = "table" if prefix else _kind_of(path)
     if kind == "table":
-        return tensorflow.read_checkpoint(prefix or path, stack.enter_context(bundles.open_bundle(prefix or path)))
+        return tensorflow.read_checkpoint(prefix or path, stack.enter_context(reader.open_bundle(prefix or path)))
     if kind is None and os.path.basename(path) in (listing.STATE_FILE, "saved_model.pb"):
         return _open(_in_folder(os.path.dirname(path) or "."), stack)
     if kind is None:
@@ -116,9 +131,12 @@ def _scratch_file(stack: contextlib.ExitStack) -> str:
 
 
 def _local(path: str, stack: contextlib.ExitStack) -> str:
+    if not files.exists(path):
+        raise FileNotFoundError(f"{path} is missing")
     if files.is_local(path):
         return path
-    gfile.copy(path, copy := _scratch_file(stack))
+    copy = _scratch_file(stack)
+    files.retried(f"read {path}", lambda: gfile.copy(path, copy, overwrite=True))
     return copy
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from tf_hooks.checkpoints import bundles
+from tf_hooks.checkpoints.reader import Reader
 from tf_hooks.core import naming
 from tf_hooks.warm_starting.sources.source import Source, Stored, natural_order
 
@@ -22,7 +23,7 @@ _TF1_STATE = re.compile(
 _STATE_OWNER = re.compile(r"_?(\w*_)?(metrics|loss_tracker|compile_loss|seed_generators?)|keras_api|save_counter")
 
 
-def read_checkpoint(prefix: str, reader: bundles.Reader) -> Source:
+def read_checkpoint(prefix: str, reader: Reader) -> Source:
     shapes, dtypes = reader.shapes, reader.dtypes
 
     def stored(key: str, is_weight: bool = True) -> Stored:
