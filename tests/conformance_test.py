@@ -68,7 +68,8 @@ def conformance_of(make, name=""):
 
 
 for name, make in HOOKS.items():
-    globals()[f"Test{name}"] = type(f"Test{name}", (testing.HookConformance, helpers.TestCase), conformance_of(make, name))
+    bases = testing.HookConformance, helpers.TestCase
+    globals()[f"Test{name}"] = type(f"Test{name}", bases, conformance_of(make, name))
 
 
 class SuiteTest(helpers.TestCase):
@@ -92,9 +93,7 @@ class SuiteTest(helpers.TestCase):
             case = type(
                 "Case", (testing.HookConformance, absltest.TestCase), conformance_of(lambda _, hook=hook: hook)
             )()
-            self.assertRaisesRegex(
-                (AssertionError, TypeError), message, case.test_conforms_with_op_determinism
-            )
+            self.assertRaisesRegex((AssertionError, TypeError), message, case.test_conforms_with_op_determinism)
 
 
 if __name__ == "__main__":

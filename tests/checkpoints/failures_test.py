@@ -44,7 +44,7 @@ class NotFiniteTest(helpers.TestCase):
         self.assertRegex("\n".join(lines), "not saving a checkpoint, since hidden/kernel.*goes on from step 2")
 
     @parameterized.parameters(
-        ("hidden/kernel", -np.inf), ("norm/moving_variance", np.inf), ("optimizer/out/bias/velocity", np.inf)
+        ("hidden/kernel", -np.inf), ("norm/moving_mean", -np.inf), ("optimizer/out/bias/velocity", np.inf)
     )
     def test_one_bad_value_anywhere_withholds_the_save(self, name, value):
         def spoil(context):

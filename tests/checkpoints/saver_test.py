@@ -89,13 +89,13 @@ class SaverTest(helpers.TestCase):
         self.save(1504, model=model, resume=False, keep_max=1)
         self.assertEqual({path: path.read_bytes() for path in before}, before)
 
-    @parameterized.parameters("cut_data", "cut_index", "flip", "no_data")
+    @parameterized.parameters("cut_data", "cut_index", "flip", "no_data", "no_index")
     def test_a_damaged_newest_falls_back(self, damage):
         expected = self.save(8).get_weights()
-        path = self.dir / ("model.ckpt-8" + (bundles.INDEX if damage == "cut_index" else bundles.DATA))
+        path = self.dir / ("model.ckpt-8" + (bundles.INDEX if "index" in damage else bundles.DATA))
         raw = path.read_bytes()
         path.write_bytes(raw[:20] + bytes([raw[20] ^ 1]) + raw[21:] if damage == "flip" else raw[: len(raw) // 2])
-        if damage == "no_data":
+        if damage.startswith("no_"):
             path.unlink()
         with self.assertWarnsRegex(UserWarning, "ckpt-8 is damaged.*Resuming from model.ckpt-6"):
             self.assert_same_weights(self.save(8), expected)

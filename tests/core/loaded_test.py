@@ -50,6 +50,13 @@ class RefreshTest(helpers.TestCase):
         self.assertEqual(new.evaluate(X, Y, verbose=0), old.evaluate(X, Y, verbose=0))
         self.assertEqual(*(fit(model, [Stop(1)], (X, Y)).history for model in (new, old)))
 
+    def test_warm_starting_one_layer_reaches_the_model_around_it(self):
+        old, new = make(X), make()
+        fit(old, [Saver(self.dir, 600), Stop(0)], (X, Y))
+        new.predict(X, verbose=0)
+        tf_hooks.warm_start(new.layers[0], self.dir)
+        np.testing.assert_array_equal(new.predict(X, verbose=0), old.predict(X, verbose=0))
+
     def test_the_hook_refreshes_before_the_first_step(self):
         make(X).save(self.dir / "old.keras")
         expected = fit(make(X), source=(X, Y)).history

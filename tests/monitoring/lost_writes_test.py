@@ -84,6 +84,12 @@ class LostWritesTest(helpers.TestCase):
         found = [[step for step in results if name in results[step]] for name in ("mae", "own")]
         self.assertEqual(found, [[0, 3, 6, 8], [1, 5]])
 
+    def test_a_training_loss_is_not_taken_for_a_result(self):
+        evaluator = WRITERS["results"](self.dir)
+        fit(shared_model(), [evaluator, WRITERS["summaries"](self.dir)])
+        found = {step: row["loss"] for step, row in tf_hooks.read_eval_metrics(self.dir).items() if "loss" in row}
+        self.assertEqual(found, {step: row["loss"] for step, row in evaluator.results.items()})
+
 
 WARNS = """
 import logging, warnings, tf_hooks

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import time
 import uuid
 from typing import Any
@@ -67,7 +68,8 @@ class Store:
                 self._lock.enter_context(locks.locked(self._path(_LOCK), wait=False))
             files.write_atomically(self._path(_OWNER), self._token)
             self._recover()
-            self._found = listing.among(directory, self._entries())
+            entries = self._entries()
+            self._found = [*self._without_an_index(entries), *listing.among(directory, entries)]
         except BaseException as error:
             self.close()
             if isinstance(error, BlockingIOError):
@@ -90,6 +92,15 @@ class Store:
             return entries
 
         return files.retried(f"list {self._directory}", attempt)
+
+    def _without_an_index(self, entries: list[str]) -> list[Checkpoint]:
+        """Only the writer can tell that an index is lost. To a reader, that checkpoint may be on its way in."""
+        matches = [re.fullmatch(rf"((?:model|tf_hooks)\.ckpt-([0-9]+)){bundles.DATA}", entry) for entry in entries]
+        return [
+            Checkpoint(self._path(match[1]), match[1], int(match[2]), damage="its index is missing")
+            for match in matches
+            if match and match[1] + INDEX not in entries
+        ]
 
     def load_latest(self) -> tuple[tuple[Checkpoint, Snapshot] | None, list[Checkpoint]]:
         return load_latest(self._directory, self._found)

@@ -19,6 +19,8 @@ from tf_hooks.common.best_effort import BestEffort
 
 KINDS = ("scalar", "histogram", "image")
 _START = tf.compat.v1.SessionLog.START
+#: In a value's `node_name`, which TensorBoard ignores: that it is a summary, and no result of an evaluation.
+SUMMARY_MARK = "tf_hooks summary"
 _BUCKETS = 30
 _MAX_IMAGES = 3
 
@@ -105,7 +107,7 @@ def summary_values(name: str, value: Any, kind: str | None = None) -> list[Any]:
         return [Summary.Value(tag=name, histo=_histogram(array))]
     if array.size != 1:
         raise ValueError(f"The scalar summary {name!r} has shape {array.shape}. Write it as a histogram.")
-    return [Summary.Value(tag=name, simple_value=float(array.item()))]
+    return [Summary.Value(tag=name, simple_value=float(array.item()), node_name=SUMMARY_MARK)]
 
 
 def _histogram(array: np.ndarray) -> Any:
@@ -176,18 +178,23 @@ def _records_in(path: str) -> list[bytes]:
 
 
 def read_scalars(directory: str) -> dict[int, dict[str, float]]:
-    """Returns a folder's scalars by step; where a step was written twice, the later value counts."""
-    kept: list[tuple[Event, str, float]] = []
+    """Returns a folder's scalars by step; where a step was written twice, the later value counts.
+
+    Where evaluation results and summaries share a name, such as `loss`, it stands for the results alone.
+    """
+    kept: list[tuple[Event, Summary.Value]] = []
     for event in read_events(directory):
         if event.session_log.status == _START:
             # An older file can belong to the run that started here, such as that of a writer of the user's.
-            kept = [row for row in kept if row[0].step < event.step or row[0].wall_time > event.wall_time]
+            kept = [(old, value) for old, value in kept if old.step < event.step or old.wall_time > event.wall_time]
         for value in event.summary.value:
-            if value.HasField("simple_value"):
-                kept.append((event, value.tag, value.simple_value))
-            elif value.metadata.plugin_data.plugin_name == "scalars":
-                kept.append((event, value.tag, float(tf.make_ndarray(value.tensor))))
+            if value.HasField("simple_value") or value.metadata.plugin_data.plugin_name == "scalars":
+                kept.append((event, value))
+    results = {value.tag for _, value in kept if value.node_name != SUMMARY_MARK}
     scalars: dict[int, dict[str, float]] = {}
-    for event, tag, number in kept:
-        scalars.setdefault(event.step, {})[tag] = number
+    for event, value in kept:
+        if value.node_name == SUMMARY_MARK and value.tag in results:
+            continue
+        number = value.simple_value if value.HasField("simple_value") else float(tf.make_ndarray(value.tensor))
+        scalars.setdefault(event.step, {})[value.tag] = number
     return dict(sorted(scalars.items()))

@@ -6,6 +6,7 @@ the layers must compute them again, and older traces must go.
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,9 +32,15 @@ def refresh(layers: Iterable[keras.Layer]) -> None:
     changed = [layer for layer in reversed(layers) if _derives_values(layer) and _refresh_layer(layer)]
     if changed:
         _changes += 1
-        for layer in layers:
-            if isinstance(layer, keras.Model):
-                privates.remake_functions(layer)
+        for model in _models_around(changed):
+            privates.remake_functions(model)
+
+
+def _models_around(layers: list[keras.Layer]) -> list[keras.Model]:
+    """A layer does not point to the models that hold it, so this asks the garbage collector."""
+    wanted = set(map(id, layers))
+    built = [thing for thing in gc.get_objects() if issubclass(type(thing), keras.Model) and vars(thing).get("built")]
+    return [model for model in built if not wanted.isdisjoint(map(id, model._flatten_layers()))]
 
 
 def _loads_in_its_own_way(layer: keras.Layer) -> bool:

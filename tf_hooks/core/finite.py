@@ -16,8 +16,8 @@ _NAMED = 3
 class FiniteCheck:
     """Finds the weights and optimizer variables that no checkpoint or export should hold.
 
-    Two things are taken to be meant: a -inf in a variable that is not trained, which is a mask or follows one,
-    and what `accept` has seen in a weight. A NaN in a trained weight never is.
+    Two things are taken to be meant: what `accept` has seen in a weight, and a -inf that the step did not put in
+    a weight, which is a mask. A NaN in a trained weight never is.
     """
 
     def __init__(self) -> None:
@@ -47,10 +47,11 @@ class FiniteCheck:
         if entry.kind not in ("weight", "optimizer") or array is None or np.isfinite(array).all():
             return False
         bad = ~np.isfinite(array)
-        if not (entry.kind == "weight" and entry.variable.trainable):
+        if entry.kind == "weight" and entry.variable.trainable:
+            if np.isnan(array).any():
+                return True
+        elif entry.kind == "optimizer" or not state.step_writes(name):
             bad &= array != -np.inf
-        elif np.isnan(array).any():
-            return True
         return bool((bad & ~self._accepted.get(name, np.False_)).any())
 
 

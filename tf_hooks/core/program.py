@@ -213,6 +213,8 @@ class StepProgram:
             # A trace that builds the model cannot see its new layers, and holds the loss scale as a constant.
             traced = tracing.Traced(whole, specs)
         catalogs[-1].state = self.state
+        if self._mode == "train":
+            self.state.written = privates.memo(self._model)["written"] = graphs.written_handles(traced.concrete)
         return _Trace(traced, catalogs[-1])
 
     def _add_checks(self, trace: _Trace, specs: list[tf.TensorSpec], checks: faults.Checks) -> _Trace:

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from tf_hooks.core import derived, naming
-from tf_hooks.core.bridge import models, optimizers
+from tf_hooks.core.bridge import models, optimizers, privates
 
 #: Values by variable name: one for a variable that all replicas share, else one per replica.
 Values = dict[str, list[Any]]
@@ -36,6 +36,7 @@ class TrainingState:
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
+        self.written: set[int] | None = privates.memo(model, create=False).get("written")
         layers = naming.layers_of(model)
         self.stems = naming.automatic_stems(layers.values())
         self.layers = naming.Directory({path: layer for path, layer in layers.items() if path}, self.stems)
@@ -76,6 +77,9 @@ class TrainingState:
         for name, replicas in values.items():
             for index, copy in enumerate(self.entries[name].copies):
                 copy.assign(replicas[index % len(replicas)], read_value=False)
+
+    def step_writes(self, name: str) -> bool:
+        return self.written is None or id(self.entries[name].copies[0].handle) in self.written
 
     def refresh(self) -> None:
         """Has the layers work out anew what they derive from their weights."""

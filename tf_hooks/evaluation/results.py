@@ -29,4 +29,6 @@ def record(writer: events.EventWriter | None, name: str | None, step: int, metri
     label = f"evaluation {name}" if name else "evaluation"
     log.info(f"step {step}: {label}: " + ", ".join(f"{metric} = {value:.5g}" for metric, value in scalars.items()))
     if writer is not None:
-        writer.write_values(step, [events.summary_values(metric, value)[0] for metric, value in scalars.items()])
+        writer.write_values(
+            step, [events.Summary.Value(tag=metric, simple_value=value) for metric, value in scalars.items()]
+        )
