@@ -31,6 +31,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 bazel: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" bazel build $(BAZEL_FLAGS) //...

@@ -37,7 +37,7 @@ setuptools.setup(
             "tensorboard",
             "safetensors",
         ],
-        "lint": ["ruff", "mypy"],
+        "lint": ["ruff", "mypy", "import-linter>=2.18"],
     },
     entry_points={"console_scripts": ["tf-hooks = tf_hooks.cli.main:main"]},
 )

@@ -9,7 +9,7 @@ py_library(
     deps = ["//:tf_hooks"],
 )
 
-# One target per file, such as //tests:core/runner_test.
+# One target per file, such as //tests:frontends/fit_test.
 [
     py_test(
         name = path[:-len(".py")],

@@ -60,9 +60,9 @@ INSIDE_THE_STEP = ("NumericsGuard", "HealthPillHook", "InMemoryEvaluatorHook", "
 def conformance_of(make, name=""):
     """Returns the members of a test class. A test that is None is left out."""
     tests = [test for test in dir(testing.HookConformance) if test.startswith("test_")]
-    chosen = ["test_conforms_with_op_determinism"]
+    chosen = ["test_conforms_with_op_determinism", "test_conforms_in_a_loop_default_steps_per_execution_4"]
     if name in INSIDE_THE_STEP:
-        chosen += [test for test in tests if "mirrored" in test and test.endswith("_4")]
+        chosen += [test for test in tests if test.endswith("mirrored_steps_per_execution_4")]
     left_out = set(tests) - set(helpers.sample(tests, *chosen))
     return {"make_hook": lambda self, directory: make(directory), **dict.fromkeys(left_out)}
 

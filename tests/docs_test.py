@@ -56,6 +56,8 @@ class ExamplesTest(helpers.TestCase):
         for language, code in blocks(text):
             if language == "sh":
                 self.run_commands(code)
+            elif language == "text":
+                continue
             elif code.startswith("# job.py"):
                 (self.dir / "job.py").write_text(code)
             elif not code.startswith("# Needs TensorFlow 2.15"):
@@ -101,11 +103,23 @@ class ConsistencyTest(helpers.TestCase):
         self.assertCountEqual(homes, tf_hooks.__all__)
 
     def test_each_folder_imports_what_its_build_file_says(self):
-        for build in (ROOT / "tf_hooks").glob("*/BUILD"):
-            sources = " ".join(path.read_text() for path in build.parent.rglob("*.py"))
-            imported = set(re.findall(r"from tf_hooks\.(\w+)", sources)) - {build.parent.name}
-            self.assertEqual(imported, set(re.findall(r'"//tf_hooks/(\w+)"', build.read_text())), build)
-        self.assertLen(list((ROOT / "tf_hooks").glob("*/BUILD")), 14)
+        builds = [build for build in (ROOT / "tf_hooks").rglob("BUILD") if build.parent.name != "tf_hooks"]
+        folders = {".".join(build.parent.relative_to(ROOT).parts) for build in builds}
+        self.assertGreater(len(folders), 20)
+
+        def folder_of(module):
+            return max((folder for folder in folders if f"{module}.".startswith(f"{folder}.")), key=len)
+
+        for build in builds:
+            sources = [
+                path
+                for path in build.parent.rglob("*.py")
+                if not (path.parent / "BUILD").exists() or path.parent == build.parent
+            ]
+            modules = re.findall(r"from (tf_hooks\.[\w.]+)", " ".join(path.read_text() for path in sources))
+            own = ".".join(build.parent.relative_to(ROOT).parts)
+            listed = {label.replace("/", ".") for label in re.findall(r'"//(tf_hooks/[\w/]+)"', build.read_text())}
+            self.assertEqual(set(map(folder_of, modules)) - {own}, listed, build)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,15 @@ class ExamplesTest(helpers.TestCase):
         results = fine_tune_estimator.main(helpers.DATA / "checkpoints/estimator_digits")
         self.assertEqual((list(results), round(results[1500]["accuracy"] * 297)), ([1500, 1750, 2000], 268))
 
+    def test_a_killed_gan_ends_with_the_bits_of_an_undisturbed_one(self):
+        import gan_loop
+
+        killed = helpers.python(EXAMPLES / "gan_loop.py", self.dir / "a", "--kill-at", 170, check=False)
+        self.assertEqual((killed.returncode, tf_hooks.latest_step(self.dir / "a")), (-9, 100))
+        with self.logs_about("Skipping the batch") as skips:
+            self.assertEqual(gan_loop.main(self.dir / "a", 220), gan_loop.main(self.dir / "b", 220))
+        self.assertNotEmpty(skips)
+
     @helpers.long
     def test_a_killed_cluster_ends_with_the_weights_of_an_undisturbed_one(self):
         import digits

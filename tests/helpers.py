@@ -20,6 +20,8 @@ from absl.testing import parameterized
 
 import tf_hooks
 from tf_hooks import testing
+from tf_hooks.core.state.training_state import TrainingState
+from tf_hooks.frontends.keras3.subject import ModelSubject
 
 testing.set_up_devices()
 
@@ -127,6 +129,10 @@ def fit(model, callbacks=(), source=None, **arguments):
         arguments = {"y": source[1], "batch_size": BATCH, "shuffle": False, **arguments}
         source = source[0]
     return model.fit(source, callbacks=list(callbacks), **{"verbose": 0, **arguments})
+
+
+def state_of(model):
+    return TrainingState(ModelSubject(model))
 
 
 def kept(directory):

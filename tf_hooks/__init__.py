@@ -7,28 +7,50 @@ __version__ = "0.1.0"
 
 # Names are imported on first use, so that asking for a role does not cost an import of TensorFlow.
 _MODULES = {
-    "cluster.run_config": ("RunConfig", "is_chief"),
-    "cluster.tf_config": ("TFConfigError",),
-    "cluster.strategies": ("make_strategy",),
-    "core.roles": ("select_hooks", "chief_only"),
-    "core.driver": ("prepare_multi_worker",),
-    "core.hook": ("Hook", "SessionRunHook", "RunContext", "RunValues", "SessionRunArgs", "StopReason"),
-    "core.session": ("Session",),
-    "core.recording": ("tap",),
-    "core.clock": ("global_step", "stop_reason"),
-    "core.timer": ("SecondOrStepTimer",),
-    "checkpoints.saver": ("CheckpointSaverHook", "CheckpointSaverListener"),
+    "checkpoints.bundles": ("FormatVersionError",),
     "checkpoints.listing": ("latest_step",),
-    "warm_starting.loading": ("warm_start",),
-    "warm_starting.settings": ("WarmStartSettings",),
-    "warm_starting.hook": ("WarmStartHook",),
-    "warm_starting.report": ("WarmStartError", "WarmStartReport"),
-    "warm_starting.vocabularies": ("VocabInfo",),
+    "checkpoints.saver": ("CheckpointSaverHook", "CheckpointSaverListener"),
+    "cluster.run_config": ("RunConfig", "is_chief"),
+    "cluster.strategies": ("make_strategy",),
+    "cluster.tf_config": ("TFConfigError",),
+    "core.api.cadence": ("SecondOrStepTimer",),
+    "core.api.faults": ("Fault", "StepRecord"),
+    "core.api.finite": ("FiniteCheck",),
+    "core.api.hook": ("RunContext", "RunValues", "SessionRunArgs", "StopReason"),
+    "core.api.replay": ("Replayer",),
+    "core.api.session": ("Session",),
+    "core.api.state": ("MismatchError", "Progress", "RunState", "Snapshot"),
+    "core.step.recording": ("tap",),
+    "core.workers.agreement": ("WorkerError",),
+    "dumps.budget": ("DumpLimitError",),
+    "dumps.hook": ("DumpingDebugHook",),
+    "dumps.reader": ("DebugDumpDir",),
+    "dumps.wrapper": ("DumpingDebugWrapper",),
+    "evaluation.exporters": ("BestExporter", "FinalExporter", "LatestExporter", "Exporter"),
     "evaluation.in_memory": ("InMemoryEvaluatorHook",),
     "evaluation.results": ("read_eval_metrics",),
-    "evaluation.exporters": ("BestExporter", "FinalExporter", "LatestExporter"),
-    "stopping.limits": ("StopAtStepHook", "StopAtSecsHook"),
-    "stopping.waiting": ("StopAtCheckpointStepHook", "make_stop_at_checkpoint_step_hook", "GlobalStepWaiterHook"),
+    "frontends.custom_loop.session": ("MonitoredSession",),
+    "frontends.hook": ("Hook", "SessionRunHook"),
+    "frontends.keras3.driver": ("prepare_multi_worker",),
+    "frontends.keras3.queries": ("global_step", "stop_reason"),
+    "frontends.replaying": ("make_replayer",),
+    "frontends.roles": ("select_hooks", "chief_only"),
+    "health.alerts": ("NumericsAlert", "NumericsAlertRegistry"),
+    "health.hook": ("HealthPillHook",),
+    "health.pills": ("HealthPill", "health_pill"),
+    "health.stream": ("DebuggerDataStreamHandler",),
+    "jobs.specs": ("TrainSpec", "EvalSpec"),
+    "jobs.standard": ("standard_hooks", "MonitoredTrainingSession"),
+    "jobs.train_and_evaluate": ("train_and_evaluate",),
+    "monitoring.feed": ("FeedFnHook",),
+    "monitoring.final_ops": ("FinalOpsHook",),
+    "monitoring.logging_tensor": ("LoggingTensorHook",),
+    "monitoring.profiler": ("ProfilerHook",),
+    "monitoring.step_counter": ("StepCounterHook",),
+    "monitoring.summaries": ("SummarySaverHook",),
+    "numerics.guard": ("NumericsGuard",),
+    "numerics.nan_hook": ("NanTensorHook", "NanLossDuringTrainingError"),
+    "numerics.report": ("FaultReport", "NumericsError"),
     "stopping.early": (
         "make_early_stopping_hook",
         "stop_if_higher_hook",
@@ -36,26 +58,13 @@ _MODULES = {
         "stop_if_no_decrease_hook",
         "stop_if_no_increase_hook",
     ),
-    "monitoring.logging_tensor": ("LoggingTensorHook",),
-    "monitoring.step_counter": ("StepCounterHook",),
-    "monitoring.summaries": ("SummarySaverHook",),
-    "monitoring.profiler": ("ProfilerHook",),
-    "monitoring.final_ops": ("FinalOpsHook",),
-    "monitoring.feed": ("FeedFnHook",),
-    "health.pills": ("HealthPill", "health_pill"),
-    "health.alerts": ("NumericsAlert", "NumericsAlertRegistry"),
-    "health.stream": ("DebuggerDataStreamHandler",),
-    "health.hook": ("HealthPillHook",),
-    "dumps.hook": ("DumpingDebugHook",),
-    "dumps.wrapper": ("DumpingDebugWrapper",),
-    "dumps.reader": ("DebugDumpDir",),
-    "dumps.budget": ("DumpLimitError",),
-    "numerics.nan_hook": ("NanTensorHook", "NanLossDuringTrainingError"),
-    "numerics.guard": ("NumericsGuard",),
-    "numerics.report": ("FaultReport", "NumericsError"),
-    "jobs.standard": ("standard_hooks",),
-    "jobs.specs": ("TrainSpec", "EvalSpec"),
-    "jobs.train_and_evaluate": ("train_and_evaluate",),
+    "stopping.limits": ("StopAtStepHook", "StopAtSecsHook"),
+    "stopping.waiting": ("StopAtCheckpointStepHook", "make_stop_at_checkpoint_step_hook", "GlobalStepWaiterHook"),
+    "warm_starting.hook": ("WarmStartHook",),
+    "warm_starting.loading": ("warm_start",),
+    "warm_starting.report": ("WarmStartError", "WarmStartReport"),
+    "warm_starting.settings": ("WarmStartSettings",),
+    "warm_starting.vocabularies": ("VocabInfo",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
@@ -69,10 +78,14 @@ __all__ = [
     "DumpingDebugHook",
     "DumpingDebugWrapper",
     "EvalSpec",
+    "Exporter",
+    "Fault",
     "FaultReport",
     "FeedFnHook",
     "FinalExporter",
     "FinalOpsHook",
+    "FiniteCheck",
+    "FormatVersionError",
     "GlobalStepWaiterHook",
     "HealthPill",
     "HealthPillHook",
@@ -80,6 +93,9 @@ __all__ = [
     "InMemoryEvaluatorHook",
     "LatestExporter",
     "LoggingTensorHook",
+    "MismatchError",
+    "MonitoredSession",
+    "MonitoredTrainingSession",
     "NanLossDuringTrainingError",
     "NanTensorHook",
     "NumericsAlert",
@@ -87,14 +103,19 @@ __all__ = [
     "NumericsError",
     "NumericsGuard",
     "ProfilerHook",
+    "Progress",
+    "Replayer",
     "RunConfig",
     "RunContext",
+    "RunState",
     "RunValues",
     "SecondOrStepTimer",
     "Session",
     "SessionRunArgs",
     "SessionRunHook",
+    "Snapshot",
     "StepCounterHook",
+    "StepRecord",
     "StopAtCheckpointStepHook",
     "StopAtSecsHook",
     "StopAtStepHook",
@@ -107,12 +128,14 @@ __all__ = [
     "WarmStartHook",
     "WarmStartReport",
     "WarmStartSettings",
+    "WorkerError",
     "chief_only",
     "global_step",
     "health_pill",
     "is_chief",
     "latest_step",
     "make_early_stopping_hook",
+    "make_replayer",
     "make_stop_at_checkpoint_step_hook",
     "make_strategy",
     "prepare_multi_worker",
@@ -130,31 +153,40 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from tf_hooks.checkpoints.bundles import FormatVersionError
     from tf_hooks.checkpoints.listing import latest_step
     from tf_hooks.checkpoints.saver import CheckpointSaverHook, CheckpointSaverListener
     from tf_hooks.cluster.run_config import RunConfig, is_chief
     from tf_hooks.cluster.strategies import make_strategy
     from tf_hooks.cluster.tf_config import TFConfigError
-    from tf_hooks.core.clock import global_step, stop_reason
-    from tf_hooks.core.driver import prepare_multi_worker
-    from tf_hooks.core.hook import Hook, RunContext, RunValues, SessionRunArgs, SessionRunHook, StopReason
-    from tf_hooks.core.recording import tap
-    from tf_hooks.core.roles import chief_only, select_hooks
-    from tf_hooks.core.session import Session
-    from tf_hooks.core.timer import SecondOrStepTimer
+    from tf_hooks.core.api.cadence import SecondOrStepTimer
+    from tf_hooks.core.api.faults import Fault, StepRecord
+    from tf_hooks.core.api.finite import FiniteCheck
+    from tf_hooks.core.api.hook import RunContext, RunValues, SessionRunArgs, StopReason
+    from tf_hooks.core.api.replay import Replayer
+    from tf_hooks.core.api.session import Session
+    from tf_hooks.core.api.state import MismatchError, Progress, RunState, Snapshot
+    from tf_hooks.core.step.recording import tap
+    from tf_hooks.core.workers.agreement import WorkerError
     from tf_hooks.dumps.budget import DumpLimitError
     from tf_hooks.dumps.hook import DumpingDebugHook
     from tf_hooks.dumps.reader import DebugDumpDir
     from tf_hooks.dumps.wrapper import DumpingDebugWrapper
-    from tf_hooks.evaluation.exporters import BestExporter, FinalExporter, LatestExporter
+    from tf_hooks.evaluation.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
     from tf_hooks.evaluation.in_memory import InMemoryEvaluatorHook
     from tf_hooks.evaluation.results import read_eval_metrics
+    from tf_hooks.frontends.custom_loop.session import MonitoredSession
+    from tf_hooks.frontends.hook import Hook, SessionRunHook
+    from tf_hooks.frontends.keras3.driver import prepare_multi_worker
+    from tf_hooks.frontends.keras3.queries import global_step, stop_reason
+    from tf_hooks.frontends.replaying import make_replayer
+    from tf_hooks.frontends.roles import chief_only, select_hooks
     from tf_hooks.health.alerts import NumericsAlert, NumericsAlertRegistry
     from tf_hooks.health.hook import HealthPillHook
     from tf_hooks.health.pills import HealthPill, health_pill
     from tf_hooks.health.stream import DebuggerDataStreamHandler
     from tf_hooks.jobs.specs import EvalSpec, TrainSpec
-    from tf_hooks.jobs.standard import standard_hooks
+    from tf_hooks.jobs.standard import MonitoredTrainingSession, standard_hooks
     from tf_hooks.jobs.train_and_evaluate import train_and_evaluate
     from tf_hooks.monitoring.feed import FeedFnHook
     from tf_hooks.monitoring.final_ops import FinalOpsHook

@@ -15,7 +15,7 @@ from absl.testing import absltest
 import tf_hooks
 from tests import helpers
 from tf_hooks.checkpoints import bundles, store
-from tf_hooks.core.snapshots import Snapshot
+from tf_hooks.core.api.state import Snapshot
 
 STEPS = 300
 

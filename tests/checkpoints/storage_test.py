@@ -15,7 +15,7 @@ from tests import helpers
 from tests.failing_store import ERRORS, Outage
 from tests.helpers import fit, shared_model
 from tf_hooks.checkpoints import bundles, store
-from tf_hooks.core.snapshots import Snapshot
+from tf_hooks.core.api.state import Snapshot
 from tf_hooks.evaluation.folders import ExportFolder
 
 PASSING, LASTING = ("once", "once it is done"), ("for good", "all that follow")

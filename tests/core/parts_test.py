@@ -1,4 +1,4 @@
-"""The parts of the step runner that stand alone, and what the bridge assumes of Keras."""
+"""Small parts of a run, and what we assume of Keras and TensorFlow."""
 
 from unittest import mock
 
@@ -14,9 +14,10 @@ from tests import helpers
 from tests.helpers import fit, make_model, shared_model
 from tf_hooks import testing
 from tf_hooks.common import codec
-from tf_hooks.core import naming, scheduler
-from tf_hooks.core.bridge import data, graphs, models
-from tf_hooks.core.state import TrainingState
+from tf_hooks.core.loop import scheduler
+from tf_hooks.core.runtime import graphs, iterators
+from tf_hooks.core.state import naming
+from tf_hooks.frontends.keras3 import models
 
 
 class SchedulerTest(helpers.TestCase):
@@ -103,7 +104,7 @@ class StateTest(helpers.TestCase):
 
         model = make_model(optimizer=lambda: keras.optimizers.SGD(momentum=0.5), layers=layers)
         model.optimizer.build(model.weights)
-        state = TrainingState(model)
+        state = helpers.state_of(model)
         self.assertEqual(list(state.weights), ["a/twice/w", "a/twice/w_1", "b/twice/w", "b/twice/w_1"])
         self.assertIs(state.entries["optimizer/b/twice/w_1/momentum"].variable, model.optimizer.variables[-1])
 
@@ -115,7 +116,7 @@ class StateTest(helpers.TestCase):
         )
 
     def test_a_snapshot_does_not_follow_training(self):
-        state = TrainingState(model := shared_model("mirrored"))
+        state = helpers.state_of(model := shared_model("mirrored"))
         before, snapshot = model.get_weights(), state.snapshot()
         fit(model, [tf_hooks.Hook()])
         state.restore(snapshot)
@@ -127,7 +128,7 @@ class StateTest(helpers.TestCase):
         self.assertRaisesRegex(TypeError, "Only JSON values and arrays", codec.dumps, object())
 
 
-class BridgeTest(helpers.TestCase):
+class PrivatesTest(helpers.TestCase):
     def test_a_missing_private_fails_at_the_start_and_names_the_versions(self):
         model = shared_model()
         owner = next(kind for kind in type(model).__mro__ if "_should_eval" in vars(kind))
@@ -169,9 +170,9 @@ class BridgeTest(helpers.TestCase):
     def test_an_iterator_is_saved_unless_it_has_outside_state(self):
         first, second = iter(tf.data.Dataset.range(9)), iter(tf.data.Dataset.range(9))
         next(first)
-        self.assertTrue(data.deserialize_iterator(second, np.frombuffer(data.serialize_iterator(first), np.uint8)))
+        self.assertTrue(iterators.deserialize(second, np.frombuffer(iterators.serialize(first), np.uint8)))
         self.assertEqual(int(next(second)), 1)
-        self.assertIsNone(data.serialize_iterator(iter(tf.data.Dataset.range(9).map(lambda _: tf.random.uniform(())))))
+        self.assertIsNone(iterators.serialize(iter(tf.data.Dataset.range(9).map(lambda _: tf.random.uniform(())))))
 
     def test_positions_in_keras_files(self):
         model = make_model()
@@ -179,7 +180,7 @@ class BridgeTest(helpers.TestCase):
 
     def test_a_localized_model_needs_no_strategy_even_inside_its_scope(self):
         model = shared_model("mirrored")
-        with model.distribute_strategy.scope(), TrainingState(model).localized():
+        with model.distribute_strategy.scope(), helpers.state_of(model).localized():
             self.assertFalse(tf.distribute.has_strategy())
             self.assertNotIsInstance(model.weights[0].value, tf.distribute.DistributedValues)
         self.assertIsInstance(model.weights[0].value, tf.distribute.DistributedValues)

@@ -9,7 +9,6 @@ from absl.testing import absltest, parameterized
 import tf_hooks
 from tests import helpers
 from tests.helpers import fit, make_model, shared_model
-from tf_hooks.core.state import TrainingState
 
 HELD_OUT = helpers.data(3, seed=9)
 
@@ -121,7 +120,7 @@ print(json.dumps([float(y[0, 0]) for y in found]))"""
 
     @parameterized.parameters("", "ram:/")
     def test_the_best_outlives_a_restart_and_is_never_nan(self, scheme):
-        state, root = TrainingState(shared_model()), scheme + str(self.dir)
+        state, root = helpers.state_of(shared_model()), scheme + str(self.dir)
         tf.io.gfile.makedirs(f"{root}/best_exporter/7")
         tf.io.gfile.GFile(f"{root}/best_exporter/7/mine", "w").write("mine")
         losses = [np.nan, 3.0, 4.0, 2.0, np.nan, 2.5, 1.0]
@@ -139,7 +138,7 @@ print(json.dumps([float(y[0, 0]) for y in found]))"""
         broken = tf.function(lambda x: 1 / 0, input_signature=[tf.TensorSpec([])])
         with self.assertRaises(ZeroDivisionError):
             tf_hooks.LatestExporter("a", signatures=broken).export(
-                TrainingState(shared_model()), str(self.dir), 1, {}, final=False
+                helpers.state_of(shared_model()), str(self.dir), 1, {}, final=False
             )
         self.assertEqual(list((self.dir / "a").iterdir()), [])
 

@@ -6,7 +6,6 @@ from absl.testing import absltest, parameterized
 import tf_hooks
 from tests import helpers
 from tests.helpers import fit, make_model, shared_model
-from tf_hooks.core.state import TrainingState
 
 Guard, layers, optimizers = tf_hooks.NumericsGuard, keras.layers, keras.optimizers
 
@@ -59,7 +58,7 @@ class RefusalTest(helpers.TestCase):
         found = fit(guarded, [guard, tf_hooks.NanTensorHook(), keras.callbacks.TerminateOnNaN()], dirty).history
         self.assert_same_weights(guarded, expected)
         for ours, theirs in zip(
-            *(TrainingState(model).snapshot().values() for model in (guarded, expected)), strict=True
+            *(helpers.state_of(model).snapshot().values() for model in (guarded, expected)), strict=True
         ):
             self.assert_same_weights(ours, theirs)
         self.assertEqual(found, history)

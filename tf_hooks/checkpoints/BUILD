@@ -7,6 +7,7 @@ py_library(
     srcs = glob(["**/*.py"]),
     deps = [
         "//tf_hooks/common",
-        "//tf_hooks/core",
+        "//tf_hooks/core/api",
+        "//tf_hooks/frontends",
     ],
 )

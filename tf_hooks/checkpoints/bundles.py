@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_hooks.checkpoints.reader import INDEX, Reader, open_bundle
 from tf_hooks.common import codec, files
-from tf_hooks.core.snapshots import Snapshot
+from tf_hooks.core.api.state import Snapshot
 
 VERSION = 1
 DATA = ".data-00000-of-00001"

@@ -11,14 +11,14 @@ from typing import Any
 
 from tf_hooks.checkpoints import listing, store
 from tf_hooks.common import checks, log
-from tf_hooks.core import cursor, timer
-from tf_hooks.core import signals as signal_names
-from tf_hooks.core.faults import Fault
-from tf_hooks.core.finite import FiniteCheck
-from tf_hooks.core.hook import Hook, RunContext, RunValues
-from tf_hooks.core.session import Session
-from tf_hooks.core.snapshots import MismatchError, Snapshot
-from tf_hooks.core.state import TrainingState
+from tf_hooks.core.api import cadence
+from tf_hooks.core.api import signals as signal_names
+from tf_hooks.core.api.faults import Fault
+from tf_hooks.core.api.finite import FiniteCheck
+from tf_hooks.core.api.hook import RunContext, RunValues
+from tf_hooks.core.api.session import Session
+from tf_hooks.core.api.state import DATA_POSITIONS, MismatchError, RunState, Snapshot
+from tf_hooks.frontends.hook import Hook
 
 
 class _NotFiniteError(Exception):
@@ -86,7 +86,7 @@ class CheckpointSaverHook(Hook):
     ) -> None:
         super().__init__()
         self._directory = checks.path("checkpoint_dir", checkpoint_dir)
-        self._timer = timer.timer_from(save_steps=save_steps, save_secs=save_secs)
+        self._timer = cadence.timer_from(save_steps=save_steps, save_secs=save_secs)
         self._listeners = list(listeners) if isinstance(listeners, Iterable) else []
         methods = ("begin", "before_save", "after_save", "end")
         well_formed = all(hasattr(listener, name) for listener in self._listeners for name in methods)
@@ -97,7 +97,7 @@ class CheckpointSaverHook(Hook):
         self._keep_every_secs = None if hours is None else 3600 * hours
         self._resume = resume
         self._in_background = not self._listeners if async_save is None else async_save
-        self._data_position = checks.one_of("data_position", data_position, cursor.METHODS)
+        self._data_position = checks.one_of("data_position", data_position, DATA_POSITIONS)
         self._replay_secs = checks.number("replay_secs", replay_secs)
         self._signals = signal_names.numbers_of(signals)
         self._store: store.Store | None = None
@@ -232,7 +232,7 @@ class CheckpointSaverHook(Hook):
         if not self._in_background:
             self._wait()
 
-    def _start_writing(self, state: TrainingState, snapshot: Snapshot) -> None:
+    def _start_writing(self, state: RunState, snapshot: Snapshot) -> None:
         def write(target: store.Store) -> str:
             problem = self._finite.problem(state, snapshot.values)
             if problem is not None:

@@ -12,8 +12,8 @@ from tf_hooks.checkpoints import bundles, listing
 from tf_hooks.checkpoints.listing import Checkpoint
 from tf_hooks.checkpoints.reader import INDEX
 from tf_hooks.common import files, locks, log
-from tf_hooks.core import naming
-from tf_hooks.core.snapshots import Snapshot
+from tf_hooks.common.names import unique
+from tf_hooks.core.api.state import Snapshot
 
 _LOCK, _OWNER, _STAGING = ".tf_hooks-lock", ".tf_hooks-owner", ".tf_hooks-staging-"
 
@@ -148,7 +148,7 @@ class Store:
         """Renames a damaged checkpoint, so that it is neither the latest nor lost."""
         for name in (checkpoint.name + INDEX, checkpoint.name + bundles.DATA):
             if files.exists(self._path(name)):
-                files.rename(self._path(name), self._path(naming.unique(name + ".damaged", self._entries())))
+                files.rename(self._path(name), self._path(unique(name + ".damaged", self._entries())))
         self._found = [c for c in self._found if c.name != checkpoint.name]
 
     def save(self, snapshot: Snapshot) -> str:

@@ -3,10 +3,6 @@ package(default_visibility = ["//tf_hooks:__subpackages__"])
 exports_files(["BUILD"])
 
 py_library(
-    name = "core",
-    srcs = glob(["**/*.py"]),
-    deps = [
-        "//tf_hooks/cluster",
-        "//tf_hooks/common",
-    ],
+    name = "package",
+    srcs = ["__init__.py"],
 )

@@ -1,1 +1,1 @@
-"""Hook, and the step runner with its parts."""
+"""One run, whatever the framework. It knows TensorFlow and no Keras."""

@@ -9,7 +9,9 @@ py_library(
         "//tf_hooks/checkpoints",
         "//tf_hooks/cluster",
         "//tf_hooks/common",
-        "//tf_hooks/core",
+        "//tf_hooks/core/api",
+        "//tf_hooks/core/runtime",
+        "//tf_hooks/frontends",
         "//tf_hooks/health",
     ],
 )

@@ -125,7 +125,8 @@ class Budget:
             self._counted = False
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise DumpLimitError(
-                    f"The disk of {self._root} is full, or a quota is reached ({error.strerror}). Make room, or dump elsewhere."
+                    f"The disk of {self._root} is full, or a quota is reached ({error.strerror}). "
+                    "Make room, or dump elsewhere."
                 ) from error
             raise
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from tf_hooks.cluster import run_config
 from tf_hooks.common import checks
-from tf_hooks.core.faults import Fault
-from tf_hooks.core.hook import Hook, RunContext, RunValues, SessionRunArgs
-from tf_hooks.core.session import Session
+from tf_hooks.core.api.faults import Fault
+from tf_hooks.core.api.hook import RunContext, RunValues, SessionRunArgs
+from tf_hooks.core.api.session import Session
 from tf_hooks.dumps import budget, writer
+from tf_hooks.frontends.hook import Hook
 
 
 class DumpingDebugHook(Hook):
@@ -54,7 +55,7 @@ class DumpingDebugHook(Hook):
         return None if self._on_fault_only or self._writer.stopped else super().next_step(step)
 
     def _ask(self, session: Session) -> tuple[tuple[str, ...], Any]:
-        return writer.ask(self._watch_fn, session.model.name, {"step": session.step + 1})
+        return writer.ask(self._watch_fn, getattr(session.model, "name", "step"), {"step": session.step + 1})
 
     def before_run(self, run_context: RunContext) -> SessionRunArgs | None:
         self._debug_ops, watch = self._ask(run_context.session)

@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from tf_hooks.cluster import run_config
 from tf_hooks.common import checks
-from tf_hooks.core import watches
+from tf_hooks.core.api.fetches import Watch
+from tf_hooks.core.runtime import ops
 from tf_hooks.dumps import budget, reader, writer
 
 
@@ -42,7 +43,7 @@ class DumpingDebugWrapper:
         task = run_config.task_name(run_config.RunConfig())
         self._writer = writer.DumpWriter(root, budget.limit_from(max_bytes), task=task)
         self._steps = itertools.count(1 + max((tensor.step for tensor in reader.stored_in(root)), default=0))
-        self._functions: dict[watches.Watch, Any] = {}
+        self._functions: dict[Watch, Any] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():
@@ -56,14 +57,14 @@ class DumpingDebugWrapper:
         self._writer.write(next(self._steps), debug_ops, outputs)
         return result
 
-    def _watched(self, watch: watches.Watch) -> Any:
+    def _watched(self, watch: Watch) -> Any:
         body = getattr(self._fn, "python_function", self._fn)
-        pick = tf.autograph.experimental.do_not_convert(watch.pick)
+        pick = tf.autograph.experimental.do_not_convert(ops.pick)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            with watches.collecting_ops() as ops:
+            with ops.collecting() as made:
                 result = body(*args, **kwargs)
-            return result, pick(ops)
+            return result, pick(watch, made)
 
         function = tf.function(watched)
         signature = getattr(self._fn, "input_signature", None)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tf_hooks.common import checks, log
 from tf_hooks.common.best_effort import BestEffort
-from tf_hooks.core.watches import Watch
+from tf_hooks.core.api.fetches import Watch
 from tf_hooks.dumps import budget, records
 from tf_hooks.health import pills
 

@@ -19,16 +19,16 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tf_hooks.common import checks, files, log
 from tf_hooks.common.files import gfile
-from tf_hooks.core import roles
-from tf_hooks.core.finite import FiniteCheck
-from tf_hooks.core.state import TrainingState
+from tf_hooks.core.api.finite import FiniteCheck
+from tf_hooks.core.api.hook import listed
+from tf_hooks.core.api.state import RunState
 from tf_hooks.evaluation.folders import ExportFolder
 
 Metrics = Mapping[str, Any]
 
 
 class Exporter:
-    """Writes `<export folder>/<name>/<number>`, whole or not at all."""
+    """The base of the exporters. It writes `<export folder>/<name>/<number>`, whole or not at all."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Exporter:
     def _wants(self, metrics: Metrics, latest: Metrics | None, final: bool) -> bool:
         return True
 
-    def export(self, state: TrainingState, export_dir: str, step: int, metrics: Metrics, *, final: bool) -> str | None:
+    def export(self, state: RunState, export_dir: str, step: int, metrics: Metrics, *, final: bool) -> str | None:
         """Exports the model if this result calls for it, and returns where."""
         folder = ExportFolder(files.join(export_dir, self.name))
         earlier = folder.records()
@@ -74,7 +74,16 @@ class Exporter:
         log.info(f"step {step}: exported {path}.")
         return path
 
-    def _write(self, state: TrainingState, folder: str) -> None:
+    def check(self, model: object) -> None:
+        if isinstance(model, keras.Model):
+            return
+        if model is None or self._format == "keras" or not self._signatures:
+            raise ValueError(
+                f"The exporter {self.name!r} needs a state with one Keras model in it; or with one tf.Module, and "
+                "then signatures and format='saved_model'."
+            )
+
+    def _write(self, state: RunState, folder: str) -> None:
         with state.localized(averaged=True, detached=state.is_distributed):
             self._write_model(state.model, folder)
         if self._as_text:
@@ -87,7 +96,7 @@ class Exporter:
             files.make_folder(os.path.dirname(copy))
             gfile.copy(source, copy)
 
-    def _write_model(self, model: keras.Model, folder: str) -> None:
+    def _write_model(self, model: keras.Model | tf.Module, folder: str) -> None:
         if self._format == "keras":
             with tempfile.TemporaryDirectory() as scratch:
                 model.save(os.path.join(scratch, "model.keras"))
@@ -95,6 +104,9 @@ class Exporter:
             return
         given: Any = self._signatures
         signatures = _checked_signatures(given(model)) if _makes_signatures(given) else given
+        if not isinstance(model, keras.Model):
+            tf.saved_model.save(model, folder, signatures)
+            return
         # Keras lists every endpoint on stdout, and not all versions can be told not to.
         with contextlib.redirect_stdout(io.StringIO()):
             if not signatures:
@@ -219,7 +231,7 @@ class BestExporter(Exporter):
 
 
 def checked_exporters(given: Any) -> list[Exporter]:
-    exporters = [given] if isinstance(given, Exporter) else roles.listed("exporters", given, Exporter)
+    exporters = [given] if isinstance(given, Exporter) else listed("exporters", given, Exporter)
     names = [exporter.name for exporter in exporters]
     if len(set(names)) < len(names):
         raise ValueError(f"exporters must have different names, since each gets a folder. Received: {names}.")
@@ -236,12 +248,14 @@ class ExporterSet:
     def __len__(self) -> int:
         return len(self._exporters)
 
-    def start_from(self, state: TrainingState) -> None:
+    def start_from(self, state: RunState) -> None:
         """Notes the weights as they were built or loaded."""
+        for exporter in self._exporters:
+            exporter.check(state.model)
         if self._exporters:
             self._finite.accept(state)
 
-    def export(self, state: TrainingState, root: str, step: int, metrics: Metrics, *, final: bool) -> list[str | None]:
+    def export(self, state: RunState, root: str, step: int, metrics: Metrics, *, final: bool) -> list[str | None]:
         """Returns what each exporter wrote under `root`."""
         if not self._exporters:
             return []

@@ -6,21 +6,21 @@ from collections.abc import Iterable
 from typing import Any
 
 from tf_hooks.common import checks
-from tf_hooks.core import passes, roles
-from tf_hooks.core.hook import Hook, RunContext, RunValues
-from tf_hooks.core.session import Session
-from tf_hooks.core.timed_hook import TimedHook
-from tf_hooks.core.timer import SecondOrStepTimer
+from tf_hooks.core.api.cadence import SecondOrStepTimer, Timed
+from tf_hooks.core.api.hook import RunContext, RunValues, listed
+from tf_hooks.core.api.session import BatchFunction, Data, Session, checked_data
 from tf_hooks.evaluation import exporters as exporting
 from tf_hooks.evaluation import results
+from tf_hooks.frontends.hook import Hook
 
 
-class InMemoryEvaluatorHook(TimedHook):
+class InMemoryEvaluatorHook(Timed, Hook):
     """Evaluates before the first step, every `every_n_iter` steps and at the end, leaving training untouched.
 
     `data` is what `evaluate` takes, a tuple of arrays, or a function that returns either. Results go to
     `results`, and to `output_dir`: by default `eval` or `eval_<name>` in the config's `model_dir`, if it has one.
-    Exports go to `export` in `model_dir`, else in `output_dir`.
+    Exports go to `export` in `model_dir`, else in `output_dir`. Where there is no compiled model, `eval_fn(batch)`
+    returns a dict of tensors, each a mean over the batch or a value per row, and the results are their means.
 
     ```python
     evaluator = tf_hooks.InMemoryEvaluatorHook((x, y), every_n_iter=2)
@@ -35,7 +35,7 @@ class InMemoryEvaluatorHook(TimedHook):
 
     def __init__(
         self,
-        data: Any,
+        data: Data,
         steps: int | None = None,
         *,
         every_n_iter: int = 100,
@@ -43,15 +43,17 @@ class InMemoryEvaluatorHook(TimedHook):
         output_dir: checks.PathLike | None = None,
         exporters: Iterable[exporting.Exporter] = (),
         hooks: Iterable[Hook] = (),
+        eval_fn: BatchFunction | None = None,
     ) -> None:
         self._cadence = SecondOrStepTimer(every_steps=checks.integer("every_n_iter", every_n_iter))
         super().__init__(self._cadence)
-        self._data = passes.checked_data(data)
+        self._data = checked_data(data)
         self._steps = checks.optional_integer("steps", steps)
         self._name = None if name is None else checks.folder_name("name", name)
         self._output_dir = checks.optional_path("output_dir", output_dir)
         self._exporters = exporting.ExporterSet(exporting.checked_exporters(exporters))
-        self._hooks = roles.listed("hooks", hooks, Hook)
+        self._hooks = listed("hooks", hooks, Hook)
+        self._eval_fn = checks.function("eval_fn", eval_fn, optional=True)
         #: Each evaluation's metrics, by global step.
         self.results: dict[int, dict[str, Any]] = {}
 
@@ -87,7 +89,8 @@ class InMemoryEvaluatorHook(TimedHook):
 
     def _evaluate(self, session: Session) -> None:
         step = session.global_step
-        if (metrics := session.evaluate(self._data, self._steps, self._hooks)) is None:
+        metrics = session.evaluate(self._data, self._steps, self._hooks, eval_fn=self._eval_fn)
+        if metrics is None:
             return
         self.results[step], self._evaluated_at = metrics, step
         self._triggered(step)

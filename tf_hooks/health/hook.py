@@ -10,10 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.common import checks, events, log
-from tf_hooks.core import fetches
-from tf_hooks.core.faults import Fault
-from tf_hooks.core.hook import Hook, RunContext, RunValues, SessionRunArgs
-from tf_hooks.core.session import Session
+from tf_hooks.core.api import fetches
+from tf_hooks.core.api.faults import Fault
+from tf_hooks.core.api.hook import RunContext, RunValues, SessionRunArgs
+from tf_hooks.core.api.session import Session
+from tf_hooks.frontends.hook import Hook
 from tf_hooks.health import pills, stream
 from tf_hooks.health.alerts import NumericsAlert
 

@@ -14,11 +14,16 @@ from tf_hooks.checkpoints import bundles, listing
 from tf_hooks.checkpoints.saver import CheckpointSaverListener
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import events, files, log
-from tf_hooks.core import passes, snapshots
-from tf_hooks.core.bridge import data, models, optimizers
-from tf_hooks.core.session import Session
-from tf_hooks.core.state import TrainingState
+from tf_hooks.core.api.session import Session
+from tf_hooks.core.api.state import RunState, Snapshot
+from tf_hooks.core.loop.session import Evaluation
+from tf_hooks.core.loop.signals import Signals
+from tf_hooks.core.state import snapshots
+from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.evaluation import exporters, results
+from tf_hooks.frontends.keras3 import data, evaluation, models, optimizers
+from tf_hooks.frontends.keras3.subject import ModelSubject
+from tf_hooks.frontends.plain import inputs
 from tf_hooks.jobs.specs import EvalSpec
 
 _POLL_SECS = 0.5
@@ -36,7 +41,7 @@ def mark_finished(model_dir: str, step: int | None) -> None:
         files.write_atomically(path, json.dumps({"version": 1, "step": step, "time": time.time()}).encode())
 
 
-def _finished_mark(model_dir: str) -> Any:
+def _finished_mark(model_dir: str) -> dict[str, Any] | None:
     content = files.read_if_there(files.join(model_dir, _FINISHED))
     with contextlib.suppress(ValueError):
         return json.loads(content or b"")
@@ -56,14 +61,14 @@ class Outcome:
         self.exporters = exporters.ExporterSet(spec.exporters)
 
     def add(
-        self, writer: events.EventWriter | None, state: TrainingState, step: int, metrics: dict[str, Any] | None
+        self, writer: events.EventWriter | None, state: RunState, step: int, metrics: dict[str, Any] | None
     ) -> None:
         if metrics is not None:
             self.step, self.metrics, self.time = step, metrics, time.time()
             results.record(writer, self.spec.name, step, metrics)
             self.export(state, final=False)
 
-    def export(self, state: TrainingState, *, final: bool) -> None:
+    def export(self, state: RunState, *, final: bool) -> None:
         if self.step is not None and self.metrics is not None:
             made = self.exporters.export(state, self.model_dir, self.step, self.metrics, final=final)
             self.exports = [new or old for new, old in zip(made, self.exports, strict=True)]
@@ -102,60 +107,84 @@ class EvaluateOnSave(CheckpointSaverListener):
 def follow(model: keras.Model, config: RunConfig, outcome: Outcome, max_steps: int | None) -> None:
     """Evaluates the latest checkpoint as they come, until the final one or the timeout."""
     with contextlib.closing(events.EventWriter(outcome.eval_dir)) as writer:
-        _follow(model, config, outcome, max_steps, writer)
+        _Follower(model, config, outcome, writer).follow(max_steps)
 
 
-def _follow(
-    model: keras.Model, config: RunConfig, outcome: Outcome, max_steps: int | None, writer: events.EventWriter
-) -> None:
-    spec, seen, started = outcome.spec, None, time.time()
-    old_mark = _finished_mark(outcome.model_dir)
-    state, kinds = _built(model, spec, config)
-    if spec.start_delay_secs:
-        time.sleep(spec.start_delay_secs)
-    news = time.time()
-    while True:
-        mark, latest = _finished_mark(outcome.model_dir), listing.latest(outcome.model_dir)
-        if latest is not None and latest.ours:
-            trusted = mark is not None and (mark != old_mark or time.time() > started + _STALE_MARK_SECS)
-            final = (latest.step or 0) >= (max_steps or math.inf) or (trusted and mark["step"] == latest.step)
-            if latest.stamp != seen and (final or time.time() >= outcome.time + spec.throttle_secs):
-                seen = latest.stamp
-                if (snapshot := _read(latest)) is not None:
-                    snapshots.restore(state, snapshot, kinds)
-                    metrics = passes.evaluate_locally(state, spec.data, spec.steps, spec.hooks, config, snapshot.step)
-                    outcome.exporters.start_from(state)
-                    outcome.add(writer, state, snapshot.step, metrics)
-                elif final and listing.latest(outcome.model_dir) is not None:
-                    raise ValueError(
-                        f"The final checkpoint, {latest.prefix}, is damaged. Run the training again to replace it."
-                    )
-            if final and outcome.step == latest.step:
-                outcome.export(state, final=True)
+class _Follower:
+    """The evaluator task."""
+
+    def __init__(self, model: keras.Model, config: RunConfig, outcome: Outcome, writer: events.EventWriter) -> None:
+        self._config = config
+        self._outcome, self._spec = outcome, outcome.spec
+        self._writer = writer
+        self._started = time.time()
+        self._old_mark = _finished_mark(outcome.model_dir)
+        self._evaluator = evaluation.ModelEvaluator()
+        self._state = TrainingState(ModelSubject(model))
+        #: The kinds of variable that an evaluation needs.
+        self._kinds = ["weight", "table"]
+        self._build(model)
+
+    def _build(self, model: keras.Model) -> None:
+        if not all(layer.built for layer in (model, *models.sublayers(model))):
+            if evaluation.overrides_evaluate(model):
+                # Only the model knows what it makes of the data.
+                self._evaluator(Evaluation(self._state, self._spec.data, 1, [], self._config, 0, Signals()))
+            else:
+                models.build_symbolically(model, data.local_input(inputs.made(self._spec.data)).dataset.element_spec)
+        if model.optimizer is not None and optimizers.inner(model.optimizer).use_ema:
+            self._kinds.append("optimizer")
+            if not model.optimizer.built:
+                with models.scope(model):
+                    model.optimizer.build(model.trainable_variables)
+        self._state.rediscover()
+
+    def follow(self, max_steps: int | None) -> None:
+        outcome, spec, seen = self._outcome, self._spec, None
+        if spec.start_delay_secs:
+            time.sleep(spec.start_delay_secs)
+        news = time.time()
+        while True:
+            mark, latest = _finished_mark(outcome.model_dir), listing.latest(outcome.model_dir)
+            if latest is not None and latest.ours:
+                final = self._is_final(latest, mark, max_steps)
+                if latest.stamp != seen and (final or time.time() >= outcome.time + spec.throttle_secs):
+                    seen = latest.stamp
+                    self._evaluate(latest, final=final)
+                if final and outcome.step == latest.step:
+                    outcome.export(self._state, final=True)
+                    return
+                if latest.stamp != seen or outcome.time > news:
+                    news = time.time()
+            if spec.timeout_secs is not None and time.time() > news + spec.timeout_secs:
+                log.event(
+                    f"No new checkpoint in {outcome.model_dir} for {spec.timeout_secs:g} s, so the evaluator ends."
+                )
                 return
-            if latest.stamp != seen or outcome.time > news:
-                news = time.time()
-        if spec.timeout_secs is not None and time.time() > news + spec.timeout_secs:
-            log.event(f"No new checkpoint in {outcome.model_dir} for {spec.timeout_secs:g} s, so the evaluator ends.")
+            time.sleep(_POLL_SECS)
+
+    def _is_final(self, checkpoint: listing.Checkpoint, mark: dict[str, Any] | None, max_steps: int | None) -> bool:
+        if max_steps is not None and (checkpoint.step or 0) >= max_steps:
+            return True
+        if mark is None or mark["step"] != checkpoint.step:
+            return False
+        return mark != self._old_mark or time.time() > self._started + _STALE_MARK_SECS
+
+    def _evaluate(self, checkpoint: listing.Checkpoint, *, final: bool) -> None:
+        snapshot, spec = _read(checkpoint), self._spec
+        if snapshot is None:
+            if final and listing.latest(self._outcome.model_dir) is not None:
+                raise ValueError(
+                    f"The final checkpoint, {checkpoint.prefix}, is damaged. Run the training again to replace it."
+                )
             return
-        time.sleep(_POLL_SECS)
+        snapshots.restore(self._state, snapshot, self._kinds)
+        self._outcome.exporters.start_from(self._state)
+        task = Evaluation(self._state, spec.data, spec.steps, spec.hooks, self._config, snapshot.step, Signals())
+        self._outcome.add(self._writer, self._state, snapshot.step, self._evaluator(task))
 
 
-def _built(model: keras.Model, spec: EvalSpec, config: RunConfig) -> tuple[TrainingState, list[str]]:
-    if not all(layer.built for layer in (model, *models.sublayers(model))):
-        if passes.overrides_evaluate(model):
-            # Only the model knows what it makes of the data.
-            passes.evaluate_locally(TrainingState(model), spec.data, 1, (), config, 0)
-        else:
-            models.build_symbolically(model, data.local_input(passes.made(spec.data)).dataset.element_spec)
-    averages = model.optimizer is not None and optimizers.inner(model.optimizer).use_ema
-    if averages and not model.optimizer.built:
-        with models.scope(model):
-            model.optimizer.build(model.trainable_variables)
-    return TrainingState(model), ["weight", "optimizer"] if averages else ["weight"]
-
-
-def _read(checkpoint: listing.Checkpoint) -> snapshots.Snapshot | None:
+def _read(checkpoint: listing.Checkpoint) -> Snapshot | None:
     try:
         return bundles.read(checkpoint.prefix)
     except (FileNotFoundError, *bundles.DAMAGE) as error:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import keras
+from keras.callbacks import Callback
 
 from tf_hooks.common import checks
-from tf_hooks.core import passes, roles
-from tf_hooks.core.hook import Hook
+from tf_hooks.core.api.hook import listed
+from tf_hooks.core.api.session import Data, checked_data
 from tf_hooks.evaluation.exporters import Exporter, checked_exporters
+from tf_hooks.frontends.hook import Hook
 
 _THROTTLE_SECS = checks.Default(600)
 
@@ -27,11 +28,11 @@ class TrainSpec:
     """
 
     def __init__(
-        self, data: Any, max_steps: int | None = None, hooks: Iterable[keras.callbacks.Callback] = (), **fit_kwargs: Any
+        self, data: Data, max_steps: int | None = None, hooks: Iterable[Callback] = (), **fit_kwargs: Any
     ) -> None:
-        self.data = passes.checked_data(data)
+        self.data = checked_data(data)
         self.max_steps = checks.optional_integer("max_steps", max_steps)
-        self.hooks = roles.listed("hooks", hooks) + roles.listed("callbacks", fit_kwargs.pop("callbacks", ()))
+        self.hooks = listed("hooks", hooks, Callback) + listed("callbacks", fit_kwargs.pop("callbacks", ()), Callback)
         self.fit_kwargs = fit_kwargs
 
 
@@ -48,7 +49,7 @@ class EvalSpec:
 
     def __init__(
         self,
-        data: Any,
+        data: Data,
         steps: int | None = 100,
         name: str | None = None,
         hooks: Iterable[Hook] = (),
@@ -57,10 +58,10 @@ class EvalSpec:
         throttle_secs: float = _THROTTLE_SECS,
         timeout_secs: float | None = None,
     ) -> None:
-        self.data = passes.checked_data(data)
+        self.data = checked_data(data)
         self.steps = checks.optional_integer("steps", steps)
         self.name = None if name is None else checks.folder_name("name", name)
-        self.hooks = roles.listed("hooks", hooks, Hook)
+        self.hooks = listed("hooks", hooks, Hook)
         self.exporters = checked_exporters(exporters)
         self.start_delay_secs = checks.number("start_delay_secs", start_delay_secs)
         self.throttle_secs = checks.number("throttle_secs", throttle_secs)

@@ -1,16 +1,21 @@
-"""`standard_hooks`."""
+"""`standard_hooks`, and a loop that has them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import keras
+import tensorflow as tf
 
 from tf_hooks.checkpoints.saver import CheckpointSaverHook, CheckpointSaverListener
 from tf_hooks.cluster import run_config, strategies
 from tf_hooks.cluster.run_config import RunConfig
-from tf_hooks.core.hook import Hook
-from tf_hooks.core.roles import select_hooks
+from tf_hooks.core.api.hook import listed
+from tf_hooks.core.api.session import BatchFunction, Data
+from tf_hooks.core.api.values import Foreign
+from tf_hooks.frontends.custom_loop.session import MonitoredSession
+from tf_hooks.frontends.hook import Hook
+from tf_hooks.frontends.roles import select_hooks
 from tf_hooks.monitoring.logging_tensor import LoggingTensorHook
 from tf_hooks.monitoring.step_counter import StepCounterHook
 from tf_hooks.monitoring.summaries import SummarySaverHook
@@ -33,10 +38,10 @@ def standard_hooks(
     """
     config = run_config.resolve(config)
     strategies.apply_seed(config)
-    everywhere: list[Hook] = [NanTensorHook()]
+    everywhere: list[Hook] = [NanTensorHook("losses/*")]
     on_chief: list[Hook] = []
     if config.log_step_count_steps:
-        everywhere.append(LoggingTensorHook(["loss"], every_n_iter=config.log_step_count_steps))
+        everywhere.append(LoggingTensorHook(["losses/*"], every_n_iter=config.log_step_count_steps))
         on_chief.append(StepCounterHook(config.log_step_count_steps))
     if config.model_dir and config.save_summary_steps:
         on_chief.append(SummarySaverHook(config.save_summary_steps))
@@ -54,3 +59,49 @@ def standard_hooks(
             )
         )
     return select_hooks(everywhere, on_chief, config)
+
+
+class MonitoredTrainingSession(MonitoredSession):
+    """A `MonitoredSession` with `standard_hooks(config)` beside its `hooks`.
+
+    ```python
+    weight = tf.Variable(0.0)
+
+
+    def step(batch):
+        return weight.assign_add(0.1 * (tf.reduce_mean(batch) - weight))
+
+
+    config = tf_hooks.RunConfig("runs/a")
+    with tf_hooks.MonitoredTrainingSession(step, [x] * 5, state={"weight": weight}, config=config) as loop:
+        while not loop.should_stop():
+            loop.run()
+    assert tf_hooks.latest_step("runs/a") == 5
+    ```
+    """
+
+    def __init__(
+        self,
+        step_fn: BatchFunction,
+        data: Data = None,
+        *,
+        state: Mapping[str, Foreign],
+        hooks: Iterable[Hook] = (),
+        chief_only_hooks: Iterable[Hook] = (),
+        config: RunConfig | None = None,
+        strategy: tf.distribute.Strategy | None = None,
+        steps_per_execution: int = 1,
+        jit_compile: bool = False,
+    ) -> None:
+        config = config or strategies.config_of(strategy)
+        super().__init__(
+            step_fn,
+            data,
+            state=state,
+            hooks=[*standard_hooks(config), *listed("hooks", hooks, keras.callbacks.Callback)],
+            chief_only_hooks=chief_only_hooks,
+            config=config,
+            strategy=strategy,
+            steps_per_execution=steps_per_execution,
+            jit_compile=jit_compile,
+        )

@@ -11,10 +11,11 @@ from tf_hooks.checkpoints.listing import latest_step
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import log
-from tf_hooks.core import driver, passes
-from tf_hooks.core.bridge import coordination, privates
-from tf_hooks.core.hook import Hook
-from tf_hooks.core.session import Session
+from tf_hooks.core.api.session import Session
+from tf_hooks.core.runtime import coordination
+from tf_hooks.frontends.hook import Hook
+from tf_hooks.frontends.keras3 import driver, privates
+from tf_hooks.frontends.plain import inputs
 from tf_hooks.jobs import evaluators
 from tf_hooks.jobs.specs import EvalSpec, TrainSpec
 from tf_hooks.jobs.standard import standard_hooks
@@ -67,9 +68,10 @@ def train_and_evaluate(
 
 def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, outcome: evaluators.Outcome) -> None:
     evaluates = not config.cluster_spec or (config.task_type == "master" and "evaluator" not in config.cluster_spec)
-    hooks = [*standard_hooks(config, saving_listeners=[evaluators.EvaluateOnSave(outcome)] * evaluates), *spec.hooks]
+    listeners = [evaluators.EvaluateOnSave(outcome)] if evaluates else []
+    hooks = [*standard_hooks(config, saving_listeners=listeners), *spec.hooks]
     arguments: dict[str, Any] = {"verbose": 0, **spec.fit_kwargs}
-    source = passes.made(spec.data)
+    source = inputs.made(spec.data)
     if spec.max_steps is not None:
         hooks += [StopAtStepHook(last_step=spec.max_steps), _StopWhenDataIsSpent()]
         # In each later epoch, Keras would train on the first two batches of a generator that has ended.

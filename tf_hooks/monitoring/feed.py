@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tf_hooks.common import checks
-from tf_hooks.core import fetches
-from tf_hooks.core.hook import Hook, RunContext
-from tf_hooks.core.session import Session
+from tf_hooks.core.api.hook import RunContext
+from tf_hooks.core.api.session import Session
+from tf_hooks.core.api.values import Foreign, is_variable
+from tf_hooks.frontends.hook import Hook
 
 
 def variables_to_feed(session: Session, feeds: Any) -> list[tuple[Any, Any]]:
@@ -21,15 +22,26 @@ def variables_to_feed(session: Session, feeds: Any) -> list[tuple[Any, Any]]:
     weights, pairs = session.state.weights, []
     for key, value in items:
         # A tf.Variable cannot be a key, but its ref() can.
-        variable = key.deref() if hasattr(key, "deref") else key
+        variable: Foreign = key.deref() if hasattr(key, "deref") else key
         if isinstance(key, str) and key == "learning_rate":
-            variable = session.model.optimizer.learning_rate
+            variable = _main_optimizer(session).learning_rate
         elif isinstance(key, str):
-            variable = weights.get(weights.find(key.removesuffix(":0")) or "")
-        if not fetches.is_variable(variable):
+            name = weights.find(key.removesuffix(":0"))
+            variable = None if name is None else weights[name]
+        if not is_variable(variable):
             raise ValueError(f"Cannot feed {key!r}: it is no variable. {checks.nearest(str(key), weights)}")
         pairs.append((variable, value))
     return pairs
+
+
+def _main_optimizer(session: Session) -> Foreign:
+    optimizers = session.state.optimizers
+    if "optimizer" not in optimizers:
+        raise ValueError(
+            f'Cannot feed "learning_rate": the run has no main optimizer. It has {list(optimizers)}. '
+            "Feed the variable itself, as in [(optimizer.learning_rate, 0.01)]."
+        )
+    return optimizers["optimizer"]
 
 
 class FeedFnHook(Hook):

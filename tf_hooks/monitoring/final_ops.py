@@ -6,17 +6,17 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from tf_hooks.core import fetches
-from tf_hooks.core.hook import Hook
-from tf_hooks.core.session import Session
+from tf_hooks.core.api import fetches
+from tf_hooks.core.api.session import Session
+from tf_hooks.core.api.values import is_layer, is_metric, to_numpy
+from tf_hooks.frontends.hook import Hook
 from tf_hooks.monitoring.feed import variables_to_feed
 
 
 def _is_function(leaf: Any) -> bool:
-    return callable(leaf) and not isinstance(leaf, (keras.Layer, keras.metrics.Metric))
+    return callable(leaf) and not (is_layer(leaf) or is_metric(leaf))
 
 
 class FinalOpsHook(Hook):
@@ -55,5 +55,5 @@ class FinalOpsHook(Hook):
             values = session.run([fetch if session.can_run(fetch) else None for fetch in self._fetches])
             for index, leaf in enumerate(tf.nest.flatten(self._final_ops)):
                 if _is_function(leaf):
-                    values[index] = tf.nest.map_structure(fetches.to_numpy, leaf())
+                    values[index] = tf.nest.map_structure(to_numpy, leaf())
         self.final_ops_values = tf.nest.pack_sequence_as(self._final_ops, values)

@@ -9,13 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.common import checks, log
-from tf_hooks.core import fetches, timer
-from tf_hooks.core.hook import RunContext, RunValues, SessionRunArgs
-from tf_hooks.core.session import Session
-from tf_hooks.core.timed_hook import TimedHook
+from tf_hooks.core.api import cadence, fetches
+from tf_hooks.core.api.cadence import Timed
+from tf_hooks.core.api.hook import RunContext, RunValues, SessionRunArgs
+from tf_hooks.core.api.session import Session
+from tf_hooks.frontends.hook import Hook
 
 
-class LoggingTensorHook(TimedHook):
+class LoggingTensorHook(Timed, Hook):
     """Logs fetches after the first step and then every `every_n_iter` steps or `every_n_secs` seconds.
 
     `tensors` is a list of fetches, or a dict from tags to fetches. With `at_end` they are logged at the end
@@ -36,7 +37,7 @@ class LoggingTensorHook(TimedHook):
     ) -> None:
         only_at_end = at_end and every_n_iter is None and every_n_secs is None
         super().__init__(
-            None if only_at_end else timer.timer_from(every_n_iter=every_n_iter, every_n_secs=every_n_secs)
+            None if only_at_end else cadence.timer_from(every_n_iter=every_n_iter, every_n_secs=every_n_secs)
         )
         self._tensors = fetches.tagged("tensors", tensors)
         self._at_end = at_end
@@ -63,6 +64,8 @@ class LoggingTensorHook(TimedHook):
             if self._formatter is not None:
                 log.info(str(self._formatter(values)))
                 return
+            # The losses come by name, and each is shown as if it had been asked for.
+            values = {**values.pop("losses/*", {}), **values}
             shown = ", ".join(f"{tag} = {_text(value)}" for tag, value in values.items())
         log.info(f"step {step}: {shown}" + ("" if seconds is None else f" ({seconds:.3f} sec)"))
 

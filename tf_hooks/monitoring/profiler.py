@@ -6,13 +6,14 @@ import tensorflow as tf
 
 from tf_hooks.common import checks, files, log
 from tf_hooks.common.best_effort import BestEffort
-from tf_hooks.core import timer
-from tf_hooks.core.hook import RunContext, RunValues
-from tf_hooks.core.session import Session
-from tf_hooks.core.timed_hook import TimedHook
+from tf_hooks.core.api import cadence
+from tf_hooks.core.api.cadence import Timed
+from tf_hooks.core.api.hook import RunContext, RunValues
+from tf_hooks.core.api.session import Session
+from tf_hooks.frontends.hook import Hook
 
 
-class ProfilerHook(TimedHook):
+class ProfilerHook(Timed, Hook):
     """On the chief, records one step every `save_steps` or `save_secs` for TensorBoard's profiler.
 
     `output_dir` is by default the config's `model_dir`, else the current folder. The first step, which is spent
@@ -34,7 +35,7 @@ class ProfilerHook(TimedHook):
         show_dataflow: bool = True,
         show_memory: bool = False,
     ) -> None:
-        super().__init__(timer.timer_from(save_steps=save_steps, save_secs=save_secs))
+        super().__init__(cadence.timer_from(save_steps=save_steps, save_secs=save_secs))
         self._output_dir = checks.optional_path("output_dir", output_dir or None)
         self._trace: tf.profiler.experimental.Trace | None = None
 

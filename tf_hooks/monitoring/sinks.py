@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_hooks.common import checks, events
 from tf_hooks.common.best_effort import BestEffort
-from tf_hooks.core.session import Session
+from tf_hooks.core.api.session import Session
 
 
 class Sink:

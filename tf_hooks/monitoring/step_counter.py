@@ -5,15 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from tf_hooks.common import checks, log
-from tf_hooks.core import timer
-from tf_hooks.core.hook import RunContext, RunValues
-from tf_hooks.core.timed_hook import TimedHook
+from tf_hooks.core.api import cadence
+from tf_hooks.core.api.cadence import Timed
+from tf_hooks.core.api.hook import RunContext, RunValues
+from tf_hooks.frontends.hook import Hook
 from tf_hooks.monitoring.sinks import Sink
 
 _EVERY_N_STEPS = checks.Default(100)
 
 
-class StepCounterHook(TimedHook):
+class StepCounterHook(Timed, Hook):
     """Logs steps and examples per second, and the share of the time spent waiting for input.
 
     With a folder or a writer, or a config that has a `model_dir`, it also writes them as the summaries
@@ -31,7 +32,7 @@ class StepCounterHook(TimedHook):
         output_dir: checks.PathLike | None = None,
         summary_writer: Any = None,
     ) -> None:
-        super().__init__(timer.timer_from(every_n_steps=every_n_steps, every_n_secs=every_n_secs))
+        super().__init__(cadence.timer_from(every_n_steps=every_n_steps, every_n_secs=every_n_secs))
         self._sink = Sink(output_dir, summary_writer)
 
     def begin(self) -> None:

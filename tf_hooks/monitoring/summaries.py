@@ -7,18 +7,19 @@ from typing import Any
 import keras
 
 from tf_hooks.common import checks
-from tf_hooks.core import fetches, timer
-from tf_hooks.core.hook import RunContext, RunValues, SessionRunArgs
-from tf_hooks.core.session import Session
-from tf_hooks.core.timed_hook import TimedHook
+from tf_hooks.core.api import cadence, fetches
+from tf_hooks.core.api.cadence import Timed
+from tf_hooks.core.api.hook import RunContext, RunValues, SessionRunArgs
+from tf_hooks.core.api.session import Session
+from tf_hooks.frontends.hook import Hook
 from tf_hooks.monitoring.sinks import Sink
 
 
-class SummarySaverHook(TimedHook):
+class SummarySaverHook(Timed, Hook):
     """Writes fetches for TensorBoard at the global step: after the first step, and then on a cadence.
 
     `scalars`, `histograms` and `images` are lists or dicts of fetches. Those in `summary_op` become scalars or
-    histograms by their size. With none of these, it writes the batch's loss, the learning rate and the metrics.
+    histograms by their size. With none of these, it writes the batch's losses, the learning rate and the metrics.
 
     ```python
     hook = tf_hooks.SummarySaverHook(100, output_dir="runs/a", scalars=["loss"], histograms=["hidden/kernel"])
@@ -38,20 +39,20 @@ class SummarySaverHook(TimedHook):
         histograms: Any = None,
         images: Any = None,
     ) -> None:
-        super().__init__(timer.timer_from(save_steps=save_steps, save_secs=save_secs))
+        super().__init__(cadence.timer_from(save_steps=save_steps, save_secs=save_secs))
         self._sink = Sink(output_dir, summary_writer)
         given = {"summary_op": summary_op, "scalars": scalars, "histograms": histograms, "images": images}
         self._wanted = {name: fetches.tagged(name, value) for name, value in given.items() if value is not None}
-        if not self._wanted:
-            self._wanted = {
-                "summary_op": {"": "metrics/*"},
-                "scalars": {"loss": "loss", "learning_rate": "learning_rate"},
-            }
+        self._chooses = not self._wanted
 
     def after_create_session(self, session: Session, coord: Session) -> None:
         if not self._sink.exists(session):
             raise ValueError("SummarySaverHook has nowhere to write. Give it output_dir or summary_writer.")
         self._writes = session.writes_summaries
+        if self._chooses:
+            self._wanted = {"summary_op": {"": "metrics/*"}, "scalars": {"": "losses/*"}}
+            if session.state.optimizers:
+                self._wanted["scalars"]["learning_rate"] = "learning_rate"
         if self.next_step(session.step) != session.step + 1:
             session.check(self._wanted)
 

@@ -8,17 +8,15 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_hooks.checkpoints.bundles import check_version
 from tf_hooks.common import codec, files, log
-from tf_hooks.core import recording, snapshots
-from tf_hooks.core.bridge import privates
-from tf_hooks.core.program import StepProgram
-from tf_hooks.core.state import TrainingState
+from tf_hooks.core.api.state import MismatchError, RunState, Snapshot
+from tf_hooks.core.api.values import Foreign
 from tf_hooks.dumps import budget, records
+from tf_hooks.frontends.replaying import make_replayer
 from tf_hooks.numerics import diagnosis, remedies
 from tf_hooks.numerics.report import FaultReport
 
@@ -28,16 +26,21 @@ _MAX_REPORT_BYTES = 256 * 2**20
 
 
 def evidence_from(
-    state: TrainingState, snapshot: snapshots.Snapshot, names: dict[str, str], scene: dict[str, Any]
+    state: RunState, snapshot: Snapshot, names: dict[str, str], scene: dict[str, Any]
 ) -> diagnosis.Evidence:
     """Pairs each share of the batch with its replica's values. `names` gives their names in the snapshot."""
-    own = {name: snapshot.values[saved] for name, saved in names.items() if state.entries[name].per_replica}
+    entries = state.entries
+    own = {
+        name: snapshot.values[saved]
+        for name, saved in names.items()
+        if entries[name].per_replica and entries[name].copies
+    }
     values = [{name: [copies[replica % len(copies)]] for name, copies in own.items()} for replica in scene["replicas"]]
     return diagnosis.Evidence(scene["step"], tuple(scene["symptoms"]), scene["shares"], values)
 
 
 def write(
-    allowance: budget.Budget, folder: str, report: FaultReport, snapshot: snapshots.Snapshot, scene: dict[str, Any]
+    allowance: budget.Budget, folder: str, report: FaultReport, snapshot: Snapshot, scene: dict[str, Any]
 ) -> None:
     """Writes a bundle within the budget, or failing that the report alone, and sets `report.bundle`."""
     path = os.path.join(folder, f"fault-{report.step:09d}-{uuid.uuid4().hex[:6]}")
@@ -79,9 +82,8 @@ def reports_under(root: str) -> Iterator[FaultReport]:
             yield load(folder)[0]
 
 
-def replay(path: str, model: keras.Model) -> FaultReport:
+def replay(path: str, model: Foreign) -> FaultReport:
     """Loads a bundle's weights into `model`, and diagnoses its batch afresh."""
-    privates.check_stack(model)
     recorded, tree = load(path)
     path = recorded.bundle or "."
     if tree is None:
@@ -90,19 +92,14 @@ def replay(path: str, model: keras.Model) -> FaultReport:
         saved = codec.join(tree, [stored.read() for stored in records.scan(os.path.join(path, TENSORS))])
     except (IndexError, OSError) as error:
         raise ValueError(f"The tensors in {path} are missing or cut short.") from error
-    if not model.compiled or model.distribute_strategy.num_replicas_in_sync > 1:
-        raise ValueError("A replay needs the model compiled as in the run, and built outside any strategy.")
-    share = tf.nest.map_structure(
-        recording.as_tensor, max(saved["scene"]["shares"], key=lambda s: np.size(tf.nest.flatten(s)[0]))
-    )
-    program = StepProgram.of(model, "train", tf.data.Dataset.from_tensors(share).element_spec)
-    program.build()
-    snapshot = snapshots.Snapshot(recorded.step, saved["values"], saved["kinds"], {})
+    largest = max(saved["scene"]["shares"], key=lambda share: np.size(tf.nest.flatten(share)[0]))
+    replayer = make_replayer(model, largest)
+    snapshot = Snapshot(recorded.step, saved["values"], saved["kinds"], {})
     try:
-        names = snapshots.restore_building(program, snapshot)
-    except snapshots.MismatchError as error:
+        names = replayer.restore(snapshot)
+    except MismatchError as error:
         raise ValueError(f"{path} is a fault of another model:\n{error}") from None
-    report = diagnosis.diagnose(program.state, evidence_from(program.state, snapshot, names, saved["scene"]))
+    report = diagnosis.diagnose(replayer, evidence_from(replayer.state, snapshot, names, saved["scene"]))
     report.recent_losses, report.recent_gradient_norms = recorded.recent_losses, recorded.recent_gradient_norms
     report.remedy, report.bundle = remedies.remedy(report), path
     return report

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Callable
 from typing import Any
 
-import keras
-
 from tf_hooks.cluster import run_config
 from tf_hooks.common import checks, log
 from tf_hooks.common.best_effort import BestEffort
-from tf_hooks.core.faults import Fault
-from tf_hooks.core.hook import Hook, RunContext, RunValues
-from tf_hooks.core.session import Session
+from tf_hooks.core.api.cadence import OnMultiples
+from tf_hooks.core.api.faults import Fault
+from tf_hooks.core.api.hook import RunContext, RunValues
+from tf_hooks.core.api.session import Session
+from tf_hooks.core.api.values import Foreign
 from tf_hooks.dumps import budget
+from tf_hooks.frontends.hook import Hook
 from tf_hooks.health.alerts import NumericsAlert
 from tf_hooks.health.stream import DEFAULT_DEVICE
 from tf_hooks.numerics import bundles, diagnosis, journal, remedies
@@ -61,6 +63,11 @@ class NumericsGuard(Hook):
         self._snapshot_steps = checks.integer("snapshot_every_steps", snapshot_every_steps)
         self._max_rollbacks = checks.integer("max_rollbacks", max_rollbacks, minimum=0)
         self._root = None if report_dir is None else budget.local_folder("report_dir", report_dir)
+        self._cadences = []
+        if self._action == "rollback":
+            self._cadences.append(OnMultiples(self._snapshot_steps))
+        if self._root is not None:
+            self._cadences.append(OnMultiples(_JOURNAL_STEPS))
         self._limit = budget.limit_from(max_bytes)
         self._on_alert = checks.function("on_alert", on_alert, optional=True)
         self._session: Session | None = None
@@ -68,8 +75,11 @@ class NumericsGuard(Hook):
         self.reports: list[FaultReport] = []
 
     @staticmethod
-    def replay(bundle: checks.PathLike, model: keras.Model) -> FaultReport:
-        """Reproduces a bundle's fault in a compiled model like the run's, whose weights it overwrites."""
+    def replay(bundle: checks.PathLike, model: Foreign) -> FaultReport:
+        """Reproduces a bundle's fault in a compiled model or an unentered `MonitoredSession` like the run's.
+
+        It overwrites the weights.
+        """
         return bundles.replay(checks.path("bundle", bundle), model)
 
     def begin(self) -> None:
@@ -92,8 +102,7 @@ class NumericsGuard(Hook):
             self._take_snapshot(session)
 
     def next_step(self, step: int) -> int | None:
-        periods = [self._snapshot_steps] * (self._action == "rollback") + [_JOURNAL_STEPS] * (self._root is not None)
-        return min(((step // period + 1) * period for period in periods), default=None)
+        return min((cadence.next_step(step) for cadence in self._cadences), default=None)
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
         self._write_journal()
@@ -134,7 +143,8 @@ class NumericsGuard(Hook):
         last_good = next(reversed(session.recent_steps), None)
         self._skips = self._skips + 1 if last_good is self._last_good else 1
         self._last_good = last_good
-        self._rollbacks += self._action == "rollback"
+        if self._action == "rollback":
+            self._rollbacks += 1
         if self._action == "skip" and self._skips > self._max_skips:
             return "raise", f"{self._skips} batches in a row were bad, which is more than max_skips={self._max_skips}."
         if self._rollbacks > self._max_rollbacks:
@@ -146,11 +156,12 @@ class NumericsGuard(Hook):
         replicas, shares = zip(*session.last_batch().items(), strict=True)
         scene = {"step": fault.step, "symptoms": fault.symptoms, "replicas": replicas, "shares": list(shares)}
         report = diagnosis.diagnose(
-            state, bundles.evidence_from(state, snapshot, {name: name for name in snapshot.values}, scene)
+            session.replayer, bundles.evidence_from(state, snapshot, {name: name for name in snapshot.values}, scene)
         )
+        # A NaN in a good step's record stands for a figure that the step does not have.
         recent = session.recent_steps[-_RECENT:]
-        report.recent_losses = [record.loss for record in recent]
-        report.recent_gradient_norms = [record.gradient_norm for record in recent]
+        report.recent_losses = [record.loss for record in recent if not math.isnan(record.loss)]
+        report.recent_gradient_norms = [r.gradient_norm for r in recent if not math.isnan(r.gradient_norm)]
         report.remedy, report.action = remedies.remedy(report), action
         self.reports.append(report)
         if self._journal is not None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tf_hooks.checkpoints.bundles import check_version
-from tf_hooks.core.faults import StepRecord
+from tf_hooks.core.api.faults import StepRecord
 
 VERSION = 1
 NAME = "history.jsonl"

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from tf_hooks.common import log
-from tf_hooks.core import fetches
-from tf_hooks.core.faults import Fault
-from tf_hooks.core.hook import Hook, RunContext
-from tf_hooks.core.session import Session
+from tf_hooks.core.api import fetches
+from tf_hooks.core.api.faults import Fault
+from tf_hooks.core.api.hook import RunContext
+from tf_hooks.core.api.session import Session
+from tf_hooks.frontends.hook import Hook
 
 #: After the hooks that observe, so that they have logged and dumped the step, and before those that save.
 CHECK_ORDER = 10
@@ -45,9 +46,9 @@ class NanTensorHook(Hook):
     def after_fault(self, run_context: RunContext, fault: Fault) -> None:
         if not any(fetch is self._fetch for fetch in fault.nans):
             return
-        message = (
-            f"NaN loss during training. {getattr(self._fetch, 'name', self._fetch)!r} is NaN at step {fault.step}."
-        )
+        name = getattr(self._fetch, "name", self._fetch)
+        what = "A loss" if name == "losses/*" else repr(name)
+        message = f"NaN loss during training. {what} is NaN at step {fault.step}."
         if self._fail:
             raise NanLossDuringTrainingError(f"{message} tf_hooks.NumericsGuard can find the cause.")
         log.event(message)

@@ -16,8 +16,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.core.bridge import graphs
-from tf_hooks.core.state import TrainingState
+from tf_hooks.core.api.replay import Replayer
+from tf_hooks.core.api.values import Nest, parts_of
 from tf_hooks.health import pills
 
 _LIBRARIES = tuple(
@@ -83,7 +83,8 @@ def _has_nan(array: Any) -> bool:
 class Provenance:
     """An op listener. Blame is passed forward as ops run, so a long recurrence needs no recursion."""
 
-    def __init__(self, state: TrainingState, share: Any, rows: int) -> None:
+    def __init__(self, replayer: Replayer, share: Nest, rows: int) -> None:
+        self._replayer, self._id = replayer, replayer.identify
         self._rows = rows
         self._order = itertools.count()
         # Holding the caller's frame, which holds this, would keep the whole run alive until a garbage collection.
@@ -91,34 +92,37 @@ class Provenance:
         self._origins: dict[int | None, Origin] = {}
         self._places: dict[int | None, Place] = {}
         self._from_batch: set[int | None] = set()
-        self._variables = {graphs.tensor_id(e.copies[0]): (name, e.copies[0]) for name, e in state.entries.items()}
-        for part, nest in zip(
-            ("features", "labels", "sample weights"), keras.utils.unpack_x_y_sample_weight(share), strict=True
-        ):
+        self._variables = {
+            self._id(entry.copies[0]): (name, entry.copies[0])
+            for name, entry in replayer.state.entries.items()
+            if entry.copies
+        }
+        for part, nest in zip(("features", "labels", "sample weights"), parts_of(share), strict=True):
             for leaf in tf.nest.flatten(nest):
                 self._note_input(part, leaf)
 
     def _note_input(self, part: str, leaf: Any) -> None:
         values = leaf.flat_values if isinstance(leaf, tf.RaggedTensor) else getattr(leaf, "values", leaf)
-        if leaf is None or (array := _array(values)) is None:
+        array = None if leaf is None else _array(values)
+        if array is None:
             return
-        self._from_batch.add(graphs.tensor_id(values))
+        self._from_batch.add(self._id(values))
         if _is_bad(array):
             dense = leaf.to_tensor() if isinstance(leaf, tf.RaggedTensor) else keras.ops.convert_to_numpy(leaf)
             detail = f"the batch's {part} came with a NaN or an Inf"
             origin = Origin(
                 next(self._order), "input", detail, pills.health_pill(array), self._bad_rows(np.asarray(dense))
             )
-            self._origins[graphs.tensor_id(values)] = origin
+            self._origins[self._id(values)] = origin
 
     def origin_of(self, values: Sequence[Any]) -> Origin | None:
         """Returns the earliest origin behind some tensors or variables."""
-        found = (self._origins.get(graphs.tensor_id(value)) for value in values)
+        found = (self._origins.get(self._id(value)) for value in values)
         return min(filter(None, found), key=lambda origin: (origin.deliberate, origin.order), default=None)
 
     def __call__(self, op_type: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        ids = [graphs.tensor_id(value) for value in inputs]
-        results = [(graphs.tensor_id(output), _array(output)) for output in outputs]
+        ids = [self._id(value) for value in inputs]
+        results = [(self._id(output), _array(output)) for output in outputs]
         written = self._variables.get(ids[0]) if op_type.startswith(_WRITES) else None
         if written is not None:
             results = [(ids[0], _array(written[1]))]
@@ -134,12 +138,8 @@ class Provenance:
                 self._origins[key] = self._blame(place, inputs, key, array)
             else:
                 self._origins.pop(key, None)
-        if (
-            written is not None
-            and (origin := self._origins.get(ids[0]))
-            and origin.phase == "update"
-            and not origin.layer
-        ):
+        origin = None if written is None else self._origins.get(ids[0])
+        if written is not None and origin is not None and origin.phase == "update" and not origin.layer:
             origin.detail += f", on the way into {written[0]}"
             origin.layer = _layer_in(written[0])
 
@@ -152,7 +152,7 @@ class Provenance:
             taken = arrays
         suspects = []
         for value, array in zip(inputs, taken, strict=True):
-            origin = self._origins.get(graphs.tensor_id(value))
+            origin = self._origins.get(self._id(value))
             if _is_bad(array) or (array is None and origin is not None):
                 suspects.append((array is not None and not _has_nan(array), origin))
         inherited = [(only_inf, origin) for only_inf, origin in suspects if origin is not None]
@@ -161,7 +161,7 @@ class Provenance:
             if not (origin.deliberate and _has_nan(output)):
                 return origin
         pill, order = pills.health_pill(output), next(self._order)
-        stored = self._variables.get(graphs.tensor_id(inputs[0])) if inputs else None
+        stored = self._variables.get(self._id(inputs[0])) if inputs else None
         if stored is not None and not place.op_type.startswith(_WRITES):
             detail = f"{stored[0]} held a NaN or an Inf before this step"
             return Origin(order, "state", detail, pill, [], _layer_in(stored[0]), deliberate=not pill.nan_count)
@@ -200,10 +200,14 @@ class Provenance:
             code = frame.f_code
             if not code.co_filename.startswith(_LIBRARIES) and not _is_standard(code.co_filename):
                 line = code.co_filename, frame.f_lineno
-            owner = frame.f_locals.get("self") if code.co_name in ("__call__", "apply", "gradient") else None
+            owner = (
+                frame.f_locals.get("self")
+                if code.co_name in ("__call__", "apply", "apply_gradients", "gradient")
+                else None
+            )
             if isinstance(owner, tf.GradientTape):
                 phase, sealed = "gradient", True
-            elif isinstance(owner, keras.optimizers.Optimizer):
+            elif hasattr(owner, "apply_gradients"):
                 phase, sealed = "update", True
             elif code.co_name == "compute_loss" or isinstance(owner, keras.losses.Loss):
                 phase, layer, sealed = "loss", None, False
@@ -213,14 +217,17 @@ class Provenance:
                 # The insides of one of Keras' own layers are nothing that the user wrote or named.
                 phase, layer = "forward", owner.name
                 sealed = type(owner).__module__.startswith("keras.") and not isinstance(owner, keras.Model)
+            elif isinstance(owner, tf.Module) and not sealed:
+                phase, layer = "forward", owner.name
         return Place(phase, layer, line, op_type)
 
     def _forward_place(self) -> Place | None:
         """Returns the place of the op whose gradient is being computed."""
         for frame in reversed(self._stack()):
-            if (differentiated := graphs.differentiated_op(frame)) is not None:
+            differentiated = self._replayer.differentiated_op(frame)
+            if differentiated is not None:
                 op_type, inputs, outputs = differentiated
-                place = next(filter(None, (self._places.get(graphs.tensor_id(t)) for t in (*outputs, *inputs))), None)
+                place = next(filter(None, (self._places.get(self._id(t)) for t in (*outputs, *inputs))), None)
                 return place and place._replace(op_type=op_type)
         return None
 

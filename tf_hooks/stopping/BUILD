@@ -9,7 +9,8 @@ py_library(
         "//tf_hooks/checkpoints",
         "//tf_hooks/cluster",
         "//tf_hooks/common",
-        "//tf_hooks/core",
+        "//tf_hooks/core/api",
         "//tf_hooks/evaluation",
+        "//tf_hooks/frontends",
     ],
 )

@@ -9,25 +9,26 @@ from typing import Any
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import checks, files
-from tf_hooks.core import timer
-from tf_hooks.core.hook import Hook, RunContext, RunValues
-from tf_hooks.core.session import Session
-from tf_hooks.core.timed_hook import TimedHook
+from tf_hooks.core.api import cadence
+from tf_hooks.core.api.cadence import Timed
+from tf_hooks.core.api.hook import RunContext, RunValues
+from tf_hooks.core.api.session import Session
 from tf_hooks.evaluation.results import eval_dir_in, read_eval_metrics
+from tf_hooks.frontends.hook import Hook
 from tf_hooks.stopping.limits import STOP_ORDER
 
 _EVERY_SECS = checks.Default(60)
 Series = list[tuple[int, float]]
 
 
-class EarlyStoppingHook(TimedHook):
+class EarlyStoppingHook(Timed, Hook):
     """Asks a function on the chief; agreement carries its answer to the other workers."""
 
     run_order = STOP_ORDER
     training_only = True
 
-    def __init__(self, config: RunConfig, should_stop_fn: Callable[[], Any], cadence: timer.SecondOrStepTimer) -> None:
-        super().__init__(cadence if config.is_chief else None)
+    def __init__(self, config: RunConfig, should_stop_fn: Callable[[], Any], timer: cadence.SecondOrStepTimer) -> None:
+        super().__init__(timer if config.is_chief else None)
         self._should_stop = should_stop_fn
         self.use_config(config)
 
@@ -71,8 +72,8 @@ def make_early_stopping_hook(
     model.fit(x, y, callbacks=[hook])
     ```
     """
-    cadence = timer.timer_from(run_every_steps=run_every_steps, run_every_secs=run_every_secs)
-    return EarlyStoppingHook(run_config.resolve(config), checks.function("should_stop_fn", should_stop_fn), cadence)
+    timer = cadence.timer_from(run_every_steps=run_every_steps, run_every_secs=run_every_secs)
+    return EarlyStoppingHook(run_config.resolve(config), checks.function("should_stop_fn", should_stop_fn), timer)
 
 
 class _MetricRule:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 
 from tf_hooks.common import checks
-from tf_hooks.core.hook import Hook, RunContext, RunValues
-from tf_hooks.core.session import Session
+from tf_hooks.core.api.hook import RunContext, RunValues
+from tf_hooks.core.api.session import Session
+from tf_hooks.frontends.hook import Hook
 
 #: After the evaluators, so that a stop can depend on this step's results.
 STOP_ORDER = 30

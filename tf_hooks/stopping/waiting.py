@@ -8,9 +8,9 @@ from tf_hooks.checkpoints.listing import latest_step
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import checks, log
-from tf_hooks.core.finite import FiniteCheck
-from tf_hooks.core.hook import Hook
-from tf_hooks.core.session import Session
+from tf_hooks.core.api.finite import FiniteCheck
+from tf_hooks.core.api.session import Session
+from tf_hooks.frontends.hook import Hook
 from tf_hooks.stopping.limits import StepLimit, StopAtStepHook
 
 _WAITER_POLL_SECS = 0.5

@@ -9,7 +9,11 @@ py_library(
         "//tf_hooks/checkpoints",
         "//tf_hooks/cluster",
         "//tf_hooks/common",
-        "//tf_hooks/core",
+        "//tf_hooks/core/api",
+        "//tf_hooks/core/runtime",
+        "//tf_hooks/frontends",
+        "//tf_hooks/frontends/custom_loop",
+        "//tf_hooks/frontends/keras3",
         "//tf_hooks/stopping",
     ],
 )

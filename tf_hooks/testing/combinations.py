@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_hooks.cluster import strategies as cluster_strategies
 from tf_hooks.common import checks
-from tf_hooks.core.bridge import iterators
+from tf_hooks.core.runtime import iterators
 
 _DEVICES = {
     "default": [],

@@ -7,15 +7,22 @@ import os
 import pickle
 import tempfile
 import warnings
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tf_hooks.checkpoints.saver import CheckpointSaverHook
 from tf_hooks.common import codec
-from tf_hooks.core.bridge import calls, graphs
-from tf_hooks.core.clock import global_step
+from tf_hooks.core.api.hook import RunContext, RunValues
+from tf_hooks.core.api.values import Nest
+from tf_hooks.core.runtime import graphs
+from tf_hooks.frontends.custom_loop.session import MonitoredSession
+from tf_hooks.frontends.hook import Hook
+from tf_hooks.frontends.keras3 import calls
+from tf_hooks.frontends.keras3.queries import global_step
 from tf_hooks.stopping.limits import StopAtStepHook
 from tf_hooks.testing.combinations import combinations, get_strategy
 
@@ -26,21 +33,23 @@ else:
 
 _BATCH, _BATCHES, _EPOCHS = 8, 6, 2
 _STOP = 9
+_FRONT_ENDS = ("fit", "loop")
 
 
 class _Subject:
     """A model that is traced once, and set back to its start for each run."""
 
-    def __init__(self, model: keras.Model, data: tuple[Any, Any]) -> None:
-        self.model, self._data = model, data
+    def __init__(self, model: keras.Model, data: tuple[Nest, Nest], front_end: str) -> None:
+        self.model, self._data, self._front_end = model, data, front_end
         self._start = [variable.numpy() for variable in self._variables()]
+        self._step = tf.function(model.train_step)
         # That build makes an iterator for one batch and drops it, which is slow.
         calls.skip_early_build(model)
         # Stock Keras cannot run stretches under every strategy, so the measure is a hook that only stops.
-        self.fit([StopAtStepHook(last_step=_STOP)])
+        self.train([StopAtStepHook(last_step=_STOP)])
         self.expected = model.get_weights()
 
-    def _variables(self) -> list[Any]:
+    def _variables(self) -> list[keras.Variable]:
         if not self.model.optimizer.built:
             with self.model.distribute_strategy.scope():
                 self.model.optimizer.build(self.model.trainable_variables)
@@ -50,26 +59,41 @@ class _Subject:
         for variable, value in zip(self._variables(), self._start, strict=True):
             variable.assign(value)
 
-    def fit(self, callbacks: list[Any]) -> None:
+    def train(self, hooks: list[Hook]) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*asks for control on every step")
-            self.model.fit(
-                *self._data, batch_size=_BATCH, epochs=_EPOCHS, shuffle=False, verbose=0, callbacks=callbacks
-            )
+            if self._front_end == "fit":
+                self.model.fit(*self._data, _BATCH, _EPOCHS, shuffle=False, verbose=0, callbacks=hooks)
+            else:
+                self._loop(hooks)
+
+    def _loop(self, hooks: list[Hook]) -> None:
+        model = self.model
+        with MonitoredSession(
+            self._step,
+            tf.data.Dataset.from_tensor_slices(self._data).batch(_BATCH).repeat(_EPOCHS),
+            state={"model": model, "optimizer": model.optimizer, **{metric.name: metric for metric in model.metrics}},
+            hooks=hooks,
+            strategy=model.distribute_strategy,
+            steps_per_execution=model.steps_per_execution,
+        ) as loop:
+            while not loop.should_stop():
+                loop.run()
 
 
-class _Failure(keras.callbacks.Callback):
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+class _Failure(Hook):
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
         raise ZeroDivisionError("planted by the conformance suite")
 
 
-_subjects: dict[Any, _Subject] = {}
+_subjects: dict[object, _Subject] = {}
 
 
 class HookConformance(_Base):
-    """A mixin that takes a hook through each strategy, at `steps_per_execution` 1 and 4, and with op determinism.
+    """A mixin that takes a hook through each front end and strategy, at `steps_per_execution` 1 and 4.
 
-    The hook must leave the weights and the exact stop alone, serve a second `fit`, leave the model as it found
+    With op determinism too, the hook must leave the weights and the exact stop alone, serve a second run,
+    leave the model as it found
     it after an error, and keep state that survives a checkpoint. The model has the layers `hidden` and `logits`.
 
     ```python
@@ -84,8 +108,10 @@ class HookConformance(_Base):
 
     #: Set to False for a hook that is meant to change weights or to stop before step 9.
     observes_only = True
+    #: Leave out "loop" for a hook that needs Keras' `fit`.
+    front_ends: Collection[str] = _FRONT_ENDS
 
-    def make_hook(self, directory: str) -> Any:
+    def make_hook(self, directory: str) -> Hook | list[Hook]:
         """Returns a new hook, or a list of them, that may write to `directory`."""
         raise NotImplementedError(f"{type(self).__name__} must define make_hook(self, directory).")
 
@@ -99,24 +125,30 @@ class HookConformance(_Base):
         model.compile("adam", loss, metrics=["accuracy"], steps_per_execution=steps_per_execution)
         return model
 
-    def make_data(self) -> tuple[Any, Any]:
+    def make_data(self) -> tuple[Nest, Nest]:
         """Returns 48 rows of features and labels."""
         random = np.random.default_rng(0)
         return random.normal(size=(_BATCH * _BATCHES, 4)).astype("float32"), random.integers(0, 3, _BATCH * _BATCHES)
 
-    def _check_conformance(self, strategy: str, steps_per_execution: int) -> None:
-        key = type(self).make_model, type(self).make_data, strategy, steps_per_execution, graphs.ops_are_deterministic()
+    def _subject(self, front_end: str, strategy: str, steps_per_execution: int) -> _Subject:
+        own = type(self).make_model, type(self).make_data
+        key = own, front_end, strategy, steps_per_execution, graphs.ops_are_deterministic()
         if key not in _subjects:
             with get_strategy(strategy).scope():
                 model = self.make_model(steps_per_execution)
-            _subjects[key] = _Subject(model, self.make_data())
-        subject = _subjects[key]
+            _subjects[key] = _Subject(model, self.make_data(), front_end)
+        return _subjects[key]
+
+    def _check_conformance(self, front_end: str, strategy: str, steps_per_execution: int) -> None:
+        if front_end not in self.front_ends:
+            self.skipTest(f"front_ends leaves out {front_end!r}")
+        subject = self._subject(front_end, strategy, steps_per_execution)
         with contextlib.ExitStack() as stack:
 
             def folder() -> str:
                 return stack.enter_context(tempfile.TemporaryDirectory(dir=os.environ.get("TEST_TMPDIR")))
 
-            def hooks() -> list[Any]:
+            def hooks() -> list[Hook]:
                 made = self.make_hook(folder())
                 return list(made) if isinstance(made, (list, tuple)) else [made]
 
@@ -124,10 +156,10 @@ class HookConformance(_Base):
             self._check_error(subject, hooks())
             self._check_resume(subject, hooks, folder())
 
-    def test_conforms_with_op_determinism(self) -> None:
+    def _check_with_op_determinism(self, front_end: str) -> None:
         with graphs.deterministic_ops():
             for steps_per_execution in (1, 4):
-                self._check_conformance("default", steps_per_execution)
+                self._check_conformance(front_end, "default", steps_per_execution)
 
     def _check_weights(self, subject: _Subject, what: str) -> None:
         if self.observes_only:
@@ -135,37 +167,40 @@ class HookConformance(_Base):
             for found, expected in zip(subject.model.get_weights(), subject.expected, strict=True):
                 np.testing.assert_array_equal(found, expected, f"The hook changed the weights {what}.")
 
-    def _check_two_fits(self, subject: _Subject, hooks: list[Any]) -> None:
+    def _check_two_fits(self, subject: _Subject, hooks: list[Hook]) -> None:
         subject.reset()
-        subject.fit([*hooks, StopAtStepHook(last_step=_STOP)])
+        subject.train([*hooks, StopAtStepHook(last_step=_STOP)])
         self._check_weights(subject, "in a plain fit")
         for hook in hooks:
             codec.dumps(hook.get_state())
-        subject.fit([StopAtStepHook(num_steps=2), *hooks])
+        subject.train([StopAtStepHook(num_steps=2), *hooks])
         if self.observes_only:
             self.assertEqual(global_step(subject.model), _STOP + 2, "The hook does not serve a second fit.")
 
-    def _check_error(self, subject: _Subject, hooks: list[Any]) -> None:
+    def _check_error(self, subject: _Subject, hooks: list[Hook]) -> None:
         subject.reset()
         owners = [subject.model, subject.model.optimizer, *subject.model.layers]
         before = [set(vars(owner)) for owner in owners]
         with self.assertRaises(ZeroDivisionError):
-            subject.fit([*hooks, _Failure()])
+            subject.train([*hooks, _Failure(every_n_steps=_BATCHES)])
         self.assertEqual([set(vars(owner)) for owner in owners], before, "The hook left attributes on the model.")
         self.assertTrue(pickle.dumps(subject.model))
 
-    def _check_resume(self, subject: _Subject, make_hooks: Any, directory: str) -> None:
+    def _check_resume(self, subject: _Subject, make_hooks: Callable[[], list[Hook]], directory: str) -> None:
         for last_step in (4, _STOP):
             subject.reset()
             hooks = [hook for hook in make_hooks() if not isinstance(hook, CheckpointSaverHook)]
-            subject.fit([*hooks, CheckpointSaverHook(directory, save_steps=100), StopAtStepHook(last_step=last_step)])
+            subject.train([*hooks, CheckpointSaverHook(directory, save_steps=100), StopAtStepHook(last_step=last_step)])
         self._check_weights(subject, "across a resume")
 
 
-def _as_test(strategy: str, steps_per_execution: int) -> Any:
-    return lambda self: self._check_conformance(strategy, steps_per_execution)
+def _add_test(name: str, check: Callable[..., None], **arguments: object) -> None:
+    """Adds a plain method, so that any TestCase can take the mixin."""
+    setattr(HookConformance, name, lambda self: check(self, **arguments))
 
 
-# Plain methods, so that any TestCase can take the mixin.
-for _case in combinations(steps_per_execution=[1, 4]):
-    setattr(HookConformance, f"test_conforms_{_case.pop('testcase_name')}", _as_test(**_case))
+for _front_end, _prefix in zip(_FRONT_ENDS, ("test_conforms", "test_conforms_in_a_loop"), strict=True):
+    _add_test(f"{_prefix}_with_op_determinism", HookConformance._check_with_op_determinism, front_end=_front_end)
+    for _case in combinations(steps_per_execution=[1, 4]):
+        _name = _case.pop("testcase_name")
+        _add_test(f"{_prefix}_{_name}", HookConformance._check_conformance, front_end=_front_end, **_case)

@@ -8,6 +8,10 @@ py_library(
     deps = [
         "//tf_hooks/checkpoints",
         "//tf_hooks/common",
-        "//tf_hooks/core",
+        "//tf_hooks/core/api",
+        "//tf_hooks/core/runtime",
+        "//tf_hooks/core/state",
+        "//tf_hooks/frontends",
+        "//tf_hooks/frontends/keras3",
     ],
 )

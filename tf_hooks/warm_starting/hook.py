@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 from tf_hooks.common import log
-from tf_hooks.core.hook import Hook
-from tf_hooks.core.session import Session
+from tf_hooks.core.api.hook import RunContext
+from tf_hooks.core.api.session import Session
+from tf_hooks.frontends.hook import Hook
 from tf_hooks.warm_starting import settings
 from tf_hooks.warm_starting.loading import warm_start
 from tf_hooks.warm_starting.report import WarmStartReport
@@ -35,11 +37,27 @@ class WarmStartHook(Hook):
         self.report: WarmStartReport | None = None
 
     def initialize_state(self, session: Session) -> None:
-        done = session.progress.memo.setdefault("warm_started_by", [])
+        self._known: list[str] | None = None
+        done = session.progress.memo.setdefault("warm_started_by", weakref.WeakSet())
         if session.progress.resumed or (self in done and session.global_step > 0):
             return
-        self.report = warm_start(session.model, self._settings)
-        done.append(self)
+        done.add(self)
+        if not session.progress.has_all_variables:
+            self._known = list(session.state.weights)
+        if session.progress.has_all_variables or self._known:
+            self._load(session)
+
+    def next_step(self, step: int) -> int | None:
+        """A loop that is given its batches one by one may make more weights from the first of them."""
+        return None if self._known is None else step + 1
+
+    def before_run(self, run_context: RunContext) -> None:
+        known, self._known = self._known, None
+        if known != list(run_context.session.state.weights):
+            self._load(run_context.session)
+
+    def _load(self, session: Session) -> None:
+        self.report = warm_start(session.state, self._settings)
         if any(one.dry_run for one in self._settings):
             log.info(f"A warm start would do this:\n{self.report}")
             return

@@ -11,8 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.common import checks
-from tf_hooks.core import derived
-from tf_hooks.core.bridge import coordination, models, optimizers
+from tf_hooks.core.api.values import copies, stored
+from tf_hooks.core.runtime import coordination
+from tf_hooks.frontends.keras3 import derived, models, optimizers
 from tf_hooks.warm_starting import remapping
 from tf_hooks.warm_starting.planning import Plan, Value
 from tf_hooks.warm_starting.report import Remapped, WarmStartError, WarmStartReport
@@ -45,7 +46,7 @@ def warm_start(
     ```
 
     Args:
-        target: A Keras model or layer, a `tf.Module`, or a list or name-to-variable mapping.
+        target: A Keras model or layer, a `tf.Module`, a list or name-to-variable mapping, or `Session.state`.
         ckpt_to_initialize_from: A file, checkpoint prefix or folder; or a list of those or of
             `WarmStartSettings`, of which the later win.
         vars_to_warm_start: A regular expression, a list of those or of variables, or None for only the
@@ -78,8 +79,8 @@ def warm_start(
 
 
 def _load(target: Target, settings: Sequence[WarmStartSettings], *, dry_run: bool) -> WarmStartReport:
-    optimizer = _built_optimizer(target.root) if any(one.training_state for one in settings) else None
-    strategy = getattr(models.raw(next(iter(target.variables.values()))), "distribute_strategy", None)
+    optimizer = _built_optimizer(target) if any(one.training_state for one in settings) else None
+    strategy = getattr(stored(next(iter(target.variables.values()))), "distribute_strategy", None)
     seed = 1 if coordination.rank_and_size(strategy)[1] > 1 else None
     report, values, problems, missing = WarmStartReport(), {}, [], {}
     for one in settings:
@@ -136,10 +137,12 @@ def _small_table(value: Value) -> tf.Tensor | None:
     return remapping.rearranged(value.array, value.positions, value.axis, value.backup)
 
 
-def _built_optimizer(model: Any) -> Any:
-    optimizer = getattr(model, "optimizer", None)
+def _built_optimizer(target: Target) -> keras.Optimizer:
+    optimizer, model = target.optimizer, target.root
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise WarmStartError("training_state=True needs a model with an optimizer. Call compile first.")
+    if not optimizer.built and not isinstance(model, keras.Model):
+        raise WarmStartError("training_state=True needs the optimizer's slots. Call optimizer.build(variables) first.")
     if not optimizer.built:
         with models.scope(model):
             optimizer.build(model.trainable_variables)
@@ -147,7 +150,7 @@ def _built_optimizer(model: Any) -> Any:
 
 
 def _assign(value: Value, table: tf.Tensor | None) -> None:
-    array, copies = value.array, models.copies(value.variable)
+    array, replicas = value.array, copies(value.variable)
     value.array = np.empty(0)
     if table is not None:
         tensor = table
@@ -155,9 +158,16 @@ def _assign(value: Value, table: tf.Tensor | None) -> None:
         tensor = tf.constant(array)
     else:
         # Everything has been read and checked, so the variable's own memory can go to the new table.
-        remapping.swap_in(copies, tf.zeros(0, copies[0].dtype))
+        remapping.swap_in(replicas, tf.zeros(0, replicas[0].dtype))
         tensor = remapping.rearranged(array, value.positions, value.axis, value.backup)
-        remapping.swap_in(copies, tensor)
-    # Through Keras where we can, so that a run on several workers hears of it.
-    for variable in [value.variable] if isinstance(value.variable, keras.Variable) else copies:
-        variable.assign(tensor)
+        remapping.swap_in(replicas, tensor)
+    if (
+        isinstance(value.variable, keras.Variable)
+        or value.variable.synchronization != tf.VariableSynchronization.ON_READ
+    ):
+        # Through the variable itself, so that a run on several workers hears of it.
+        value.variable.assign(tensor)
+    else:
+        # Assigning to a variable that is summed on reading would divide the value among its copies.
+        for copy in replicas:
+            copy.assign(tensor)

@@ -8,8 +8,8 @@ from collections.abc import Collection
 
 import keras
 
-from tf_hooks.core import naming
-from tf_hooks.core.bridge import models
+from tf_hooks.core.state import naming
+from tf_hooks.frontends.keras3 import models
 from tf_hooks.warm_starting.sources.source import Source
 from tf_hooks.warm_starting.targets import Target
 

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.common import checks
-from tf_hooks.core.bridge import models
+from tf_hooks.core.api.values import copies
 from tf_hooks.warm_starting import matching, remapping, slots, structure, vocabularies
 from tf_hooks.warm_starting.report import WarmStartError
 from tf_hooks.warm_starting.settings import WarmStartSettings
@@ -125,7 +125,7 @@ class Plan:
 
     def _value(self, name: str, variable: Any, origin: str, like: Value | None = None) -> Value:
         """Reads one tensor. A slot is `like` its weight: transformed and remapped the same way."""
-        shape, dtype = tuple(variable.shape), models.copies(variable)[0].dtype
+        shape, dtype = tuple(variable.shape), copies(variable)[0].dtype
         stored, transform, info = self._source.tensors[origin], self._settings.transform, self._infos.get(name)
         array = None
         if transform is not None:
@@ -158,7 +158,7 @@ class Plan:
             new = np.flatnonzero(positions < 0)
             backup = remapping.backup_values(info.backup_initializer, shape, axis, new, dtype, self._seed)
         elif positions is not None:
-            backup = np.take(models.copies(variable)[0].numpy(), np.flatnonzero(positions < 0), axis)
+            backup = np.take(copies(variable)[0].numpy(), np.flatnonzero(positions < 0), axis)
         array = opening.read_tensor(self._source, origin) if array is None else array
         return Value(variable, origin, _cast(name, array, dtype), positions, axis, backup)
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.core.bridge import graphs
+from tf_hooks.core.runtime import graphs
 
 # These draw each value by itself, whatever the shape.
 _ELEMENTWISE = ("Zeros", "Ones", "RandomNormal", "RandomUniform", "TruncatedNormal")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tf_hooks.common import checks
-from tf_hooks.core import fetches
+from tf_hooks.core.api.values import is_variable
 from tf_hooks.warm_starting.vocabularies import VocabInfo
 
 
@@ -36,7 +36,7 @@ class WarmStartSettings:
         checks.path("ckpt_to_initialize_from", self.ckpt_to_initialize_from)
         for item in self.selectors:
             try:
-                fetches.is_variable(item) or re.compile(item)
+                is_variable(item) or re.compile(item)
             except (re.error, TypeError) as error:
                 raise ValueError(
                     f"vars_to_warm_start must be a regular expression, a list of those or of variables, or None "

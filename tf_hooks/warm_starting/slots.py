@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import keras
 
-from tf_hooks.core import fetches, naming
-from tf_hooks.core.bridge import optimizers
+from tf_hooks.core.state.naming import Directory
+from tf_hooks.frontends.keras3 import naming, optimizers
 from tf_hooks.warm_starting.sources.source import Source
 
 # For each slot: its name under Keras 2, and under tf.compat.v1.train.
@@ -55,7 +55,7 @@ class SlotFinder:
         if f"{weight}/{v1}" in source.tensors:
             # TF1 sums gradients where Keras sums the steps taken.
             return SlotSource(
-                f"{weight}/{v1}", -float(fetches.learning_rate(self._optimizer)) if v1 == "Momentum" else 1.0
+                f"{weight}/{v1}", -float(optimizers.learning_rate(self._optimizer)) if v1 == "Momentum" else 1.0
             )
         spellings = (slot, short, *(["m"] if self._family == "SGD" else []))
         owned = source.slots.get(weight, {})
@@ -76,7 +76,7 @@ class SlotFinder:
         return None
 
 
-def slots_by_weight(optimizer: Any, weights: naming.Directory) -> dict[str, dict[str, Any]]:
+def slots_by_weight(optimizer: Any, weights: Directory[Any]) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     for name, variable in naming.slots_of(optimizer, weights).items():
         weight, _, slot = name.rpartition("/")

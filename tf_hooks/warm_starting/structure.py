@@ -9,8 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_hooks.core import fetches
-from tf_hooks.core.bridge import models
+from tf_hooks.core.api.values import is_variable
+from tf_hooks.frontends.keras3 import models
 from tf_hooks.warm_starting.sources.source import Source
 from tf_hooks.warm_starting.targets import Target
 
@@ -67,7 +67,7 @@ def _walk_together(target: Target, source: Source, root: int) -> dict[str, str]:
         if (id(owner), node) in seen or isinstance(owner, keras.optimizers.Optimizer):
             continue
         seen.add((id(owner), node))
-        if fetches.is_variable(owner):
+        if is_variable(owner):
             if (name := target.variables.find(owner)) and node in source.variables:
                 pairs.setdefault(name, source.variables[node])
         else:

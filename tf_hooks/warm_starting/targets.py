@@ -10,18 +10,30 @@ import keras
 import tensorflow as tf
 
 from tf_hooks.common import checks
-from tf_hooks.core import fetches, naming
-from tf_hooks.core.bridge import models, privates
+from tf_hooks.common.names import unique
+from tf_hooks.core.api import fetches
+from tf_hooks.core.api.state import RunState
+from tf_hooks.core.api.values import is_variable, stored
+from tf_hooks.core.state.naming import Directory
+from tf_hooks.frontends.keras3 import naming, privates
 from tf_hooks.warm_starting.report import WarmStartError
 
 
 class Target:
-    """A model, a layer, a `tf.Module`, or a list or mapping of variables."""
+    """A model, a layer, a `tf.Module`, a list or mapping of variables, or the state of a run."""
 
     def __init__(self, given: Any) -> None:
         self.root = given
         self.layers: dict[str, Any] = {}
-        if isinstance(given, keras.Layer) or type(given).__module__.startswith("tf_keras"):
+        #: The optimizer whose slots a source can fill.
+        self.optimizer = getattr(given, "optimizer", None)
+        if RunState in type(given).__mro__:
+            self.root, self.optimizer = given.model, given.optimizers.get("optimizer")
+            self.layers = dict(given.layers.items())
+            if isinstance(given.model, keras.Layer):
+                self.layers = {"": given.model, **self.layers}
+            variables = dict(given.weights.items())
+        elif isinstance(given, keras.Layer) or type(given).__module__.startswith("tf_keras"):
             if not isinstance(given, keras.Layer) or isinstance(given, keras.Model):
                 privates.check_stack(given)
             self.layers = naming.layers_of(given if isinstance(given, keras.Model) else _Holder(given))
@@ -31,7 +43,7 @@ class Target:
         if not variables:
             raise WarmStartError("The target has no variables yet. Build it first, or pass a WarmStartHook to fit.")
         self.stems = naming.automatic_stems(self.layers.values())
-        self.variables = naming.Directory(variables, self.stems)
+        self.variables = Directory(variables, self.stems)
 
     def layers_around(self, variables: Iterable[Any]) -> list[keras.Layer]:
         """Returns the layers that hold any of these, outer ones first. Loose variables do not lead to theirs."""
@@ -39,8 +51,8 @@ class Target:
         if not layers and isinstance(self.root, tf.Module):
             held = [value for value in vars(self.root).values() if isinstance(value, keras.Layer)]
             layers = [layer for outer in held for layer in naming.layers_of(outer).values()]
-        wanted = {id(models.raw(variable)) for variable in variables}
-        return [layer for layer in layers if any(id(models.raw(weight)) in wanted for weight in layer.weights)]
+        wanted = {id(stored(variable)) for variable in variables}
+        return [layer for layer in layers if any(id(stored(weight)) in wanted for weight in layer.weights)]
 
     def resolve(self, argument: str, keys: Iterable[Any], problems: list[str]) -> dict[Any, str]:
         """Returns the variable that each key of a mapping means."""
@@ -61,8 +73,8 @@ class Target:
     def select(self, selectors: list[Any], problems: list[str]) -> set[str]:
         chosen = set()
         for selector in selectors:
-            if fetches.is_variable(selector):
-                matches = [name for name, v in self.variables.items() if models.raw(v) is models.raw(selector)]
+            if is_variable(selector):
+                matches = [name for name, v in self.variables.items() if stored(v) is stored(selector)]
             else:
                 matches = [name for name in self.variables if _matches(selector, name)] or [
                     name for name, portable in self.variables.portable.items() if _matches(selector, portable)
@@ -98,15 +110,15 @@ def _loose_variables(given: Any) -> dict[str, Any]:
         inside = [
             weight for layer in vars(given).values() if isinstance(layer, keras.Layer) for weight in layer.weights
         ]
-        items = [(None, variable) for variable in {id(models.raw(v)): v for v in (*given.variables, *inside)}.values()]
+        items = [(None, variable) for variable in {id(stored(v)): v for v in (*given.variables, *inside)}.values()]
     else:
         items = [(None, variable) for variable in (given if isinstance(given, (list, tuple)) else [given])]
     found: dict[str, Any] = {}
     for name, variable in items:
-        if not fetches.is_variable(variable):
+        if not is_variable(variable):
             raise TypeError(
                 f"target must be a Keras model or layer, a tf.Module, or a list or mapping of variables. "
                 f"Received: {variable!r}."
             )
-        found[naming.unique(fetches.tag_of(variable) if name is None else name.removesuffix(":0"), found)] = variable
+        found[unique(fetches.tag_of(variable) if name is None else name.removesuffix(":0"), found)] = variable
     return found

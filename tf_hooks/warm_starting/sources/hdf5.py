@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from tf_hooks.common import codec
-from tf_hooks.core import naming
+from tf_hooks.common.names import unique
 from tf_hooks.warm_starting.sources.source import Source, Stored, natural_order
 
 _MAX_OBJECTS = 1_000_000
@@ -73,7 +73,7 @@ def _keras3(path: str, objects: dict[str, Any], datasets: dict[str, Any]) -> Sou
         is_weight = not _STATE.search(key.replace("layers/", "layers:"))
         if is_weight and (len(parts) == 2 or layer_name("/".join(parts[:-2]))):
             owners = [layer_name("/".join(parts[:end])) for end in range(1, len(parts) - 1)]
-            name = naming.unique("/".join([*filter(None, owners), parts[-1]]), source.tensors)
+            name = unique("/".join([*filter(None, owners), parts[-1]]), source.tensors)
         elif is_weight:
             source.naming = "none"
         source.tensors[name], source.aliases[key] = _stored(dataset, is_weight=is_weight), name
@@ -94,7 +94,7 @@ def _keras2(path: str, datasets: dict[str, Any]) -> Source:
         group, _, name = inside.partition("/")
         if is_weight and group != "top_level_model_weights" and not name.startswith(f"{group}/"):
             name = name if f"/{group}/" in name else inside
-        name = naming.unique(name or inside, source.tensors)
+        name = unique(name or inside, source.tensors)
         source.tensors[name], source.aliases[inside] = _stored(dataset, is_weight=is_weight), name
         if not is_weight and re.search(r"(^|/)iter(ation)?$", name):
             source.step = int(dataset[()])

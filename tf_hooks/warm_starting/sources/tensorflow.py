@@ -12,7 +12,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from tf_hooks.checkpoints import bundles
 from tf_hooks.checkpoints.reader import Reader
-from tf_hooks.core import naming
+from tf_hooks.common.names import unique
 from tf_hooks.warm_starting.sources.source import Source, Stored, natural_order
 
 _GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -53,7 +53,7 @@ def _object_based(prefix: str, nodes: Any, stored: Any) -> Source:
     named = all(name and (count == 1 or "/" in name) for name, count in counts.items())
     for index in sorted(values, key=lambda i: (i not in weights, natural_order(values[i].checkpoint_key))):
         key, full_name = values[index].checkpoint_key, values[index].full_name
-        name = naming.unique(full_name if named and full_name else key.removesuffix(_VALUE), source.tensors)
+        name = unique(full_name if named and full_name else key.removesuffix(_VALUE), source.tensors)
         source.tensors[name], source.variables[index] = stored(key, index in weights), name
         source.aliases.update({key: name, key.removesuffix(_VALUE): name})
     source.naming = "keras2" if named else "none"

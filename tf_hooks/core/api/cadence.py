@@ -1,0 +1,148 @@
+"""When hooks are due: the one place that knows about cadence."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Protocol
+
+from tf_hooks.common import checks
+
+
+class SecondOrStepTimer:
+    """Triggers at once, and then every `every_secs` seconds or every `every_steps` steps.
+
+    ```python
+    timer = tf_hooks.SecondOrStepTimer(every_steps=100)
+    timer.update_last_triggered_step(5)
+    assert timer.next_step(20) == 105 and not timer.should_trigger_for_step(104)
+    ```
+    """
+
+    def __init__(self, every_secs: float | None = None, every_steps: int | None = None) -> None:
+        checks.exactly_one(every_secs=every_secs, every_steps=every_steps)
+        self._every_secs = checks.optional_number("every_secs", every_secs)
+        self._every_steps = checks.optional_integer("every_steps", every_steps)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the last trigger."""
+        self._last_step: int | None = None
+        self._last_time = 0.0
+
+    def should_trigger_for_step(self, step: int) -> bool:
+        """Returns whether the timer is due at `step`."""
+        if self._last_step is None:
+            return True
+        if self._every_steps is not None:
+            return step >= self._last_step + self._every_steps
+        return step != self._last_step and time.time() >= self._last_time + (self._every_secs or 0)
+
+    def update_last_triggered_step(self, step: int) -> tuple[float | None, int | None]:
+        """Records a trigger, and returns the seconds and steps since the one before."""
+        now = time.time()
+        elapsed = (None, None) if self._last_step is None else (now - self._last_time, step - self._last_step)
+        self._last_step, self._last_time = step, now
+        return elapsed
+
+    def last_triggered_step(self) -> int | None:
+        """Returns the step of the last trigger."""
+        return self._last_step
+
+    def next_step(self, step: int) -> int | None:
+        """Returns the first step after `step` that is due; None while a timed one is still waiting."""
+        if self._every_steps is not None and self._last_step is not None:
+            return max(step + 1, self._last_step + self._every_steps)
+        return step + 1 if self.should_trigger_for_step(step + 1) else None
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns what keeps the cadence across a restart."""
+        return {"last_step": self._last_step, "every_steps": self._every_steps}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Takes up a saved cadence, unless the period has been changed since."""
+        if state.get("last_step") is not None and state.get("every_steps") == self._every_steps:
+            self.update_last_triggered_step(state["last_step"])
+
+
+def timer_from(**arguments: float | None) -> SecondOrStepTimer:
+    """Builds a timer from a hook's two arguments, steps first, with errors that use the hook's names."""
+    given = {name: value for name, value in arguments.items() if not isinstance(value, checks.Default)}
+    if any(value is not None for value in given.values()):
+        arguments = {name: given.get(name) for name in arguments}
+    checks.exactly_one(**arguments)
+    steps, secs = arguments.items()
+    return SecondOrStepTimer(checks.optional_number(*secs), checks.optional_integer(*steps))
+
+
+class Cadence(Protocol):
+    def next_step(self, step: int) -> int | None: ...
+
+
+class OnMultiples:
+    """Is due on the multiples of a number of steps."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+
+    def next_step(self, step: int) -> int:
+        return (step // self._steps + 1) * self._steps
+
+
+class AfterEachWait:
+    """Is due each time that a timer has run down, counting from the first time that it is asked."""
+
+    def __init__(self, timer: SecondOrStepTimer) -> None:
+        self._timer = timer
+
+    def next_step(self, step: int) -> int | None:
+        if self._timer.last_triggered_step() is None:
+            self._timer.update_last_triggered_step(step)
+        due = self._timer.next_step(step)
+        if due is not None:
+            self._timer.update_last_triggered_step(due)
+        return due
+
+
+def cadence_from(every_n_steps: int | None, every_n_secs: float | None) -> Cadence | None:
+    """Returns the cadence that the arguments of `Hook` ask for."""
+    if every_n_steps is None and every_n_secs is None:
+        return None
+    timer = timer_from(every_n_steps=every_n_steps, every_n_secs=every_n_secs)
+    if every_n_steps is None:
+        return AfterEachWait(timer)
+    return OnMultiples(int(every_n_steps))
+
+
+class Timed:
+    """A mixin for a hook with Estimator's cadence: on the first step, and then by a timer that outlives a restart.
+
+    The hook calls `_triggered` each time that it acts. With no timer, it is never due.
+    """
+
+    def __init__(self, timer: SecondOrStepTimer | None) -> None:
+        super().__init__()
+        self._timer = timer
+
+    def begin(self) -> None:
+        if self._timer is not None:
+            self._timer.reset()
+
+    def next_step(self, step: int) -> int | None:
+        if self._timer is None:
+            return None
+        return self._timer.next_step(step)
+
+    def _triggered(self, step: int) -> tuple[float | None, int | None]:
+        """Returns the seconds and steps since the last time."""
+        if self._timer is None:
+            return None, None
+        return self._timer.update_last_triggered_step(step)
+
+    def get_state(self) -> dict[str, Any]:
+        if self._timer is None:
+            return {}
+        return self._timer.get_state()
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        if self._timer is not None:
+            self._timer.set_state(state)

@@ -1,0 +1,204 @@
+"""The base of all hooks, and the small objects that a hook exchanges with its run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from tf_hooks.cluster.run_config import RunConfig
+from tf_hooks.core.api import cadence
+from tf_hooks.core.api.faults import Fault
+from tf_hooks.core.api.session import Session
+from tf_hooks.core.api.values import Foreign, Nest
+
+
+class SessionRunArgs(NamedTuple):
+    """What `before_run` asks of the coming step: any nest of fetches.
+
+    ```python
+    tf_hooks.SessionRunArgs({"loss": "loss", "rest": ["gradients/hidden/kernel", "hidden"]})
+    ```
+    """
+
+    fetches: Nest
+
+
+class RunValues(NamedTuple):
+    """What `after_run` gets: `results` has the shape of the fetches, with NumPy values in it."""
+
+    results: Nest
+
+
+class RunContext:
+    """The step that `before_run` and `after_run` surround."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+
+    @property
+    def step(self) -> int:
+        """The steps done so far: the global step in training, the batches in `evaluate` and `predict`."""
+        return self.session.step
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether a hook has asked for a stop."""
+        return self.session.should_stop()
+
+    def request_stop(self, reason: str | None = None) -> None:
+        """Ends the run after this step."""
+        self.session.request_stop(reason)
+
+
+@dataclasses.dataclass(frozen=True)
+class StopReason:
+    """The `hook` (or Keras callback) that stopped a run, the `step` and the `reason` that it gave."""
+
+    hook: object
+    step: int
+    reason: str | None
+
+    def __str__(self) -> str:
+        who = "another worker" if self.hook is None else self.hook.__class__.__name__
+        if not self.reason:
+            return f"Stopped at step {self.step} by {who}."
+        return f"Stopped at step {self.step} by {who}: {self.reason}"
+
+
+class Traits(NamedTuple):
+    """What a run needs to know of a hook before it calls it."""
+
+    run_order: int = 0
+    training_only: bool = False
+    state_key: str = "Hook"
+    config: RunConfig | None = None
+
+
+class HookBase:
+    """The phases of a hook. `tf_hooks.Hook` adds what makes it a Keras callback."""
+
+    #: Hooks are called in rising order of this, then in list order: see "Writing a hook".
+    run_order = 0
+    #: Whether the hook refuses to run in `evaluate` and `predict`.
+    training_only = False
+
+    # Defaults for subclasses that skip __init__, under names that theirs cannot collide with.
+    __model: Foreign = None
+    __config: RunConfig | None = None
+    __cadence: cadence.Cadence | None = None
+    __behind_proxy = False
+
+    def __init__(self, *, every_n_steps: int | None = None, every_n_secs: float | None = None) -> None:
+        self.__cadence = cadence.cadence_from(every_n_steps, every_n_secs)
+
+    def begin(self) -> None:
+        """Called first, before any weights are restored."""
+
+    def initialize_state(self, session: Session) -> None:
+        """Called next, in training only: the place to restore or warm-start."""
+
+    def after_create_session(self, session: Session, coord: Session) -> None:
+        """Called once the model is built and restored, before the first step."""
+
+    def next_step(self, step: int) -> int | None:
+        """Returns the next step after `step` that `before_run` and `after_run` must surround.
+
+        It is asked between stretches. Once it has returned a step, the hook runs there. A later call can bring that
+        step forward, but cannot put it off.
+        """
+        if self.__cadence is not None:
+            return self.__cadence.next_step(step)
+        if self.__behind_proxy or self.__overrides("before_run") or self.__overrides("after_run"):
+            return step + 1
+        return None
+
+    def __overrides(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is not getattr(HookBase, method)
+
+    def before_run(self, run_context: RunContext) -> SessionRunArgs | None:
+        """Called before a step that is due; returns what to fetch from it."""
+        return None
+
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
+        """Called after a step that was due, with what `before_run` asked for."""
+
+    def after_fault(self, run_context: RunContext, fault: Fault) -> None:
+        """Called after a batch that failed a check of `Session.check_numerics` or `Session.watch_for_nan`."""
+
+    def before_stop(self, session: Session) -> None:
+        """Called when training halts, before Keras closes the epoch that it is in; also on a signal."""
+
+    def end(self, session: Session) -> None:
+        """Called last, unless there was an error."""
+
+    def on_error(self, error: BaseException) -> None:
+        """Called instead of `end` when the run raises."""
+
+    @property
+    def state_key(self) -> str:
+        """The name of this hook's state in checkpoints; hooks that share one go by their order."""
+        return vars(self).get("state_key") or type(self).__name__
+
+    @state_key.setter
+    def state_key(self, key: str) -> None:
+        self.__dict__["state_key"] = key
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns JSON values and arrays to keep in each checkpoint."""
+        return {}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Takes back what `get_state` gave, after `begin` and before `after_create_session`."""
+
+    def use_config(self, config: RunConfig) -> None:
+        """Makes `config` the `session.config` of the runs that this hook is in."""
+        self.__config = config
+
+    def given_config(self) -> RunConfig | None:
+        """Returns what `use_config` was given."""
+        return self.__config
+
+    @property
+    def model(self) -> Foreign:
+        """The model being run."""
+        return vars(self).get("model", self.__model)
+
+    @model.setter
+    def model(self, model: Foreign) -> None:
+        self.__dict__["model"] = model
+
+    def _note_model(self, model: Foreign) -> None:
+        self.__model = model
+
+    def _enlist(self, entry: object, model: Foreign) -> Traits:
+        """Is called first in each run.
+
+        A proxy forwards calls, and may not forward attributes. So the run asks for those through this method.
+
+        Args:
+            entry: What the run will call: this hook, or a proxy for it, which may want to see every step.
+            model: The model being run.
+        """
+        self.__behind_proxy = entry is not self
+        self.__model = model
+        return Traits(self.run_order, self.training_only, self.state_key, self.given_config())
+
+
+def listed(name: str, given: object, kind: type) -> list[Any]:
+    """Returns an argument that holds several objects as a list, checked.
+
+    Args:
+        name: The argument's name.
+        given: Its value. None is an empty list.
+        kind: The class of each item.
+    """
+    if given is None:
+        return []
+    if isinstance(given, (kind, str)) or not isinstance(given, Iterable):
+        raise TypeError(f"{name} must be a list of {kind.__name__} objects. Received: {name}={given!r}.")
+    items = list(given)
+    for item in items:
+        if not isinstance(item, kind):
+            raise TypeError(f"{name} must hold only {kind.__name__} objects. Received: {item!r}.")
+    return items

@@ -1,0 +1,166 @@
+"""The variables of a run, and its progress, as a hook sees them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, ItemsView, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
+
+import numpy as np
+import tensorflow as tf
+
+from tf_hooks.core.api.values import Foreign, Variable
+
+T = TypeVar("T", covariant=True)
+
+EntryKind = Literal["weight", "optimizer", "seed", "metric", "table"]
+KINDS: tuple[EntryKind, ...] = ("weight", "optimizer", "seed", "metric", "table")
+#: The ways to keep a position in the data: see "Checkpoints".
+DATA_POSITIONS = ("auto", "iterator", "replay", "restart")
+
+Value: TypeAlias = "tf.Tensor | np.ndarray"
+#: By name: one value for a variable that all replicas share, else one per replica. A table has its keys and values.
+Values = dict[str, list[Value]]
+
+
+class Named(Protocol[T]):
+    """A read-only dict of things by name."""
+
+    def __getitem__(self, name: str, /) -> T: ...
+
+    def __iter__(self) -> Iterator[str]: ...
+
+    def items(self) -> ItemsView[str, T]: ...
+
+    def find(self, wanted: object) -> str | None:
+        """Returns the name of a thing given as itself or by any of its names."""
+
+
+class Entry(Protocol):
+    """One variable or table of a run."""
+
+    @property
+    def variable(self) -> Foreign: ...
+
+    @property
+    def kind(self) -> EntryKind: ...
+
+    @property
+    def per_replica(self) -> bool:
+        """Whether replicas can hold different values, as they do for batch-norm statistics."""
+
+    @property
+    def copies(self) -> tuple[tf.Variable, ...]:
+        """Each local replica's own copy. A table has none."""
+
+
+@runtime_checkable
+class RunState(Protocol):
+    """Every variable of a run under a stable name. It is `Session.state`."""
+
+    @property
+    def model(self) -> Foreign:
+        """The model being run; None for a loop that has no single one."""
+
+    @property
+    def weights(self) -> Named[Variable]:
+        """The weights by name. `weights.find` also takes an automatic name by its order, or the end of a path."""
+
+    @property
+    def layers(self) -> Named[Foreign]:
+        """The layers by name, in the same way."""
+
+    @property
+    def optimizers(self) -> Mapping[str, Foreign]:
+        """The optimizers by name. The main one is "optimizer"."""
+
+    @property
+    def entries(self) -> Mapping[str, Entry]:
+        """All that a checkpoint holds, each with its `variable`, `kind`, `per_replica` and `copies`."""
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether any variable belongs to a strategy."""
+
+    def step_writes(self, name: str) -> bool:
+        """Returns whether the step may write to an entry; True as long as that is not known."""
+
+    def snapshot(self, kinds: Collection[str] = KINDS) -> Values:
+        """Returns this worker's values. They share memory with the variables until those are next written."""
+
+    def restore(self, values: Mapping[str, Sequence[Value]]) -> None:
+        """Assigns to each local replica its own value, or the only one."""
+
+    def preserved(self, kinds: Collection[str] = KINDS) -> AbstractContextManager[None]:
+        """Puts the values back at the end of a `with` block."""
+
+    def localized(self, *, averaged: bool = False, detached: bool = False) -> AbstractContextManager[None]:
+        """In a `with` block, makes the model an undistributed one on the first replica's variables.
+
+        `averaged` uses the moving averages of the weights, where an optimizer keeps them. `detached` uses new
+        variables, which can be saved as if there had never been a strategy.
+        """
+
+
+@dataclasses.dataclass
+class Snapshot:
+    """A whole run at one step.
+
+    Attributes:
+        step: The global step.
+        values: A list of arrays for each name. Per-replica values are those of all workers, by rank.
+        kinds: For each name, "weight", "optimizer", "seed", "metric" or "table".
+        progress: The position in the data and the state of hooks and callbacks, as JSON values and arrays.
+    """
+
+    step: int
+    values: Values
+    kinds: dict[str, str]
+    progress: dict[str, Any]
+
+
+class MismatchError(ValueError):
+    """A snapshot is of another model. The message lists the differences."""
+
+
+@runtime_checkable
+class Progress(Protocol):
+    """Saves, restores and rolls back a whole training run. It is `Session.progress`."""
+
+    @property
+    def resumed(self) -> bool:
+        """Whether the weights come from a checkpoint of this job, so that no warm start should replace them."""
+
+    @resumed.setter
+    def resumed(self, resumed: bool) -> None: ...
+
+    @property
+    def between_epochs(self) -> bool:
+        """Whether an epoch has been trained and closed, and the next has not begun."""
+
+    @property
+    def has_all_variables(self) -> bool:
+        """False in a loop that has yet to be given its first batch, from which the step may make more."""
+
+    @property
+    def memo(self) -> dict[str, Any]:
+        """Notes that last from one run on these variables to the next."""
+
+    def snapshot(self, data_position: str = "replay") -> Snapshot:
+        """Returns the whole run, at almost no cost until the variables are next written."""
+
+    def last_whole_step(self, data_position: str = "replay") -> Snapshot | None:
+        """In `on_error`, after `Session.hold_signals`: the run at its last whole step, unless a step was cut short."""
+
+    def restore(self, snapshot: Snapshot, data_position: str = "auto", replay_secs: float = 300) -> None:
+        """Resumes from a snapshot, in `initialize_state`. One of another model raises `MismatchError`."""
+
+    def set_step(self, step: int, *, keep_optimizer: bool = False) -> None:
+        """Makes `step` the global step, in `initialize_state`."""
+
+    def hold(self, tag: str) -> None:
+        """Has every worker keep its variables in memory under `tag`."""
+
+    def return_to(self, tag: str) -> None:
+        """Has every worker go back to the variables and step held under `tag`. The data goes on."""

@@ -1,1 +1,0 @@
-"""Everything that touches a private part of Keras or TensorFlow."""

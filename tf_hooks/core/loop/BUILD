@@ -1,0 +1,18 @@
+package(default_visibility = ["//tf_hooks:__subpackages__"])
+
+exports_files(["BUILD"])
+
+py_library(
+    name = "loop",
+    srcs = glob(["**/*.py"]),
+    deps = [
+        "//tf_hooks/cluster",
+        "//tf_hooks/common",
+        "//tf_hooks/core:package",
+        "//tf_hooks/core/api",
+        "//tf_hooks/core/runtime",
+        "//tf_hooks/core/state",
+        "//tf_hooks/core/step",
+        "//tf_hooks/core/workers",
+    ],
+)

@@ -1,0 +1,1 @@
+"""One run: hooks, deadlines, stops and resumes."""

@@ -1,0 +1,105 @@
+"""Puts a run together from its parts, and takes it down again however it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tf_hooks.cluster import run_config, strategies
+from tf_hooks.cluster.run_config import RunConfig
+from tf_hooks.common import log
+from tf_hooks.core.api.hook import HookBase
+from tf_hooks.core.loop import team as teams
+from tf_hooks.core.loop.dispatch import HookSet, Stateful
+from tf_hooks.core.loop.progress import RunProgress
+from tf_hooks.core.loop.reading import FetchReader
+from tf_hooks.core.loop.requests import StandingRequests
+from tf_hooks.core.loop.run import Run, StretchListener, longest_stretch
+from tf_hooks.core.loop.session import Evaluator, LiveSession, Parts
+from tf_hooks.core.loop.signals import Signals
+from tf_hooks.core.loop.stopping import Stopping
+from tf_hooks.core.loop.summaries import EventWriters
+from tf_hooks.core.runtime import coordination
+from tf_hooks.core.state.cursor import DataCursor
+from tf_hooks.core.step.clock import StepClock
+from tf_hooks.core.step.program import StepProgram
+from tf_hooks.core.step.stepper import Stepper
+from tf_hooks.core.workers.agreement import Agreement
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What a front end brings to a run."""
+
+    program: StepProgram
+    hooks: Sequence[HookBase]
+    evaluator: Evaluator
+    #: A training run has a position in its data.
+    cursor: DataCursor | None = None
+    #: Any other run has a function that returns the global step, and a name for errors, such as "evaluate".
+    global_step: Callable[[], int] = int
+    name: str = ""
+    #: By default that of the hooks, the strategy or the environment.
+    config: RunConfig | None = None
+    #: Those of the run around this one.
+    signals: Signals | None = None
+    #: What else has state to save.
+    stateful: Sequence[Stateful] = ()
+    listener: StretchListener | None = None
+    #: Stands in for the subject's `metric_results`.
+    metrics: Callable[[], dict[str, Any]] | None = None
+    #: Is called before each line of the log.
+    end_line: Callable[[], None] = lambda: None
+
+
+@contextlib.contextmanager
+def open_run(setup: Setup) -> Iterator[Run]:
+    """Begins the hooks and builds the step. On any error, tells the other workers and the hooks."""
+    adapter = setup.program.adapter
+    hooks = HookSet(setup.hooks, adapter.subject.model, longest_stretch(adapter), setup.stateful)
+    if setup.cursor is None:
+        hooks.refuse_training_only(setup.name)
+    config = setup.config or hooks.config() or strategies.config_of(adapter.subject.strategy)
+    peers = Agreement(coordination.Mailbox(adapter.subject.strategy))
+    progress = None
+    with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(log.context(run_config.task_name(config), setup.end_line))
+        try:
+            chief = teams.find_chief(peers, config.is_chief)
+            hooks.begin()
+            setup.program.build()
+            parts = _assemble(setup, hooks, config, peers, chief)
+            progress = parts.progress
+            for part in (parts.writers, parts.team, parts.stopping, progress):
+                if part is not None:
+                    cleanup.callback(part.close)
+            yield Run(parts, LiveSession(parts, setup.evaluator), cleanup, setup.listener)
+            peers.close()
+        except BaseException as error:
+            peers.announce(error)
+            if progress is not None:
+                progress.note_failure()
+            hooks.fail(error)
+            raise
+
+
+def _assemble(setup: Setup, hooks: HookSet, config: RunConfig, peers: Agreement, chief: int) -> Parts:
+    program, subject = setup.program, setup.program.adapter.subject
+    if setup.cursor is None:
+        clock = StepClock(None, {})
+        global_step: Callable[[], int] = functools.cache(setup.global_step)
+    else:
+        clock = StepClock(program.adapter.counter(program.state, program.applied_optimizers), subject.memo)
+        global_step = lambda: clock.step  # noqa: E731
+    stepper = Stepper(program, clock, peers)
+    reader = FetchReader(program, stepper, clock, peers, global_step, setup.metrics or subject.metric_results)
+    requests = StandingRequests()
+    stopping = Stopping(setup.signals or Signals())
+    team = teams.Team(peers, chief, stopping, program)
+    progress = None
+    if setup.cursor is not None:
+        progress = RunProgress(program, stepper, clock, setup.cursor, hooks, requests, team)
+    return Parts(config, program, hooks, clock, stepper, reader, requests, stopping, team, EventWriters(), progress)

@@ -1,0 +1,62 @@
+"""What hooks ask of every step of a run, as opposed to one step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tf_hooks.core.api.fetches import Fetch, Key
+from tf_hooks.core.step.checks import NO_CHECKS, Checks
+from tf_hooks.core.workers.agreement import Agreement
+
+
+class StandingRequests:
+    """Hooks add to these until the run starts. Then the workers pool theirs, and they are fixed."""
+
+    def __init__(self) -> None:
+        self._fixed = False
+        self._numerics = False
+        #: By key, the fetches to test for NaN as this worker's hooks wrote them.
+        self._nan_fetches: dict[Key, list[Fetch]] = {}
+        self.checks = NO_CHECKS
+        #: Whether a batch that fails the numeric checks stays undone.
+        self.refuse = False
+        #: Whether some hook saves when the run is interrupted or fails, and the signals to hold back for that.
+        self.saves = False
+        self.signals: set[int] = set()
+
+    def check_numerics(self, *, refuse: bool) -> None:
+        if not self._numerics or (refuse and not self.refuse):
+            self._must_be_in_time("check_numerics")
+        self._numerics = True
+        self.refuse |= refuse
+
+    def watch_for_nan(self, key: Key, fetch: Fetch) -> None:
+        if key not in self._nan_fetches:
+            self._must_be_in_time("watch_for_nan")
+        self._nan_fetches.setdefault(key, []).append(fetch)
+
+    def hold_signals(self, numbers: Iterable[int]) -> None:
+        wanted = self.signals.union(numbers)
+        if not self.saves or wanted != self.signals:
+            self._must_be_in_time("hold_signals")
+        self.saves, self.signals = True, wanted
+
+    def _must_be_in_time(self, method: str) -> None:
+        if self._fixed:
+            raise RuntimeError(f"{method} came too late: the steps have begun. Call it from after_create_session.")
+
+    def fix(self, peers: Agreement) -> None:
+        """Adds what the other workers' hooks have asked."""
+        mine = [self._numerics, self.refuse, self.saves, sorted(self.signals), list(self._nan_fetches)]
+        for numerics, refuse, saves, signals, nan_keys in peers.exchange(mine):
+            self._numerics |= numerics
+            self.refuse |= refuse
+            self.saves |= saves
+            self.signals.update(signals)
+            for key in map(Key.from_message, nan_keys):
+                self._nan_fetches.setdefault(key, [key])
+        self.checks = Checks(self._numerics, tuple(sorted(self._nan_fetches)))
+        self._fixed = True
+
+    def fetches_behind(self, keys: Iterable[Key]) -> tuple[Fetch, ...]:
+        return tuple(fetch for key in keys for fetch in self._nan_fetches[key])

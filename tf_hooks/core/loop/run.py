@@ -1,0 +1,220 @@
+"""One run: its phases, and each stretch of steps with the hooks around it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from tf_hooks.core.api.faults import Fault
+from tf_hooks.core.api.fetches import Key
+from tf_hooks.core.api.hook import RunContext
+from tf_hooks.core.api.values import Nest
+from tf_hooks.core.loop import scheduler
+from tf_hooks.core.loop.session import LiveSession, Parts
+from tf_hooks.core.loop.team import Plan
+from tf_hooks.core.step import stretches
+from tf_hooks.core.step.adapter import Adapter
+from tf_hooks.core.step.batches import Flat
+from tf_hooks.core.step.checks import Status
+from tf_hooks.core.step.stepper import Feed, Ran
+
+
+class StretchListener(Protocol):
+    """Code of a front end's that runs around every stretch, inside the hooks: Keras' batch callbacks."""
+
+    def before_stretch(self, first_batch: int) -> None: ...
+
+    def after_stretch(self, last_batch: int, results: Nest) -> None: ...
+
+
+class Advance(NamedTuple):
+    """What came of one call of `Run.advance`."""
+
+    #: None were run once the run has halted or the data has ended.
+    batches: int = 0
+    out_of_data: bool = False
+    fault: Fault | None = None
+    #: Whether hooks ran after the batches, on any worker.
+    hooks_ran: bool = False
+
+
+class Run:
+    """What a front end drives: `start`, `advance` for as long as it likes, `before_stop` and `finish`.
+
+    Args:
+        parts: What the run is made of.
+        session: The hooks' handle on it.
+        cleanup: Is closed when the run is over, after the hooks have heard of any error.
+        listener: Is called around each stretch.
+    """
+
+    def __init__(
+        self, parts: Parts, session: LiveSession, cleanup: contextlib.ExitStack, listener: StretchListener | None
+    ) -> None:
+        self.session = session
+        self.cleanup = cleanup
+        self.stopping, self.clock, self.stepper = parts.stopping, parts.clock, parts.stepper
+        self.peers = parts.team.peers
+        self._parts = parts
+        self._hooks, self._team, self._requests = parts.hooks, parts.team, parts.requests
+        self._listener = listener
+        self._context = RunContext(session)
+        self._longest = longest_stretch(parts.program.adapter)
+        self._anyone_listens = False
+        self._told_of_stop = False
+
+    # The phases of the run.
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Lets hooks or a front end's callbacks run, and ends with the round that must follow those."""
+        yield
+        self.end_turn()
+
+    def end_turn(self) -> None:
+        self._team.after_turn()
+
+    def start(self) -> None:
+        """Resumes or warm-starts, and agrees on what the hooks ask of every step."""
+        progress = self._parts.progress
+        if progress is not None:
+            self._hooks.call("initialize_state", self.session)
+            progress.settle()
+            self._parts.writers.train_from(self.clock.step)
+        with self.turn():
+            self._hooks.call("after_create_session", self.session, self.session)
+        self._requests.fix(self.peers)
+        self._anyone_listens = self.peers.anyone(self._listener is not None)
+        if progress is not None and self._requests.saves:
+            self.cleanup.enter_context(self.stopping.signals.held_back(self._requests.signals))
+
+    def before_stop(self) -> None:
+        """Lets the hooks save, once, and ends the process if a signal is why."""
+        if not self._told_of_stop:
+            self._told_of_stop = True
+            with self.turn():
+                self._hooks.call("before_stop", self.session)
+        if self.stopping.agreed_signal is not None:
+            self.peers.close()
+            self.stopping.signals.deliver()
+
+    def finish(self) -> None:
+        with self.turn():
+            self._hooks.end(self.session)
+
+    # One stretch.
+
+    def advance(self, feed: Feed) -> Advance:
+        """Runs the next stretch with the hooks around it.
+
+        The hooks' turn after a stretch ends with the round that the next call begins with. So call this until it
+        runs no batch, or else `end_turn`.
+        """
+        deadline = self._hooks.deadline(self.clock.highest_possible_step)
+        plan = self._team.after_turn(Plan(deadline, feed.left))
+        if self.stopping.halted:
+            return Advance()
+        stretch = self._next_stretch(plan, feed.position)
+        if stretch.batches == 0:
+            return Advance(out_of_data=True)
+        if not self._parts.program.is_built:
+            self._build_late()
+        flat = None
+        if stretch.due or self._longest == 1 or feed.iterator is None:
+            flat = self.stepper.pull(feed)
+            if flat is None:
+                return Advance(out_of_data=True)
+        keys = self._before_stretch(stretch, feed)
+        ran = self._run_stretch(feed, stretch, flat, keys)
+        if ran.batches and self._listener is not None:
+            self._listener.after_stretch(feed.position - 1, self.stepper.results)
+        fault = None if ran.failure is None else self._fault(ran.failure)
+        hooks_run = stretch.due or fault is not None
+        if hooks_run:
+            self._close_step(plan.deadline, fault)
+        return Advance(ran.batches, out_of_data=ran.batches == 0, fault=fault, hooks_ran=hooks_run)
+
+    def _next_stretch(self, plan: Plan, position: int) -> scheduler.Stretch:
+        def schedule(calls: int) -> scheduler.Stretch:
+            return scheduler.next_stretch(
+                calls=calls,
+                calls_per_step=self.clock.calls_per_step,
+                deadline=plan.deadline,
+                batch=position,
+                batches_left=plan.batches_left,
+                longest=self._longest,
+            )
+
+        # The exact count can cost a read of the device, and matters only when a hook seems due.
+        stretch = schedule(self.clock.calls)
+        if stretch.due:
+            return schedule(self.clock.exact_calls)
+        return stretch
+
+    def _build_late(self) -> None:
+        """Builds a step that had to wait for its first batch."""
+        self._parts.program.build()
+        self._team.watch_variables()
+        if self._parts.progress is not None:
+            self._parts.progress.take_in_late_variables()
+        self._parts.reader.check_what_had_to_wait()
+
+    def _before_stretch(self, stretch: scheduler.Stretch, feed: Feed) -> tuple[Key, ...]:
+        """Gives the hooks and the listener their turn, and returns what any worker wants of the step."""
+        if not stretch.due and not self._anyone_listens:
+            return ()
+        keys: set[Key] = set()
+        if stretch.due:
+            requests = self._hooks.open(self._context, self.clock.step + 1)
+            self.stopping.put_off_until_step_ends()
+            keys = {key for key in self._parts.reader.keys_of(requests) if key.needs_step}
+        if self._listener is not None:
+            self._listener.before_stretch(feed.position)
+        return self._team.after_turn(Plan(keys=tuple(sorted(keys))), in_step=True).keys
+
+    def _run_stretch(self, feed: Feed, stretch: scheduler.Stretch, flat: Flat | None, keys: tuple[Key, ...]) -> Ran:
+        """Runs the batch `flat`, or else the stretch from the feed's iterator, and counts the batches used."""
+        checks, ran_out = self._requests.checks, False
+        self.stepper.begin_step()
+        if flat is not None:
+            ran = self.stepper.run_batch(flat, keys, checks)
+        else:
+            try:
+                ran = self.stepper.run_stretch(feed, stretch.batches, checks)
+            except stretches.InputError as failure:
+                feed.advance(failure.batches, failed=True)
+                self.stepper.end_step()
+                raise failure.error from None
+            ran_out = ran.batches < stretch.batches and ran.failure is None
+        if ran.failure is not None and ran.failure.symptoms and not self._requests.refuse:
+            ran = Ran(ran.batches, self._let_through(ran.failure, keys))
+        feed.advance(ran.batches, ran_out=ran_out)
+        self.stepper.end_step()
+        return ran
+
+    def _let_through(self, failure: Status, keys: tuple[Key, ...]) -> Status | None:
+        """Shows an undone batch to hooks that only observe, and then applies it as a run without them would."""
+        self._hooks.call("after_fault", self._context, self._fault(failure))
+        self._team.after_turn(in_step=True)
+        assert self.stepper.batch is not None
+        return self.stepper.run_batch(self.stepper.batch, keys, self._requests.checks._replace(numerics=False)).failure
+
+    def _fault(self, failure: Status) -> Fault:
+        if failure.symptoms:
+            return Fault(self.clock.step + 1, failure.symptoms)
+        # The batch has been applied, and may be one of several in its step.
+        step = (self.clock.exact_calls - 1) // self.clock.calls_per_step + 1
+        return Fault(step, (), self._requests.fetches_behind(failure.nan_keys))
+
+    def _close_step(self, deadline: int | None, fault: Fault | None) -> None:
+        done = deadline is not None and self.clock.step >= deadline
+        if done or fault is not None:
+            self.stopping.step_ended(self.clock.step)
+        self._hooks.close(self._context, self._parts.reader.read, fault, step_done=done)
+
+
+def longest_stretch(adapter: Adapter) -> int:
+    if adapter.settings.eager or adapter.mode == "predict":
+        return 1
+    return adapter.settings.steps_per_execution

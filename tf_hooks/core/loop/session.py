@@ -1,0 +1,188 @@
+"""The `Session` of a run: it passes each request on to the part that it is for."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+from tf_hooks.cluster.run_config import RunConfig
+from tf_hooks.common import checks, events
+from tf_hooks.core.api import fetches
+from tf_hooks.core.api import signals as signal_names
+from tf_hooks.core.api.faults import StepRecord
+from tf_hooks.core.api.fetches import Fetch, Kind
+from tf_hooks.core.api.hook import HookBase, StopReason
+from tf_hooks.core.api.session import BatchFunction, Data, Results, Session
+from tf_hooks.core.api.values import Foreign, Nest
+from tf_hooks.core.loop.dispatch import HookSet
+from tf_hooks.core.loop.progress import RunProgress
+from tf_hooks.core.loop.reading import FetchReader
+from tf_hooks.core.loop.requests import StandingRequests
+from tf_hooks.core.loop.signals import Signals
+from tf_hooks.core.loop.stopping import Stopping
+from tf_hooks.core.loop.summaries import EventWriters
+from tf_hooks.core.loop.team import Team
+from tf_hooks.core.state.training_state import TrainingState
+from tf_hooks.core.step.clock import StepClock
+from tf_hooks.core.step.program import StepProgram
+from tf_hooks.core.step.replay import EagerReplayer
+from tf_hooks.core.step.stepper import Stepper
+
+_CANNOT_WATCH = (Kind.NOTHING, Kind.GLOBAL_STEP, Kind.LEARNING_RATE, Kind.FEATURES, Kind.LABELS)
+
+
+class Evaluation(NamedTuple):
+    """An evaluation to be done on this worker alone."""
+
+    state: TrainingState
+    data: Data
+    steps: int | None
+    hooks: list[HookBase]
+    config: RunConfig
+    global_step: int
+    signals: Signals
+    eval_fn: BatchFunction | None = None
+
+
+class Evaluator(Protocol):
+    """A front end's way to evaluate. It returns None if a signal cuts that short."""
+
+    def __call__(self, evaluation: Evaluation) -> Results | None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """The parts of one run, each with one job."""
+
+    config: RunConfig
+    program: StepProgram
+    hooks: HookSet
+    clock: StepClock
+    stepper: Stepper
+    reader: FetchReader
+    requests: StandingRequests
+    stopping: Stopping
+    team: Team
+    writers: EventWriters
+    #: Only a training run has progress.
+    progress: RunProgress | None
+
+
+class LiveSession(Session):
+    def __init__(self, parts: Parts, evaluator: Evaluator) -> None:
+        self._parts = parts
+        self._evaluator = evaluator
+
+    @property
+    def model(self) -> Foreign:
+        return self.state.model
+
+    @property
+    def config(self) -> RunConfig:
+        return self._parts.config
+
+    @property
+    def step(self) -> int:
+        return self._parts.clock.step
+
+    @property
+    def global_step(self) -> int:
+        return self._parts.reader.global_step()
+
+    @property
+    def num_workers(self) -> int:
+        return self._parts.team.peers.size
+
+    @property
+    def state(self) -> TrainingState:
+        return self._parts.program.state
+
+    @property
+    def progress(self) -> RunProgress:
+        if self._parts.progress is None:
+            raise ValueError("Only a training run has progress to save. Set training_only = True on this hook.")
+        return self._parts.progress
+
+    @property
+    def replayer(self) -> EagerReplayer:
+        return EagerReplayer(self._parts.program)
+
+    def run(self, fetches: Nest) -> Nest:
+        return self._parts.reader.read(fetches)
+
+    def check(self, wanted: Nest) -> None:
+        self._parts.reader.check(wanted)
+
+    def can_run(self, wanted: Nest) -> bool:
+        return self._parts.reader.can_read(wanted)
+
+    def request_stop(self, reason: str | None = None, *, by: object = None) -> None:
+        if reason is not None:
+            reason = str(reason)
+        self._parts.stopping.ask(StopReason(by or self._parts.hooks.current, self.step, reason))
+
+    def should_stop(self) -> bool:
+        return self._parts.stopping.reason is not None
+
+    @property
+    def writes_summaries(self) -> bool:
+        return bool(self.config.is_chief or self.config.task_type == "evaluator")
+
+    def write_summary(self, name: str, value: Any, *, kind: str | None = None, directory: str | None = None) -> None:
+        directory = checks.optional_path("directory", directory) or self.config.model_dir
+        if directory is None:
+            raise ValueError(f"The summary {name!r} has no folder. Pass one, or a RunConfig with a model_dir.")
+        writer = self.event_writer(directory)
+        if writer is not None:
+            writer.write_values(self.global_step, events.summary_values(name, value, kind))
+
+    def event_writer(self, directory: checks.PathLike) -> events.EventWriter | None:
+        if not self.writes_summaries:
+            return None
+        return self._parts.writers.of(checks.path("directory", directory))
+
+    def evaluate(
+        self,
+        data: Data,
+        steps: int | None = None,
+        hooks: Iterable[object] = (),
+        *,
+        eval_fn: BatchFunction | None = None,
+    ) -> Results | None:
+        own_hooks = [hook for hook in hooks if isinstance(hook, HookBase)]
+        signals = self._parts.stopping.signals
+        return self._evaluator(
+            Evaluation(self.state, data, steps, own_hooks, self.config, self.global_step, signals, eval_fn)
+        )
+
+    def input_totals(self) -> tuple[int, float]:
+        return self._parts.reader.input_totals()
+
+    def last_batch(self) -> dict[int, Nest]:
+        return self._parts.reader.last_batch()
+
+    def watch_for_nan(self, fetch: Fetch) -> None:
+        self.check(fetch)
+        (key,) = self._parts.reader.keys_of([fetch])
+        is_no_one_variable = key.kind is Kind.VARIABLE and not key.name
+        if key.kind in _CANNOT_WATCH or is_no_one_variable or key == fetches.BUILT_IN["metrics/*"]:
+            raise ValueError(f"Cannot watch {fetch!r} for NaN. Watch the loss, a metric, a layer, a weight or a tap.")
+        if key.kind is Kind.METRIC:
+            # Inside the graph, a metric is what the step returns under its name.
+            key = key._replace(kind=Kind.RESULT)
+        self._parts.requests.watch_for_nan(key, fetch)
+
+    def check_numerics(self, *, refuse: bool) -> None:
+        self._parts.requests.check_numerics(refuse=refuse)
+
+    @property
+    def recent_steps(self) -> list[StepRecord]:
+        return list(self._parts.stepper.recent)
+
+    def hold_signals(self, signals: Iterable[str | int] = signal_names.DEFAULT) -> None:
+        self._parts.requests.hold_signals(signal_names.numbers_of(signals))
+
+    @property
+    def interrupted(self) -> bool:
+        return self._parts.stopping.interrupted

@@ -1,0 +1,84 @@
+"""Holds back the end of the process on a signal, until the run is between two steps and has been saved."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Collection, Iterator
+from types import FrameType
+from typing import Any, NoReturn
+
+from tf_hooks.common import log
+
+Handler = Callable[[int, FrameType | None], Any]
+
+
+class Signals:
+    def __init__(self) -> None:
+        #: The signal that this worker, or by agreement another, has received.
+        self.pending: int | None = None
+        self._previous: dict[int, Any] = {}
+        self._received: tuple[int, FrameType | None] | None = None
+        self._exit: BaseException | None = None
+
+    def hear_of(self, number: int) -> None:
+        """Takes note of a signal that another worker has received."""
+        if self.pending is None:
+            self.pending = number
+
+    @contextlib.contextmanager
+    def held_back(self, numbers: Collection[int]) -> Iterator[None]:
+        """Holds back these signals, and any exit that the user's handler of another signal asks for."""
+        if threading.current_thread() is not threading.main_thread():
+            if numbers:
+                log.warn(
+                    f"This run is outside the main thread, where Python handles no signals, so "
+                    f"{' or '.join(signal.Signals(number).name for number in sorted(numbers))} will end it unsaved. "
+                    "Train in the main thread, or pass signals=() to CheckpointSaverHook."
+                )
+            yield
+            return
+        with contextlib.ExitStack() as stack:
+            for number in signal.valid_signals():
+                previous = signal.getsignal(number)
+                # None is a handler that Python did not install, and cannot put back.
+                if number in numbers and previous not in (signal.SIG_IGN, None):
+                    stack.enter_context(self._handled_by(number, self._hold))
+                elif callable(previous) and previous is not signal.default_int_handler:
+                    stack.enter_context(self._handled_by(number, self._hold_its_exit))
+            yield
+
+    @contextlib.contextmanager
+    def _handled_by(self, number: int, handler: Handler) -> Iterator[None]:
+        self._previous[number] = signal.signal(number, handler)
+        try:
+            yield
+        finally:
+            if signal.getsignal(number) == handler:
+                signal.signal(number, self._previous[number])
+
+    def _hold(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and self._received is not None:
+            raise KeyboardInterrupt
+        self.pending, self._received = number, (number, frame)
+
+    def _hold_its_exit(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self._previous[number](number, frame)
+        except (SystemExit, KeyboardInterrupt) as leaving:
+            if self._exit is not None:
+                raise
+            self.pending, self._exit = number, leaving
+
+    def deliver(self) -> NoReturn:
+        """Calls the user's own handler, and ends the run as the signal would have."""
+        if self._exit is not None:
+            raise self._exit
+        if self._received is not None:
+            previous = self._previous[self._received[0]]
+            if callable(previous):
+                previous(*self._received)
+        if self.pending == signal.SIGINT:
+            raise KeyboardInterrupt
+        raise SystemExit(128 + (self.pending or signal.SIGTERM))

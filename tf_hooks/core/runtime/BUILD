@@ -1,0 +1,12 @@
+package(default_visibility = ["//tf_hooks:__subpackages__"])
+
+exports_files(["BUILD"])
+
+py_library(
+    name = "runtime",
+    srcs = glob(["**/*.py"]),
+    deps = [
+        "//tf_hooks/core:package",
+        "//tf_hooks/core/api",
+    ],
+)

@@ -1,0 +1,71 @@
+"""The insides of distributed variables, and tables."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.saved_model import save_context
+
+from tf_hooks.core.runtime import patches
+
+TABLES = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
+
+
+@contextlib.contextmanager
+def outside_strategy_scope() -> Iterator[None]:
+    """Leaves the `strategy.scope()` that a user has put around a run."""
+    graph = tf.compat.v1.get_default_graph()
+    before = graph._distribution_strategy_stack, graph._variable_creator_stack
+    graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
+    try:
+        yield
+    finally:
+        graph._distribution_strategy_stack, graph._variable_creator_stack = before
+
+
+def as_first_replica() -> contextlib.AbstractContextManager[None]:
+    """Makes each distributed variable stand for its first copy, in this thread, as it does while it is saved."""
+    if save_context.in_save_context():
+        return contextlib.nullcontext()
+    return save_context.save_context(tf.saved_model.SaveOptions())
+
+
+def is_between_steps() -> bool:
+    """Whether the caller runs eagerly, and not on a replica."""
+    on_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+    return tf.executing_eagerly() and not on_replica and not save_context.in_save_context()
+
+
+@contextlib.contextmanager
+def reporting_assignments(variable: tf.Variable, report: Callable[[], None]) -> Iterator[None]:
+    """Calls `report` when Python code outside a step assigns to a distributed variable."""
+
+    def reporting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if is_between_steps():
+            report()
+        return result
+
+    with contextlib.ExitStack() as stack:
+        for method in ("assign", "assign_add", "assign_sub"):
+            wrapper = tf.autograph.experimental.do_not_convert(functools.partial(reporting, getattr(variable, method)))
+            stack.enter_context(patches.patched(variable, method, wrapper))
+        yield
+
+
+def read_table(table: Any) -> list[tf.Tensor]:
+    """Returns a copy of a mutable table's keys and values."""
+    return list(table.export())
+
+
+def assign_table(table: Any, keys: tf.Tensor, values: tf.Tensor) -> None:
+    """Replaces all that a table holds with what `read_table` gave."""
+    tf.raw_ops.LookupTableImportV2(
+        table_handle=table.resource_handle,
+        keys=tf.convert_to_tensor(keys, table.key_dtype),
+        values=tf.convert_to_tensor(values, table.value_dtype),
+    )

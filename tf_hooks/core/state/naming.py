@@ -1,0 +1,76 @@
+"""Names that stay the same between processes, though a framework numbers its layers as it makes them."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+_NUMBERED = re.compile(r"(.*?)_([0-9]{1,9})", re.DOTALL)
+
+
+def split_number(part: str) -> tuple[str, int]:
+    """Returns `dense` and 2 for `dense_2`, and 0 where there is no number."""
+    match = _NUMBERED.fullmatch(part)
+    if match is None:
+        return part, 0
+    return match[1], int(match[2])
+
+
+def renumbered(names: Iterable[str], stems: Collection[str]) -> dict[str, str]:
+    """Maps each name to the one that it would have if its parent's automatic names counted from zero.
+
+    Among `dense_2/kernel` and `dense_3/kernel`, these are `dense/kernel` and `dense_1/kernel`.
+    """
+    paths = {name: name.split("/") for name in names}
+    siblings = collections.defaultdict(set)
+    for parts in paths.values():
+        for depth, part in enumerate(parts):
+            stem, number = split_number(part)
+            if stem in stems:
+                siblings[(*parts[:depth], stem)].add(number)
+    ranks = {key: {number: rank for rank, number in enumerate(sorted(group))} for key, group in siblings.items()}
+
+    def renumber(parts: list[str], depth: int) -> str:
+        stem, number = split_number(parts[depth])
+        if stem not in stems:
+            return parts[depth]
+        rank = ranks[(*parts[:depth], stem)][number]
+        return f"{stem}_{rank}" if rank else stem
+
+    return {name: "/".join(renumber(parts, depth) for depth in range(len(parts))) for name, parts in paths.items()}
+
+
+class Directory(dict[str, T]):
+    """Things by name, which also answers to `dense` for `dense_2`, and to the end of a path if that is unique.
+
+    Args:
+        things: By name.
+        stems: The names that the framework numbers by itself.
+        root: A name that may stand before any of the others.
+    """
+
+    def __init__(self, things: Mapping[str, T], stems: Collection[str], root: str = "") -> None:
+        super().__init__(things)
+        #: For each name, the one that it has in any process; and the other way round.
+        self.portable = renumbered(things, stems)
+        self.by_portable = {portable: name for name, portable in self.portable.items()}
+        self._by_id = {id(thing): name for name, thing in things.items()}
+        self._root = root
+
+    def find(self, wanted: object) -> str | None:
+        """Returns the name of a thing given as itself or by any of its names."""
+        if not isinstance(wanted, str):
+            return self._by_id.get(id(wanted))
+        if wanted in self:
+            return wanted
+        if wanted in self.by_portable:
+            return self.by_portable[wanted]
+        endings = [name for name in self if name.endswith("/" + wanted)]
+        if len(endings) == 1:
+            return endings[0]
+        if self._root and wanted.startswith(self._root + "/"):
+            return self.find(wanted.removeprefix(self._root + "/"))
+        return None

@@ -1,0 +1,129 @@
+"""How a snapshot fits a model whose automatic names or replicas differ."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_hooks.core.api.state import KINDS, MismatchError, Snapshot, Value
+from tf_hooks.core.runtime import coordination
+from tf_hooks.core.state import naming
+from tf_hooks.core.state.training_state import TableEntry, TrainingState, VariableEntry
+
+_MAX_LISTED = 20
+_MISSING = "missing"
+
+
+class Match(NamedTuple):
+    #: For each name in the state, its name in the snapshot.
+    pairs: dict[str, str]
+    #: A sentence for each difference that matters.
+    problems: list[str]
+
+    def checked(self) -> dict[str, str]:
+        """Returns the pairs, or raises `MismatchError` with the problems."""
+        if not self.problems:
+            return self.pairs
+        lines = self.problems[:_MAX_LISTED]
+        if len(self.problems) > _MAX_LISTED:
+            lines.append(f"and {len(self.problems) - _MAX_LISTED} more")
+        raise MismatchError("\n".join(f"  {line}" for line in lines))
+
+
+def restore(state: TrainingState, snapshot: Snapshot, kinds: Collection[str] = KINDS) -> dict[str, str]:
+    """Assigns the snapshot's variables of these kinds, and returns their names in it by their names here.
+
+    Raises:
+        MismatchError: With the differences, before anything has changed.
+    """
+    pairs = match(state, snapshot, kinds).checked()
+    assign(state, snapshot, pairs)
+    return pairs
+
+
+def assign(state: TrainingState, snapshot: Snapshot, pairs: Mapping[str, str]) -> None:
+    state.restore({ours: for_this_worker(state, ours, snapshot.values[theirs]) for ours, theirs in pairs.items()})
+    state.refresh()
+
+
+def match(state: TrainingState, snapshot: Snapshot, kinds: Collection[str] = KINDS) -> Match:
+    """Pairs the state's entries of these kinds with the snapshot's."""
+    ours = {portable: name for name, portable in naming.renumbered(state.entries, state.stems).items()}
+    theirs = {portable: name for name, portable in naming.renumbered(snapshot.values, state.stems).items()}
+    idle = _idle_optimizers(snapshot)
+    # A snapshot from before the first step of a loop lacks the variables which that step makes.
+    may_lack_some = not snapshot.progress.get("has_all_variables", True)
+    pairs, problems = {}, []
+    for portable in {**ours, **theirs}:
+        name, saved = ours.get(portable), theirs.get(portable)
+        here = there = _MISSING
+        kind = ""
+        if name is not None:
+            kind, here = state.entries[name].kind, _describe_entry(state.entries[name])
+        if saved is not None:
+            kind, there = snapshot.kinds[saved], _describe_saved(snapshot.kinds[saved], snapshot.values[saved])
+        if kind not in kinds or (saved is None and may_lack_some):
+            continue
+        if name is not None and saved is not None and here == there:
+            pairs[name] = saved
+        elif _must_match(kind, portable, idle):
+            problems.append(f"{name or saved} is {here} in the model and {there} in the checkpoint")
+    return Match(_with_all_metrics_or_none(state, pairs), problems)
+
+
+def _idle_optimizers(snapshot: Snapshot) -> tuple[str, ...]:
+    """Returns the prefixes of optimizers that no step has used, which have slots or none depending on the strategy."""
+    suffix = "/iteration"
+    counters = [name for name in snapshot.values if name.endswith(suffix) and snapshot.kinds[name] == "optimizer"]
+    return tuple(name.removesuffix(suffix) + "/" for name in counters if not np.any(snapshot.values[name][0]))
+
+
+def _must_match(kind: str, name: str, idle: tuple[str, ...]) -> bool:
+    if kind == "optimizer":
+        return not name.startswith(idle) and not name.endswith("/learning_rate")
+    return kind in ("weight", "table")
+
+
+def _with_all_metrics_or_none(state: TrainingState, pairs: dict[str, str]) -> dict[str, str]:
+    """Metrics go by their position, so with one more or less the others cannot be trusted."""
+    metrics = {name for name, entry in state.entries.items() if entry.kind == "metric"}
+    if metrics <= pairs.keys():
+        return pairs
+    return {name: saved for name, saved in pairs.items() if name not in metrics}
+
+
+def _describe_entry(entry: VariableEntry | TableEntry) -> str:
+    if isinstance(entry, TableEntry):
+        return f"a table from {entry.variable.key_dtype.name} to {entry.variable.value_dtype.name}"
+    return f"{tuple(entry.copies[0].shape)} {entry.copies[0].dtype.name}"
+
+
+def _describe_saved(kind: str, saved: list[Value]) -> str:
+    dtypes = [tf.as_dtype(value.dtype).name for value in saved[:2]]
+    if kind == "table":
+        return f"a table from {dtypes[0]} to {dtypes[1]}"
+    return f"{tuple(saved[0].shape)} {dtypes[0]}"
+
+
+def for_this_worker(state: TrainingState, name: str, saved: list[Value]) -> list[Value]:
+    """Returns this worker's part of an entry's values, which another strategy may have saved."""
+    entry, strategy = state.entries[name], state.subject.strategy
+    rank, workers = coordination.rank_and_size(strategy)
+    if isinstance(entry, TableEntry):
+        start = 2 * rank if len(saved) == 2 * workers else 0
+        return saved[start : start + 2]
+    if not entry.per_replica:
+        return saved[:1]
+    local = len(entry.copies)
+    if len(saved) == strategy.num_replicas_in_sync:
+        return saved[rank * local : (rank + 1) * local] or saved[:1]
+    if entry.kind == "metric" and getattr(entry.variable, "aggregation", None) == "sum":
+        total = np.sum(saved, axis=0, dtype=np.asarray(saved[0]).dtype)
+        parts = [np.zeros_like(total)] * local
+        if rank == 0:
+            parts[0] = total
+        return parts
+    return saved[:1]

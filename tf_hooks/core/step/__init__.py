@@ -1,0 +1,1 @@
+"""Tracing a step, running it, checking it and looking inside it."""

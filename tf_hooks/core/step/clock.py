@@ -1,0 +1,59 @@
+"""The global step, counted on the host."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tf_hooks.core.step.adapter import Counter
+
+#: In a subject's memo: the steps done, where no optimizer counts them.
+OWN_COUNT = "own_step_count"
+
+
+class StepClock:
+    """Counts applied batches, and reads the device only when loss scaling may have refused some.
+
+    Args:
+        counter: The optimizer whose updates are the steps. With None, each batch is one.
+        memo: Where a count that no optimizer holds outlives the run.
+    """
+
+    def __init__(self, counter: Counter | None, memo: dict[str, Any]) -> None:
+        self.counter = counter
+        self._memo = memo
+        self._may_refuse = counter is not None and counter.may_refuse
+        self._exact = True
+        self.calls_per_step = 1 if counter is None else counter.calls_per_step
+        #: Never below the true count.
+        self.calls = 0
+        self.reread()
+
+    @property
+    def exact_calls(self) -> int:
+        if not self._exact:
+            self.reread()
+        return self.calls
+
+    @property
+    def step(self) -> int:
+        return self.exact_calls // self.calls_per_step
+
+    @property
+    def highest_possible_step(self) -> int:
+        return self.calls // self.calls_per_step
+
+    def advance(self, calls: int) -> None:
+        self.set(self.calls + calls)
+        self._exact = not self._may_refuse
+
+    def set(self, calls: int) -> None:
+        self.calls = calls
+        if self.counter is None:
+            self._memo[OWN_COUNT] = calls
+
+    def reread(self) -> None:
+        if self.counter is None:
+            self.calls = self._memo.setdefault(OWN_COUNT, self.calls)
+        else:
+            self.calls = self.counter.read()
+        self._exact = True

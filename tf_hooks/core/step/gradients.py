@@ -1,0 +1,47 @@
+"""Arithmetic on gradients, dense or sparse."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+import tensorflow as tf
+
+Gradient: TypeAlias = "tf.Tensor | tf.IndexedSlices"
+
+
+def dense_values(gradient: Gradient) -> tf.Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
+        return gradient.values
+    return gradient
+
+
+def scaled(gradient: Gradient, factor: tf.Tensor | float) -> Gradient:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(scaled(gradient.values, factor), gradient.indices, gradient.dense_shape)
+    return gradient * tf.cast(factor, gradient.dtype)
+
+
+def add_up(gradients: list[Gradient]) -> Gradient:
+    """Sums gradients, and keeps the sum sparse if they all are."""
+    if len(gradients) == 1:
+        return gradients[0]
+    if all(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
+        values = tf.concat([gradient.values for gradient in gradients], 0)
+        indices = tf.concat([gradient.indices for gradient in gradients], 0)
+        return tf.IndexedSlices(values, indices, gradients[0].dense_shape)
+    return tf.add_n(gradients)
+
+
+def mean(gradients: list[Gradient]) -> Gradient:
+    if len(gradients) == 1:
+        return gradients[0]
+    return scaled(add_up(gradients), 1 / len(gradients))
+
+
+def half_squared_norm(gradient: Gradient) -> tf.Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
+        rows, positions = tf.unique(gradient.indices)
+        gradient = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
+    if gradient.dtype != tf.float32:
+        gradient = tf.cast(gradient, tf.float32)
+    return tf.raw_ops.L2Loss(t=gradient)

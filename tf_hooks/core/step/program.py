@@ -1,0 +1,292 @@
+"""The step program: traces a step as seldom as possible, and runs it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_hooks.core.api import fetches, values
+from tf_hooks.core.api.fetches import Key, Kind
+from tf_hooks.core.api.state import Snapshot
+from tf_hooks.core.api.values import Foreign, Nest
+from tf_hooks.core.runtime import coordination, graphs
+from tf_hooks.core.state import snapshots
+from tf_hooks.core.state.training_state import TrainingState
+from tf_hooks.core.step import batches, preview, running, stretches, undo
+from tf_hooks.core.step.adapter import Adapter
+from tf_hooks.core.step.batches import BatchLayout, Flat, Shapes
+from tf_hooks.core.step.catalog import Catalog
+from tf_hooks.core.step.checks import NO_CHECKS, Checks, status_row
+from tf_hooks.core.step.running import Outputs
+from tf_hooks.core.step.tracing import Traced
+
+_ALWAYS = (running.RETURNED, fetches.LOSS, running.STATUS)
+Keys = frozenset[Key]
+
+
+class _Variant(NamedTuple):
+    """What sets one trace of the whole step apart from another."""
+
+    #: The shapes of the batch; None for any.
+    shapes: Shapes | None = None
+    watched: Keys = frozenset()
+    checks: Checks = NO_CHECKS
+
+
+@dataclasses.dataclass
+class _Trace:
+    """The whole step with every output, and the functions cut from it."""
+
+    whole: Traced
+    catalog: Catalog
+    cuts: dict[Keys, Traced] = dataclasses.field(default_factory=dict)
+    previews: dict[Keys, preview.Preview | None] = dataclasses.field(default_factory=dict)
+    #: By whether ops are deterministic.
+    loops: dict[bool, stretches.GraphLoop] = dataclasses.field(default_factory=dict)
+
+
+class StepProgram:
+    """Runs one step on batches of one spec.
+
+    The user's Python is traced once, with everything fetchable as an output. A set of fetches gets a thin
+    function that calls that trace and keeps only what was asked for; TensorFlow prunes the rest. In training,
+    tensors from inside the step come from a preview instead, where there can be one.
+
+    Args:
+        adapter: The step.
+        element_spec: That of the batches; None if it will be known only from the first of them.
+    """
+
+    def __init__(self, adapter: Adapter, element_spec: Nest | None) -> None:
+        self.adapter = adapter
+        self.state = TrainingState(adapter.subject)
+        self._alone = coordination.rank_and_size(adapter.subject.strategy)[1] == 1
+        self._layout: BatchLayout | None = None
+        self._traces: dict[_Variant, _Trace] = {}
+        self._eager_catalog: Catalog | None = None
+        self._built = False
+        #: The subject's revision that the traces are of; None once the spec has changed under them.
+        self._revision: int | None = adapter.subject.revision()
+        if element_spec is not None:
+            self._layout = BatchLayout(element_spec, adapter.subject.strategy)
+
+    @property
+    def layout(self) -> BatchLayout:
+        assert self._layout is not None
+        return self._layout
+
+    @property
+    def is_built(self) -> bool:
+        return self._built
+
+    @property
+    def has_traced(self) -> bool:
+        return bool(self._traces)
+
+    def use_spec(self, element_spec: Nest) -> None:
+        """Prepares for batches of another spec. That makes the program stale."""
+        self._layout = BatchLayout(element_spec, self.adapter.subject.strategy)
+        self._revision = None
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the traces are for other batches, or hold values that a layer has since worked out anew."""
+        return self._revision != self.adapter.subject.revision()
+
+    def trace_again(self) -> None:
+        """Drops the traces. All workers call this together."""
+        self._revision = self.adapter.subject.revision()
+        self._traces.clear()
+        if self._built and not self._alone and not self.adapter.settings.eager:
+            self._trace(_Variant())
+
+    def build(self) -> None:
+        """Creates the variables of the step without using any data, once the spec of its batches is known."""
+        if not self._built and self._layout is not None:
+            complete = self.adapter.build(self.state, self.layout.spec)
+            self.state.rediscover()
+            # Workers number their collective ops as they trace, so none may be left to trace by itself later.
+            if not self.adapter.settings.eager and not (complete and self._alone):
+                self._trace(_Variant())
+            self.adapter.after_build()
+            self._built = True
+        self.state.rediscover()
+
+    def restore(self, snapshot: Snapshot) -> dict[str, str]:
+        """Like `snapshots.restore`, first making any variables of the snapshot's that only running the step creates."""
+        if len(snapshots.match(self.state, snapshot).pairs) < len(snapshot.values):
+            self._build_by_running()
+        return snapshots.restore(self.state, snapshot)
+
+    def _build_by_running(self) -> None:
+        if not self.adapter.settings.eager:
+            self._trace(_Variant())
+            return
+        created: list[tuple[tf.Variable, tf.Tensor]] = []
+
+        def note(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+            variable = create(**arguments)
+            created.extend((copy, copy.read_value()) for copy in values.copies(variable))
+            return variable
+
+        with self.state.preserved(), tf.variable_creator_scope(note):
+            self.run([batches.empty(spec, unknown=1) for spec in self.layout.specs], (), NO_CHECKS)
+        for copy, initial in created:
+            copy.assign(initial)
+
+    def catalog(self) -> Catalog | None:
+        """Returns what the step computes; None if only a batch that has yet to come can show that."""
+        if self.adapter.settings.eager:
+            return self._eager_catalog
+        if self._layout is None:
+            return None
+        for trace in self._traces.values():
+            return trace.catalog
+        return self._trace(_Variant()).catalog
+
+    def applied_optimizers(self) -> list[Foreign] | None:
+        """Returns the optimizer of each update in a step, if that is known."""
+        catalog = self.catalog()
+        return None if catalog is None else catalog.applied
+
+    def unknown_writes(self) -> list[tf.Variable]:
+        """Returns the variables that the traced step writes, and that are no part of the state."""
+        concrete = self._trace(_Variant()).whole.concrete
+        handles = graphs.written_handles(concrete)
+        known = {id(copy) for entry in self.state.entries.values() for copy in entry.copies}
+        firsts = {id(copies[0]): copies[0] for copies in map(values.copies, concrete.variables)}
+        return [copy for copy in firsts.values() if id(copy.handle) in handles and id(copy) not in known]
+
+    def run(
+        self, flat: Flat, wanted: Collection[Key], checks: Checks, *, static: bool = False
+    ) -> tuple[Outputs, Catalog]:
+        """Runs one batch, and returns at least the outputs behind the `wanted` keys.
+
+        Args:
+            flat: The batch.
+            wanted: Keys that need a step.
+            checks: What to check the step for.
+            static: Whether to use a trace for this very shape of batch.
+        """
+        watched = frozenset(key for key in wanted if key.kind is Kind.OPS)
+        if self.adapter.settings.eager:
+            return self._run_eagerly(flat, wanted, watched, checks)
+        shapes = batches.shapes_of(flat) if static else None
+        source = self._trace(_Variant(shapes, watched))
+        keys = frozenset(key for fetch in wanted for key in source.catalog.expand(fetch) if key not in _ALWAYS)
+        interior = frozenset(filter(preview.is_interior, keys))
+        ahead = None
+        if interior and self.adapter.mode == "train":
+            ahead = self._preview(source, interior)
+        if ahead is None:
+            return self._cut(self._trace(_Variant(shapes, watched, checks)), keys)(flat), source.catalog
+        seen = ahead(flat)
+        the_rest = self._cut(self._trace(_Variant(shapes, checks=checks)), keys - interior)(flat)
+        return {**seen, **the_rest}, source.catalog
+
+    def run_stretch(
+        self, iterator: tf.data.Iterator, count: int, checks: Checks, totals: tf.Tensor
+    ) -> tuple[stretches.Carried, Outputs]:
+        """Runs up to `count` batches in the graph, and returns the loop's end and the last step's outputs."""
+        trace = self._trace(_Variant(checks=checks))
+        plain = self._cut(trace, frozenset())
+        deterministic = graphs.ops_are_deterministic()
+        if deterministic not in trace.loops:
+            trace.loops[deterministic] = stretches.GraphLoop(plain, self.layout, checks.status_width)
+        end = trace.loops[deterministic](iterator, count, totals)
+        return end, plain.pack(end.outputs)
+
+    def _run_eagerly(
+        self, flat: Flat, wanted: Collection[Key], watched: Keys, checks: Checks
+    ) -> tuple[Outputs, Catalog]:
+        is_first = self._eager_catalog is None
+        start = self.state.snapshot() if is_first and wanted else {}
+        before = undo.Undo(undo.possible_writes(self.state)) if checks.numerics else None
+        outputs, catalog = running.run(self.adapter, self.state, self.layout.shares(flat), watched)
+        try:
+            for key in wanted:
+                catalog.expand(key)
+        except ValueError:
+            # Only running shows which names there are, and a wrong one should cost no step.
+            self.state.restore(start)
+            raise
+        if checks:
+            outputs[running.STATUS] = status_row(outputs, catalog, checks, before)
+        self._eager_catalog = catalog
+        if is_first:
+            self.state.rediscover()
+        return outputs, catalog
+
+    def _trace(self, variant: _Variant) -> _Trace:
+        if variant not in self._traces:
+            self._traces[variant] = self._new_trace(variant)
+        return self._traces[variant]
+
+    def _new_trace(self, variant: _Variant) -> _Trace:
+        if variant.checks:
+            return self._add_checks(self._trace(variant._replace(checks=NO_CHECKS)), variant.checks)
+        if variant.shapes is None:
+            return self._trace_step(self.layout.specs, variant.watched)
+        pairs = zip(variant.shapes, self.layout.specs, strict=True)
+        specs = [tf.TensorSpec(shape, spec.dtype) for shape, spec in pairs]
+        if specs == self.layout.specs:
+            return self._trace(variant._replace(shapes=None))
+        return self._trace_step(specs, variant.watched)
+
+    def _trace_step(self, specs: list[tf.TensorSpec], watched: Keys) -> _Trace:
+        catalogs = []
+
+        def whole(flat: Flat) -> Outputs:
+            outputs, catalog = running.run(self.adapter, self.state, self.layout.shares(flat), watched)
+            catalogs.append(catalog)
+            return outputs
+
+        def trained_names() -> list[str]:
+            return [name for name, entry in self.state.entries.items() if entry.kind in ("weight", "optimizer")]
+
+        before = trained_names()
+        traced = Traced(whole, specs)
+        self.state.rediscover()
+        if trained_names() != before:
+            # A trace that builds the model cannot see its new layers, and holds the loss scale as a constant.
+            traced = Traced(whole, specs)
+        self.state.note_writes(graphs.written_handles(traced.concrete))
+        return _Trace(traced, catalogs[-1])
+
+    def _add_checks(self, trace: _Trace, checks: Checks) -> _Trace:
+        writes = undo.writes_of(trace.whole.concrete, self.state, trace.whole.concrete.variables)
+
+        def checked(flat: Flat) -> Outputs:
+            before = undo.Undo(writes) if checks.numerics else None
+            outputs = trace.whole(flat)
+            return {**outputs, running.STATUS: status_row(outputs, trace.catalog, checks, before)}
+
+        return _Trace(Traced(checked, trace.whole.specs), trace.catalog)
+
+    def _preview(self, trace: _Trace, keys: Keys) -> preview.Preview | None:
+        if keys not in trace.previews:
+            supersets = [one for held, one in trace.previews.items() if one is not None and keys <= held]
+            if supersets:
+                trace.previews[keys] = supersets[0]
+            else:
+                jit = self.adapter.settings.jit_compile
+                trace.previews[keys] = preview.Preview.of(trace.whole, keys, self.state, jit=jit)
+        return trace.previews[keys]
+
+    def _cut(self, trace: _Trace, keys: Keys) -> Traced:
+        """Returns the step with only these outputs. One with a few more will do, unless none are asked for."""
+        if keys in trace.cuts:
+            return trace.cuts[keys]
+
+        def cut(flat: Flat) -> Outputs:
+            return {key: value for key, value in trace.whole(flat).items() if key in keys or key in _ALWAYS}
+
+        supersets = [one for held, one in trace.cuts.items() if keys and keys <= held]
+        if supersets:
+            trace.cuts[keys] = supersets[0]
+        else:
+            trace.cuts[keys] = Traced(cut, trace.whole.specs, jit=self.adapter.settings.jit_compile)
+        return trace.cuts[keys]

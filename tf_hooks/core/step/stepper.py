@@ -1,0 +1,198 @@
+"""Runs the step program on batches, and keeps what the host knows of the last one."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import time
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import tensorflow as tf
+
+from tf_hooks.core.api.faults import StepRecord
+from tf_hooks.core.api.fetches import Key
+from tf_hooks.core.api.values import Nest
+from tf_hooks.core.step import batches, running, stretches
+from tf_hooks.core.step.batches import Flat, Shapes
+from tf_hooks.core.step.checks import NO_CHECKS, Checks, Status
+from tf_hooks.core.step.clock import StepClock
+from tf_hooks.core.step.program import StepProgram
+from tf_hooks.core.step.running import Outputs
+from tf_hooks.core.step.step_values import StepValues
+from tf_hooks.core.workers.agreement import Agreement
+
+_RECENT_STEPS = 4096
+
+
+class Feed(Protocol):
+    """Where steps get their batches."""
+
+    @property
+    def position(self) -> int:
+        """The batches used so far. Stretches end where this is a multiple of `steps_per_execution`."""
+
+    @property
+    def left(self) -> int | None:
+        """The most batches that there can still be."""
+
+    @property
+    def dependable(self) -> bool:
+        """Whether as many as `left` says are sure to be there."""
+
+    @property
+    def iterator(self) -> tf.data.Iterator | None:
+        """An iterator from which a graph can take the next batches."""
+
+    def pull(self) -> Nest | None:
+        """Returns the next batch; None at the end."""
+
+    def advance(self, batches: int, *, ran_out: bool = False, failed: bool = False) -> None:
+        """Counts batches that steps have used, after which the iterator may have ended or raised."""
+
+
+class Ran(NamedTuple):
+    batches: int
+    #: The last batch's, if it failed a check.
+    failure: Status | None = None
+
+
+class Stepper:
+    """Copies nothing to the host but a checked step's status."""
+
+    def __init__(self, program: StepProgram, clock: StepClock, peers: Agreement) -> None:
+        self._program = program
+        self._clock = clock
+        self._peers = peers
+        self._static_traces = program.adapter.settings.static_traces if peers.size == 1 else 0
+        self._host_examples, self._host_waited = 0, 0.0
+        self._device_totals = tf.zeros(2, tf.float64)
+        #: Whether the variables may be in the middle of an update, or the batches used may be uncounted.
+        self.is_in_step = False
+        #: What the last good step returned.
+        self.results: Nest = {}
+        self.batch: Flat | None = None
+        self.values = StepValues()
+        self.recent: collections.deque[StepRecord] = collections.deque(maxlen=_RECENT_STEPS)
+        #: The shapes that get a trace of their own: the first ones that the job met, as in Keras.
+        self.static_shapes: list[Shapes] = []
+
+    def use_static_shapes(self, shapes: Sequence[Shapes]) -> None:
+        """Takes up those of the run that this one resumes."""
+        self.static_shapes = list(shapes)
+
+    def forget_steps_after(self, step: int) -> None:
+        while self.recent and self.recent[-1].step > step:
+            self.recent.pop()
+
+    def totals(self) -> tuple[int, float]:
+        """Returns the examples that this worker has seen, and the seconds that it has waited for them."""
+        examples, waited = self._device_totals.numpy()
+        return int(examples) + self._host_examples, float(waited) + self._host_waited
+
+    @contextlib.contextmanager
+    def waiting_for_input(self) -> Iterator[None]:
+        """Counts the block as time spent waiting, for a front end that reads ahead."""
+        started = time.perf_counter()
+        yield
+        self._host_waited += time.perf_counter() - started
+
+    def pull(self, feed: Feed) -> Flat | None:
+        started = time.perf_counter()
+        batch = feed.pull()
+        self._host_waited += time.perf_counter() - started
+        if batch is None:
+            return None
+        flat = self._program.layout.flatten(batch)
+        self._host_examples += self._program.layout.count_rows(flat)
+        return flat
+
+    def begin_step(self) -> None:
+        self.is_in_step = True
+
+    def end_step(self) -> None:
+        self.is_in_step = False
+
+    def run_batch(self, flat: Flat, keys: Collection[Key], checks: Checks) -> Ran:
+        """Runs one batch, and keeps the values of `keys`."""
+        per_step = self._clock.calls_per_step
+        if per_step == 1 or self._clock.exact_calls % per_step == 0:
+            self.values = StepValues()
+        outputs, catalog = self._program.run(flat, keys, checks, static=self._is_static(flat))
+        self.batch = flat
+        rows = [outputs[running.STATUS].numpy().tolist()] if checks else []
+        failure = self._account(1, outputs, rows, checks)
+        if keys and not _undid(failure):
+            self.values.add(keys, outputs, catalog, self._program.layout.shares(flat), self._peers)
+        return Ran(1, failure)
+
+    def run_stretch(self, feed: Feed, count: int, checks: Checks) -> Ran:
+        """Runs up to `count` batches in the graph."""
+        try:
+            end, outputs = self._program.run_stretch(feed.iterator, count, checks, self._device_totals)
+        except stretches.InputError as error:
+            if error.batches:
+                self._clock.advance(error.batches)
+                self.batch = None
+            raise
+        self._device_totals = end.totals
+        rows = []
+        if checks:
+            rows = end.statuses.numpy().tolist()
+            count = len(rows)
+        elif not feed.dependable or self._peers.size > 1:
+            count = int(end.done)
+        if count == 0:
+            return Ran(0)
+        self.batch, self.values = list(end.batch), StepValues()
+        return Ran(count, self._account(count, outputs, rows, checks))
+
+    def run_again(self, keys: Collection[Key]) -> StepValues:
+        """Computes values on the last batch without changing any variable."""
+        assert self.batch is not None
+        with self._program.state.preserved():
+            outputs, catalog = self._program.run(self.batch, keys, NO_CHECKS, static=self._is_static(self.batch))
+        values = StepValues()
+        values.add_loss(outputs)
+        values.add(keys, outputs, catalog, self._program.layout.shares(self.batch), self._peers)
+        return values
+
+    def _is_static(self, flat: Flat) -> bool:
+        if not self._static_traces:
+            return False
+        shapes = batches.shapes_of(flat)
+        if shapes not in self.static_shapes and len(self.static_shapes) < self._static_traces:
+            self.static_shapes.append(shapes)
+        return shapes in self.static_shapes
+
+    def _account(self, count: int, outputs: Outputs, rows: list[list[float]], checks: Checks) -> Status | None:
+        """Counts batches that have run, and returns the last one's status if it failed."""
+        failure = None
+        if rows and Status(rows[-1], checks).failed:
+            failure = Status(rows[-1], checks)
+        applied = count - 1 if _undid(failure) else count
+        if checks.numerics:
+            self._record([Status(row, checks) for row in rows[:applied]])
+        self._clock.advance(applied)
+        if _undid(failure):
+            self.results = self._results_without(outputs[running.RETURNED])
+        else:
+            self.results = outputs[running.RETURNED]
+            self.values.add_loss(outputs)
+        return failure
+
+    def _record(self, statuses: list[Status]) -> None:
+        for calls, status in enumerate(statuses, self._clock.exact_calls):
+            step = calls // self._clock.calls_per_step + 1
+            self.recent.append(StepRecord(step, status.loss, status.gradient_norm))
+
+    def _results_without(self, undone: Nest) -> Nest:
+        """An undone step's own results hold the bad value, so the earlier ones and the metrics stand in."""
+        if not isinstance(undone, dict):
+            return {}
+        known = {**self.results, **self._program.state.subject.metric_results()}
+        return {name: value for name, value in known.items() if name in undone}
+
+
+def _undid(failure: Status | None) -> bool:
+    return failure is not None and bool(failure.symptoms)

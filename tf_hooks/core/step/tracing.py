@@ -1,0 +1,65 @@
+"""Traced functions over flat lists of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import tensorflow as tf
+
+from tf_hooks.core.api.values import Nest
+from tf_hooks.core.runtime import graphs
+from tf_hooks.core.step.batches import Flat
+
+
+class Traced:
+    """A function from a flat list of tensors to any nest of them, traced once.
+
+    Args:
+        function: What to trace.
+        specs: Those of its tensors.
+        jit: Whether to compile it with XLA.
+    """
+
+    def __init__(self, function: Callable[[Flat], Nest], specs: Sequence[tf.TensorSpec], *, jit: bool = False) -> None:
+        def flat_function(*flat: tf.Tensor) -> Flat:
+            #: The result as tensors of the graph.
+            self.symbolic = function(list(flat))
+            self._pack = _packer(self.symbolic)
+            return [leaf for leaf in tf.nest.flatten(self.symbolic, expand_composites=True) if leaf is not None]
+
+        self.specs = specs
+        traced = tf.function(flat_function, autograph=False, jit_compile=jit or None)
+        self.concrete = traced.get_concrete_function(*specs)
+
+    def __call__(self, flat: Flat) -> Nest:
+        return self.pack(graphs.call_flat(self.concrete, flat))
+
+    def pack(self, outputs: Sequence[tf.Tensor]) -> Nest:
+        return self._pack(iter(outputs))
+
+
+def _packer(template: Nest) -> Callable[[Iterator[tf.Tensor]], Nest]:
+    """Returns a function that builds a nest like `template`; `tf.nest` is too slow for that on every step."""
+    if isinstance(template, tf.Tensor):
+        return next
+    if type(template) is list:
+        items = [_packer(item) for item in template]
+        return lambda leaves: [item(leaves) for item in items]
+    if type(template) is dict:
+        keys = list(template)
+        in_flat_order = {key: _packer(template[key]) for key in sorted(template)}
+
+        def pack_dict(leaves: Iterator[tf.Tensor]) -> Nest:
+            packed = dict.fromkeys(keys)
+            for key, pack in in_flat_order.items():
+                packed[key] = pack(leaves)
+            return packed
+
+        return pack_dict
+    present = [leaf is not None for leaf in tf.nest.flatten(template, expand_composites=True)]
+
+    def pack_anything(leaves: Iterator[tf.Tensor]) -> Nest:
+        flat = [next(leaves) if is_there else None for is_there in present]
+        return tf.nest.pack_sequence_as(template, flat, expand_composites=True)
+
+    return pack_anything

@@ -1,0 +1,85 @@
+"""The variables that a step writes, and putting their old values back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_hooks.core.api import values
+from tf_hooks.core.runtime import graphs
+from tf_hooks.core.state.training_state import TableEntry, TrainingState, VariableEntry
+
+
+class Written(NamedTuple):
+    """One replica's copy of a variable that the step may change."""
+
+    copy: tf.Variable
+    #: "state" or "update" if a value in it that is not finite is a fault.
+    symptom: str | None
+
+
+class Writes(NamedTuple):
+    variables: list[Written]
+    tables: list[TableEntry]
+
+
+def possible_writes(state: TrainingState, others: Sequence[tf.Variable] = ()) -> Writes:
+    """Returns all of the state, and any `others`."""
+    found: dict[int, Written] = {}
+    tables = []
+    for entry in state.entries.values():
+        if isinstance(entry, TableEntry):
+            tables.append(entry)
+            continue
+        for index, copy in enumerate(entry.copies):
+            found.setdefault(id(copy), Written(copy, _symptom(entry, index)))
+    for variable in others:
+        for copy in values.copies(variable):
+            found.setdefault(id(copy), Written(copy, "update" if copy.trainable else None))
+    return Writes(list(found.values()), tables)
+
+
+def _symptom(entry: VariableEntry, replica: int) -> str | None:
+    if entry.kind not in ("weight", "optimizer"):
+        return None
+    if entry.per_replica:
+        return "state"
+    # The other copies are the same.
+    return "update" if replica == 0 else None
+
+
+def writes_of(function: graphs.Concrete, state: TrainingState, others: Sequence[tf.Variable]) -> Writes:
+    """Returns those of `possible_writes` that a traced function may make."""
+    handles, possible = graphs.written_handles(function), possible_writes(state, others)
+    tables = [entry for entry in possible.tables if id(entry.variable.resource_handle) in handles]
+    if tables and not graphs.writes_to_tables(function):
+        tables = []
+    return Writes([item for item in possible.variables if id(item.copy.handle) in handles], tables)
+
+
+class Undo:
+    """Made before a step, traced or eager, it holds the old values.
+
+    Reading a variable copies nothing: the update copies on write. A table is copied.
+    """
+
+    def __init__(self, writes: Writes) -> None:
+        self.written = writes.variables
+        self.old_values = [read(item.copy) for item in writes.variables]
+        self._old_tables = [(table, table.read()) for table in writes.tables]
+
+    def put_back(self) -> None:
+        for item, old in zip(self.written, self.old_values, strict=True):
+            with tf.device(item.copy.device):
+                tf.raw_ops.AssignVariableOp(resource=item.copy.handle, value=old)
+        for table, contents in self._old_tables:
+            table.assign(contents)
+
+
+def read(copy: tf.Variable) -> tf.Tensor:
+    with tf.device(copy.device):
+        value = values.read(copy)
+    value.set_shape(copy.shape)
+    return value

@@ -1,0 +1,14 @@
+package(default_visibility = ["//tf_hooks:__subpackages__"])
+
+exports_files(["BUILD"])
+
+py_library(
+    name = "workers",
+    srcs = glob(["**/*.py"]),
+    deps = [
+        "//tf_hooks/common",
+        "//tf_hooks/core:package",
+        "//tf_hooks/core/runtime",
+        "//tf_hooks/core/state",
+    ],
+)

@@ -1,0 +1,24 @@
+package(default_visibility = ["//tf_hooks:__subpackages__"])
+
+exports_files(["BUILD"])
+
+py_library(
+    name = "package",
+    srcs = ["__init__.py"],
+)
+
+py_library(
+    name = "frontends",
+    srcs = glob(
+        ["*.py"],
+        exclude = ["__init__.py"],
+    ),
+    deps = [
+        ":package",
+        "//tf_hooks/cluster",
+        "//tf_hooks/core/api",
+        "//tf_hooks/core/step",
+        "//tf_hooks/frontends/custom_loop",
+        "//tf_hooks/frontends/keras3",
+    ],
+)

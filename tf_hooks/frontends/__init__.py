@@ -1,0 +1,1 @@
+"""Who calls the loop, and what each tells it about its framework."""

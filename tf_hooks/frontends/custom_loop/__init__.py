@@ -1,0 +1,1 @@
+"""Loops that users write themselves."""

@@ -1,0 +1,144 @@
+"""Looks through the objects that a user names as `state`, and finds what they hold."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+import keras
+import tensorflow as tf
+
+from tf_hooks.common.names import unique
+from tf_hooks.core.api import values
+from tf_hooks.core.api.values import Foreign, Variable
+from tf_hooks.core.runtime import variables
+from tf_hooks.frontends.keras3 import naming
+
+_KINDS = "a model, a layer, a tf.Module, an optimizer, a metric, a variable, a table or a random generator"
+
+
+@dataclasses.dataclass
+class Contents:
+    """Each kind of thing by its path, such as `generator/dense`."""
+
+    layers: dict[str, keras.Layer] = dataclasses.field(default_factory=dict)
+    #: Those outside any layer.
+    variables: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    optimizers: dict[str, keras.Optimizer] = dataclasses.field(default_factory=dict)
+    #: The variables of optimizers that are not Keras'.
+    other_slots: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    seeds: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    metrics: dict[str, keras.Metric] = dataclasses.field(default_factory=dict)
+    tables: dict[str, Foreign] = dataclasses.field(default_factory=dict)
+
+
+def is_optimizer(thing: object) -> bool:
+    return hasattr(thing, "apply_gradients")
+
+
+def checked_state(state: object) -> dict[str, Foreign]:
+    """Returns the argument `state`, with an item of its own for each member of a list or dict in it."""
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f"state must be a dict such as {{'model': model, 'optimizer': optimizer}}. Received: {state!r}."
+        )
+    flat = {}
+    for name, thing in state.items():
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"Each key of state must be a name. Received: {name!r}.")
+        if isinstance(thing, Mapping):
+            flat.update(checked_state({f"{name}/{key}": item for key, item in thing.items()}))
+        elif isinstance(thing, (list, tuple)):
+            flat.update(checked_state({f"{name}/{index}": item for index, item in enumerate(thing)}))
+        elif _can_hold_state(thing):
+            flat[name] = thing
+        else:
+            raise TypeError(f"state[{name!r}] must be {_KINDS}. Received: {thing!r}.")
+    return flat
+
+
+def _can_hold_state(thing: object) -> bool:
+    of_keras = keras.Layer, keras.Metric, keras.random.SeedGenerator
+    return (
+        isinstance(thing, (*of_keras, tf.__internal__.tracking.Trackable))
+        or values.is_variable(thing)
+        or is_optimizer(thing)
+    )
+
+
+def contents_of(things: Mapping[str, Foreign]) -> Contents:
+    """What lies under two paths goes by the first."""
+    search = _Search()
+    for path, thing in things.items():
+        search.visit(path, thing)
+    return search.found
+
+
+def _inside(path: str, name: str) -> str:
+    return f"{path}/{name}".lstrip("/")
+
+
+class _Search:
+    def __init__(self) -> None:
+        self.found = Contents()
+        self._seen: set[int] = set()
+
+    def visit(self, path: str, thing: Foreign) -> None:
+        if id(thing) in self._seen:
+            return
+        self._seen.add(id(thing))
+        found = self.found
+        if values.is_variable(thing):
+            found.variables[unique(path, found.variables)] = thing
+        elif isinstance(thing, keras.Layer):
+            self._visit_layers(path, thing)
+        elif isinstance(thing, keras.Optimizer):
+            naming.add_optimizer(found.optimizers, path, thing)
+        elif isinstance(thing, keras.Metric):
+            found.metrics[path] = thing
+        elif isinstance(thing, (tf.random.Generator, keras.random.SeedGenerator)):
+            found.seeds[path] = thing.state
+        elif isinstance(thing, variables.TABLES):
+            found.tables[path] = thing
+        elif is_optimizer(thing):
+            self._visit_other_optimizer(path, thing)
+        elif isinstance(thing, tf.__internal__.tracking.AutoTrackable):
+            self._visit_attributes(path, thing)
+
+    def _visit_layers(self, path: str, outer: keras.Layer) -> None:
+        for inner_path, layer in naming.layers_of(outer).items():
+            if layer is outer or id(layer) not in self._seen:
+                self._seen.add(id(layer))
+                self.found.layers[unique(_inside(path, inner_path).rstrip("/"), self.found.layers)] = layer
+
+    def _visit_attributes(self, path: str, module: object) -> None:
+        for attribute, value in vars(module).items():
+            if not attribute.startswith("_self_"):
+                self._visit_attribute(path, attribute.lstrip("_"), value)
+
+    def _visit_attribute(self, path: str, attribute: str, value: Foreign) -> None:
+        """As under `fit`, a layer and a variable go by their own names, if they have been given one."""
+        if isinstance(value, Mapping):
+            for key, item in value.items():
+                self._visit_attribute(path, f"{attribute}_{key}", item)
+        elif isinstance(value, (list, tuple)):
+            for index, item in enumerate(value):
+                self._visit_attribute(path, f"{attribute}_{index}", item)
+        elif isinstance(value, keras.Layer):
+            self.visit(_inside(path, value.name), value)
+        elif values.is_variable(value):
+            own_name = values.plain_name(value).rpartition("/")[2]
+            is_automatic = own_name.lower().rstrip("_0123456789") == "variable"
+            self.visit(_inside(path, attribute if is_automatic else own_name), value)
+        else:
+            self.visit(_inside(path, attribute), value)
+
+    def _visit_other_optimizer(self, path: str, optimizer: Foreign) -> None:
+        own = getattr(optimizer, "variables", None)
+        if own is None:
+            search = _Search()
+            search._visit_attributes("", optimizer)
+            own = search.found.variables.values()
+        elif callable(own):
+            own = own()
+        self.found.other_slots.update({f"{path}/{index}": variable for index, variable in enumerate(own)})

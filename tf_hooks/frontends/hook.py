@@ -1,0 +1,50 @@
+"""`Hook`: the base of hooks that serve every front end."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+
+from tf_hooks.core.api.hook import HookBase
+from tf_hooks.frontends.keras3 import driver, privates
+
+
+class Hook(HookBase, keras.callbacks.Callback):
+    """A Keras callback that sees inside the training step, on exactly the steps that it asks for.
+
+    It also runs in a `MonitoredSession`. With `every_n_steps`, it runs on the multiples of that; with
+    `every_n_secs`, once that long has passed. A subclass may skip `__init__`.
+
+    ```python
+    class PrintLoss(tf_hooks.Hook):
+        def before_run(self, run_context):
+            return tf_hooks.SessionRunArgs("loss")
+
+        def after_run(self, run_context, run_values):
+            print(run_context.step, run_values.results)
+
+
+    model.fit(x, y, callbacks=[PrintLoss(every_n_steps=2)])
+    ```
+    """
+
+    # Keras' constructor would set this, and ours does not call it.
+    params: dict[str, Any] | None = None
+
+    def set_model(self, model: keras.Model) -> None:
+        privates.check_stack(model)
+        self._note_model(model)
+        driver.attach()
+
+    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+        driver.join_call("fit")
+
+    def on_test_begin(self, logs: dict[str, Any] | None = None) -> None:
+        driver.join_call("evaluate")
+
+    def on_predict_begin(self, logs: dict[str, Any] | None = None) -> None:
+        driver.join_call("predict")
+
+
+SessionRunHook = Hook

@@ -1,0 +1,100 @@
+"""A model's `train_step`, `test_step` or `predict_step`, as the core needs it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import keras
+import tensorflow as tf
+
+from tf_hooks.common import log
+from tf_hooks.core.api.values import Nest
+from tf_hooks.core.state.training_state import TrainingState
+from tf_hooks.core.step.adapter import Mode, Settings
+from tf_hooks.core.step.program import StepProgram
+from tf_hooks.frontends.keras3 import data, models, observing, optimizers, privates
+from tf_hooks.frontends.keras3.subject import ModelSubject
+
+
+def program_of(model: keras.Model, mode: Mode, element_spec: Nest, variant: str = "") -> StepProgram:
+    """Returns the program that an earlier run left on the model, or a new one.
+
+    Args:
+        model: The model.
+        mode: Which of its steps.
+        element_spec: That of the batches.
+        variant: Sets apart a step that is traced on other variables, such as the averaged weights.
+    """
+    # Keras drops its own function when the model changes in a way that needs a new trace.
+    keras_function = None
+    if mode != "train" and not variant:
+        keras_function = id(getattr(model, f"{mode}_function"))
+    settings = _settings_of(model)
+    key = mode, repr(element_spec), variant, keras_function, settings, getattr(model, f"{mode}_step")
+    programs: dict[object, StepProgram] = privates.memo(model).setdefault("programs", {})
+    if key not in programs:
+        programs[key] = StepProgram(ModelAdapter(model, mode, settings), element_spec)
+    return programs[key]
+
+
+def _settings_of(model: keras.Model) -> Settings:
+    steps_per_execution = int(model.steps_per_execution)
+    return Settings(
+        eager=bool(model.run_eagerly or tf.config.functions_run_eagerly()),
+        jit_compile=bool(model.jit_compile),
+        steps_per_execution=steps_per_execution,
+        static_traces=int(steps_per_execution == 1 and data.keras_traces_static_shapes()),
+        sums_losses=models.sums_losses(model),
+    )
+
+
+class ModelAdapter:
+    def __init__(self, model: keras.Model, mode: Mode, settings: Settings) -> None:
+        self._model = model
+        self.subject = ModelSubject(model)
+        self.mode = mode
+        self.settings = settings
+
+    def step(self, share: Nest) -> Nest:
+        return getattr(self._model, f"{self.mode}_step")(share)
+
+    @contextlib.contextmanager
+    def observing(self, state: TrainingState) -> Iterator[None]:
+        with observing.layers_and_optimizers(state), observing.losses(self._model):
+            yield
+
+    def build(self, state: TrainingState, spec: Nest) -> bool:
+        layers_built = all(layer.built for layer in (self._model, *state.layers.values()))
+        if layers_built and self.mode != "train":
+            return True
+        if self.settings.eager or (layers_built and models.has_stock_step(self._model)):
+            # If this fails, the step itself will say why.
+            with contextlib.suppress(Exception):
+                models.build_symbolically(self._model, spec)
+                return True
+        return False
+
+    def after_build(self) -> None:
+        if models.miscounts_metrics(self._model):
+            log.warn(
+                f"Keras {keras.__version__} gets metrics wrong on several replicas; weights and the fetch "
+                '"loss" are right. Upgrade to Keras 3.10 or later.'
+            )
+
+    def counter(
+        self, state: TrainingState, applied: Callable[[], list[keras.Optimizer] | None]
+    ) -> optimizers.UpdateCounter | None:
+        """The optimizer from `compile` counts the steps, if each step uses it once."""
+        optimizer = state.optimizers.get("optimizer")
+        if optimizer is None or optimizer is not self._model.optimizer:
+            return None
+        if models.has_stock_step(self._model):
+            counts = bool(self._model.trainable_weights)
+        else:
+            used = applied()
+            if used is None:
+                counts = len(state.optimizers) == 1
+            else:
+                counts = sum(optimizers.inner(one) is optimizers.inner(optimizer) for one in used) == 1
+        return optimizers.UpdateCounter(optimizer) if counts else None

@@ -1,0 +1,69 @@
+"""Keras' view of the data that it was given."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any, Literal
+
+import keras
+import tensorflow as tf
+
+from tf_hooks.core.api.session import Data
+from tf_hooks.frontends.keras3 import privates
+
+Kind = Literal["dataset", "arrays", "python"]
+_KINDS: dict[str, Kind] = {"TFDatasetAdapter": "dataset", "ArrayDataAdapter": "arrays"}
+
+
+class Input:
+    """The dataset behind one of Keras' epoch iterators."""
+
+    walk: Literal["epochs", "stream"] = "epochs"
+
+    def __init__(self, epoch_iterator: Any) -> None:
+        privates.require(epoch_iterator, "_get_iterator", "data_adapter", "steps_per_epoch", "catch_stop_iteration")
+        self._adapter = epoch_iterator.data_adapter
+        self.dataset = epoch_iterator._get_iterator()
+        self.steps_per_epoch: int | None = epoch_iterator.steps_per_epoch
+        self.num_batches: int | None = self._adapter.num_batches
+        self.kind = _KINDS.get(type(self._adapter).__name__, "python")
+        # A distributed dataset has this as a property.
+        cardinality = self.dataset.cardinality
+        if callable(cardinality):
+            cardinality = cardinality()
+        self.endless = bool(cardinality == tf.data.INFINITE_CARDINALITY)
+
+    def begin_epoch(self) -> None:
+        self._adapter.on_epoch_begin()
+
+    def end_epoch(self) -> None:
+        self._adapter.on_epoch_end()
+
+
+def parts_of(data: Data) -> tuple[Data, Data, Data]:
+    """Returns `x`, `y` and `sample_weight`, given anything that `evaluate` takes or a tuple of arrays."""
+    if isinstance(data, tuple):
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        return x, y, sample_weight
+    return data, None, None
+
+
+def local_input(data: Data) -> Input:
+    """Returns the same kinds of data as an undistributed input."""
+    from keras.src.backend.tensorflow.trainer import TFEpochIterator
+
+    x, y, sample_weight = parts_of(data)
+    return Input(TFEpochIterator(tf.distribute.get_strategy(), x=x, y=y, sample_weight=sample_weight))
+
+
+@functools.cache
+def keras_traces_static_shapes() -> bool:
+    """Whether Keras traces a single step on the first batch's own shape, and not on the dataset's spec.
+
+    The two round differently, since TensorFlow turns division by a constant into multiplication.
+    """
+    try:
+        return "iterator.get_next()" not in inspect.getsource(keras.Model._make_function)
+    except (OSError, AttributeError):
+        return True

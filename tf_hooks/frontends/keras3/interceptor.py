@@ -1,0 +1,103 @@
+"""The place around an optimizer's `apply`: it shows the gradients, and reduces them where Keras cannot."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_hooks.core.api.values import Variable, stored
+from tf_hooks.core.runtime import coordination, patches
+from tf_hooks.core.step import gradients, recording
+from tf_hooks.core.step.gradients import Gradient
+from tf_hooks.frontends.keras3 import optimizers
+
+#: One for each variable; None where the loss does not depend on it.
+Gradients = list["Gradient | None"]
+
+
+@contextlib.contextmanager
+def intercepting(optimizer: keras.Optimizer, strategy: tf.distribute.Strategy) -> Iterator[None]:
+    optimizers.check(optimizer)
+    # On one worker Keras clips each replica's gradients by themselves, and a run with hooks has to equal one
+    # without. Elsewhere Keras fails, and we clip what one process would: the sum.
+    stock_works = coordination.rank_and_size(strategy)[1] == 1 and optimizers.calls_per_update(optimizer) == 1
+    clips_each_replica = stock_works and optimizers.clips(optimizer)
+    has_fixed_scale = optimizer.loss_scale_factor is not None
+    leave_alone = stock_works and not optimizers.scales_loss(optimizer) and (clips_each_replica or has_fixed_scale)
+    reduces = strategy.num_replicas_in_sync > 1 and not leave_alone
+    interceptor = _Interceptor(optimizer, optimizer.apply, reduces, clips_first=reduces and clips_each_replica)
+    with contextlib.ExitStack() as stack:
+        if reduces:
+            stack.enter_context(optimizers.taking_reduced_gradients(optimizer, clipped=interceptor.clips_first))
+        stack.enter_context(patches.patched(optimizer, "apply", interceptor.apply))
+        yield
+
+
+@dataclasses.dataclass
+class _Interceptor:
+    optimizer: keras.Optimizer
+    original: Callable[..., Any]
+    #: Whether to sum the gradients over the replicas, and whether to clip them before that.
+    reduces: bool
+    clips_first: bool
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(self, grads: Iterable[Gradient | None], trainable_variables: Sequence[Variable] | None = None) -> Any:
+        given, scale = list(grads), self._loss_scale()
+        applied = given
+        if self.clips_first:
+            applied = self._clipped(applied, scale)
+        if self.reduces:
+            applied = _summed_over_replicas(applied)
+        # Hooks see gradients before clipping.
+        shows_sum = self.reduces and not self.clips_first
+        self._show(applied if shows_sum else given, trainable_variables, scale, reduced=shows_sum)
+        return self.original(applied, trainable_variables)
+
+    def _loss_scale(self) -> tf.Tensor | float | None:
+        if not optimizers.scales_loss(self.optimizer):
+            return self.optimizer.loss_scale_factor
+        if self.optimizer.built:
+            return tf.convert_to_tensor(self.optimizer.dynamic_scale)
+        return tf.constant(float(self.optimizer.initial_scale))
+
+    def _clipped(self, scaled: Gradients, scale: tf.Tensor) -> Gradients:
+        """Clips gradients that carry a loss scale, without hiding an overflow."""
+        clipped = optimizers.clip(self.optimizer, _times(scaled, 1 / scale))
+        present = [gradients.dense_values(gradient) for gradient in scaled if gradient is not None]
+        nan_on_overflow = tf.add_n([tf.cast(tf.reduce_sum(values * 0), tf.float32) for values in present])
+        return _times(clipped, scale + nan_on_overflow)
+
+    def _show(
+        self, shown: Gradients, variables: Sequence[Variable] | None, scale: tf.Tensor | float | None, *, reduced: bool
+    ) -> None:
+        active = recording.current()
+        if active is None or not active.in_step_graph():
+            return
+        if variables is None:
+            variables = optimizers.trained_variables(self.optimizer)
+        if scale is not None:
+            shown = _times(shown, 1 / scale)
+        pairs = zip(shown, variables, strict=False)
+        by_variable = {id(stored(variable)): gradient for gradient, variable in pairs if gradient is not None}
+        dynamic_scale = scale if optimizers.scales_loss(self.optimizer) else None
+        active.note_update(recording.Update(self.optimizer, by_variable, reduced, dynamic_scale))
+
+
+def _times(given: Gradients, factor: tf.Tensor | float) -> Gradients:
+    return [None if gradient is None else gradients.scaled(gradient, factor) for gradient in given]
+
+
+def _summed_over_replicas(given: Gradients) -> Gradients:
+    """With the sum in hand, every replica sees an overflow on any of them.
+
+    And no collective op is left inside the conds of loss scaling and accumulation.
+    """
+    present = [gradient for gradient in given if gradient is not None]
+    sums = iter(tf.distribute.get_replica_context().all_reduce("SUM", present))
+    return [None if gradient is None else next(sums) for gradient in given]

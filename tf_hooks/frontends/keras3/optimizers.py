@@ -1,0 +1,139 @@
+"""The insides of Keras optimizers."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_hooks.core.api import values
+from tf_hooks.core.runtime import patches
+from tf_hooks.core.step.gradients import Gradient
+from tf_hooks.frontends.keras3 import privates
+
+
+def inner(optimizer: keras.Optimizer) -> keras.Optimizer:
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def scales_loss(optimizer: keras.Optimizer) -> bool:
+    return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+
+
+def check(optimizer: keras.Optimizer) -> None:
+    privates.require(
+        inner(optimizer),
+        "_iterations",
+        "_trainable_variables",
+        "_clip_gradients",
+        "_all_reduce_sum_gradients",
+        "_backend_apply_gradients",
+    )
+
+
+def calls_variable(optimizer: keras.Optimizer) -> tf.Variable:
+    """Returns the count of batches applied, of which several make one update under accumulation."""
+    return values.copies(inner(optimizer)._iterations)[0]
+
+
+def set_calls(optimizer: keras.Optimizer, calls: int) -> None:
+    for copy in values.copies(inner(optimizer)._iterations):
+        copy.assign(calls)
+
+
+def calls_per_update(optimizer: keras.Optimizer) -> int:
+    return int(inner(optimizer).gradient_accumulation_steps or 1)
+
+
+def updates(optimizer: keras.Optimizer) -> int:
+    return int(calls_variable(optimizer).numpy()) // calls_per_update(optimizer)
+
+
+class UpdateCounter:
+    """An optimizer as the counter of a run's steps."""
+
+    def __init__(self, optimizer: keras.Optimizer) -> None:
+        self.optimizer = optimizer
+        self.calls_per_step = calls_per_update(optimizer)
+        self.may_refuse = scales_loss(optimizer)
+
+    def read(self) -> int:
+        return int(calls_variable(self.optimizer).numpy())
+
+    def write(self, calls: int) -> None:
+        set_calls(self.optimizer, calls)
+
+
+def learning_rate(optimizer: keras.Optimizer) -> np.floating:
+    """Returns the rate now, also where it follows a schedule."""
+    return np.asarray(values.to_numpy(inner(optimizer).learning_rate)).flat[0]
+
+
+@contextlib.contextmanager
+def without_strategy(optimizer: keras.Optimizer) -> Iterator[None]:
+    default = tf.distribute.get_strategy()
+    with (
+        patches.patched(optimizer, "_distribution_strategy", default),
+        patches.patched(inner(optimizer), "_distribution_strategy", default),
+    ):
+        yield
+
+
+def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return list(inner(optimizer)._trainable_variables)
+
+
+def own_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return list(optimizer._variables)
+
+
+def averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
+    """Returns each weight with its moving average, once there has been an update to average."""
+    core = inner(optimizer)
+    if not (core.use_ema and core.built and calls_variable(core).numpy() > 0):
+        return []
+    pairs = zip(core._trainable_variables, core._model_variables_moving_average, strict=True)
+    return [(weight, average) for weight, average in pairs if average is not None]
+
+
+def clips(optimizer: keras.Optimizer) -> bool:
+    core = inner(optimizer)
+    return bool(core.clipnorm or core.global_clipnorm or core.clipvalue)
+
+
+def clip(optimizer: keras.Optimizer, gradients: list[Gradient | None]) -> list[Gradient | None]:
+    core = inner(optimizer)
+    return list(type(core)._clip_gradients(core, gradients))
+
+
+@contextlib.contextmanager
+def taking_reduced_gradients(optimizer: keras.Optimizer, *, clipped: bool) -> Iterator[None]:
+    """Keeps `apply` from reducing, and perhaps clipping, gradients a second time."""
+    core = inner(optimizer)
+    extended = core._distribution_strategy.extended
+    original, merges = core._backend_apply_gradients, extended._use_merge_call
+    # Each replica runs in a thread of its own, and they take turns.
+    replica = threading.local()
+
+    def apply_on_this_replica(*args: Any) -> None:
+        # Accumulation updates inside a cond, which a merge_call cannot cross. None is needed once every
+        # replica holds the same gradients.
+        with patches.patched(replica, "applying", True):
+            original(*args)
+
+    def use_merge_call() -> bool:
+        return not hasattr(replica, "applying") and bool(merges())
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patches.patched(core, "_all_reduce_sum_gradients", list))
+        if clipped:
+            stack.enter_context(patches.patched(core, "_clip_gradients", list))
+        if core.gradient_accumulation_steps:
+            stack.enter_context(patches.patched(core, "_backend_apply_gradients", apply_on_this_replica))
+            stack.enter_context(patches.patched(extended, "_use_merge_call", use_merge_call))
+        yield

@@ -1,0 +1,73 @@
+"""Hooks in `evaluate` and `predict`, where Keras' own loop runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from tf_hooks.core.api.values import Nest
+from tf_hooks.core.loop.feeds import IteratorFeed
+from tf_hooks.core.loop.opening import Setup, open_run
+from tf_hooks.core.loop.run import Run
+from tf_hooks.core.runtime import iterators, patches
+from tf_hooks.core.step import joining
+from tf_hooks.core.workers import collectives
+from tf_hooks.frontends.keras3 import calls
+
+
+def stand_in(call: calls.Call, setup: Setup) -> None:
+    """Has a run stand in for the test or predict function, for the length of the call's loop."""
+    call.wrap_loop(functools.partial(_standing_in, call, setup))
+
+
+@contextlib.contextmanager
+def _standing_in(call: calls.Call, setup: Setup) -> Iterator[None]:
+    mode = setup.program.adapter.mode
+    with open_run(setup) as run:
+        functions = _Functions(call, run)
+        run.cleanup.enter_context(iterators.safe_to_drop(call.input.dataset))
+        run.cleanup.enter_context(call.synchronous_callbacks())
+        run.cleanup.enter_context(patches.patched(call.model, f"{mode}_function", getattr(functions, mode)))
+        run.start()
+        with run.turn():
+            yield
+        run.finish()
+
+
+class _Functions:
+    """What Keras calls for each group of batches."""
+
+    def __init__(self, call: calls.Call, run: Run) -> None:
+        self._model = call.model
+        self._limit = call.input.steps_per_epoch
+        self._run = run
+
+    def test(self, iterator: tf.data.Iterator) -> Nest:
+        run, wanted = self._run, self._model.steps_per_execution
+        if self._limit:
+            wanted = min(wanted, self._limit - run.clock.step)
+        feed = IteratorFeed(iterator, run.clock.step, wanted)
+        done = self._use_up(feed)
+        if done == 0 and wanted > 0 and not run.stopping.halted:
+            raise StopIteration
+        self._model.stop_evaluating |= run.stopping.halted
+        return run.stepper.results
+
+    def predict(self, batches: list[Nest]) -> Nest:
+        run, outputs = self._run, []
+        feed = IteratorFeed(iter(batches), run.clock.step, len(batches))
+        while run.advance(feed).batches:
+            outputs += collectives.in_batch_order(run.peers.exchange(run.stepper.results))
+        self._model.stop_predicting |= run.stopping.halted
+        if not outputs:
+            raise ValueError(f"predict has nothing to return. {run.stopping.reason}")
+        return joining.join_nests(outputs, joining.Reduce.CONCAT)
+
+    def _use_up(self, feed: IteratorFeed) -> int:
+        start = feed.position
+        while self._run.advance(feed).batches:
+            pass
+        return feed.position - start

@@ -1,0 +1,42 @@
+"""What users ask about a model between runs."""
+
+from __future__ import annotations
+
+import keras
+
+from tf_hooks.core.api.hook import StopReason
+from tf_hooks.core.step import clock
+from tf_hooks.frontends.keras3 import naming, optimizers, privates
+
+#: In a model's memo: what stopped its last `fit`.
+STOP_REASON = "stop_reason"
+
+
+def global_step(model: keras.Model) -> int:
+    """Returns the optimizer updates done; for a `train_step` with optimizers of its own, its calls.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.StopAtStepHook(num_steps=3)])
+    assert tf_hooks.global_step(model) == 3
+    ```
+    """
+    privates.check_stack(model)
+    count = privates.memo(model, create=False).get(clock.OWN_COUNT)
+    if count is not None:
+        return int(count)
+    updates = {name: optimizers.updates(one) for name, one in naming.optimizers_of(naming.layers_of(model)).items()}
+    if updates.get("optimizer"):
+        return updates["optimizer"]
+    return min((count for count in updates.values() if count), default=0)
+
+
+def stop_reason(model: keras.Model) -> StopReason | None:
+    """Returns what stopped the model's last `fit` with hooks, or None if it ran to its end.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.StopAtStepHook(num_steps=3)])
+    print(tf_hooks.stop_reason(model))
+    ```
+    """
+    privates.check_stack(model)
+    return privates.memo(model, create=False).get(STOP_REASON)

@@ -1,0 +1,124 @@
+"""Keras objects as the subject of a run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_hooks.core.api import values
+from tf_hooks.core.api.values import Foreign, Variable
+from tf_hooks.core.runtime import variables
+from tf_hooks.core.state.subject import Inventory
+from tf_hooks.frontends.keras3 import derived, models, naming, optimizers, privates
+
+
+class KerasParts:
+    """What is the same for any subject that holds Keras' layers and optimizers, and perhaps plain variables."""
+
+    model: Foreign
+
+    def learning_rate(self, optimizer: keras.Optimizer) -> np.floating:
+        return optimizers.learning_rate(optimizer)
+
+    def refresh(self, inventory: Inventory) -> None:
+        derived.refresh(self._all_layers(inventory))
+
+    def revision(self) -> int:
+        return derived.changes()
+
+    def has_averages(self, inventory: Inventory) -> bool:
+        return any(optimizers.averages(optimizer) for optimizer in inventory.optimizers.values())
+
+    @contextlib.contextmanager
+    def localized(self, inventory: Inventory, *, averaged: bool, detached: bool) -> Iterator[None]:
+        groups = inventory.weights, inventory.slots, inventory.seeds, inventory.metric_variables
+        everything = [variable for group in groups for variable in group.values()]
+        stand_ins = {id(variable): values.copies(variable)[0] for variable in everything}
+        if averaged:
+            for optimizer in inventory.optimizers.values():
+                for weight, average in optimizers.averages(optimizer):
+                    stand_ins[id(weight)] = values.copies(average)[0]
+        with contextlib.ExitStack() as stack:
+            if tf.distribute.has_strategy():
+                stack.enter_context(variables.outside_strategy_scope())
+            for layer in self._all_layers(inventory):
+                if isinstance(layer, keras.Model):
+                    stack.enter_context(models.without_strategy(layer))
+            for optimizer in inventory.optimizers.values():
+                stack.enter_context(optimizers.without_strategy(optimizer))
+            for variable in everything:
+                stack.enter_context(_standing_for(variable, stand_ins[id(variable)], detached=detached))
+            yield
+
+    def reporting_assignments(
+        self, variable: Variable, report: Callable[[], None]
+    ) -> contextlib.AbstractContextManager[None]:
+        if isinstance(variable, keras.Variable):
+            return models.reporting_assignments(variable, report)
+        return variables.reporting_assignments(variable, report)
+
+    def _all_layers(self, inventory: Inventory) -> list[keras.Layer]:
+        """Returns outer layers before inner ones."""
+        layers = list(inventory.layers.values())
+        if isinstance(self.model, keras.Layer):
+            return [self.model, *layers]
+        return layers
+
+
+def _standing_for(variable: Variable, copy: tf.Variable, *, detached: bool) -> contextlib.AbstractContextManager[None]:
+    """Makes a variable compute with the value of one `tf.Variable`."""
+    if isinstance(variable, keras.Variable):
+        if detached:
+            copy = tf.Variable(values.read(copy), name=values.plain_name(variable), trainable=variable.trainable)
+        return models.with_value(variable, copy)
+    # A plain variable has nothing inside it to swap. An export makes it its first copy by itself.
+    if isinstance(variable, tf.distribute.DistributedValues) and not detached:
+        return variables.as_first_replica()
+    return contextlib.nullcontext()
+
+
+class ModelSubject(KerasParts):
+    """A model with all that it holds."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+
+    @property
+    def strategy(self) -> tf.distribute.Strategy:
+        return self.model.distribute_strategy
+
+    @property
+    def memo(self) -> dict[str, Any]:
+        return privates.memo(self.model)
+
+    def discover(self) -> Inventory:
+        layers = naming.layers_of(self.model)
+        weights, found_optimizers = naming.weights_of(layers), naming.optimizers_of(layers)
+        # A subclass that overrides `metrics` hides the ones that Keras made for it.
+        metrics = [*self.model.metrics, *keras.Model.metrics.fget(self.model)]
+        return Inventory(
+            layers={path: layer for path, layer in layers.items() if path},
+            weights=weights,
+            optimizers=found_optimizers,
+            slots=naming.all_slots(found_optimizers, weights),
+            seeds=naming.seeds_of(layers),
+            metric_variables=naming.metric_variables(metrics),
+            stems=naming.automatic_stems(layers.values()),
+        )
+
+    def metric_names(self) -> list[str]:
+        return naming.metric_names(self.model.metrics)
+
+    def name_of_metric(self, metric: keras.Metric) -> str:
+        return str(metric.name)
+
+    def metric_results(self) -> dict[str, Any]:
+        return dict(self.model.get_metrics_result())
+
+    def reset_metrics(self) -> None:
+        self.model.reset_metrics()

@@ -1,0 +1,37 @@
+"""`make_replayer`."""
+
+from __future__ import annotations
+
+import keras
+import tensorflow as tf
+
+from tf_hooks.core.api import values
+from tf_hooks.core.api.replay import Replayer
+from tf_hooks.core.api.values import Nest
+from tf_hooks.core.step.replay import EagerReplayer
+from tf_hooks.frontends.custom_loop.session import MonitoredSession
+from tf_hooks.frontends.keras3 import adapter, privates
+
+
+def make_replayer(target: keras.Model | MonitoredSession, batch: Nest) -> Replayer:
+    """Returns a `Replayer` outside any run, for a compiled model or a `MonitoredSession` that has not been entered.
+
+    It makes the variables that the step needs for batches like `batch`.
+
+    ```python
+    replayer = tf_hooks.make_replayer(model, (x[:8], y[:8]))
+    assert "optimizer/hidden/kernel/momentum" in replayer.state.entries
+    ```
+    """
+    spec = tf.data.Dataset.from_tensors(tf.nest.map_structure(values.as_tensor, batch)).element_spec
+    if isinstance(target, MonitoredSession):
+        program = target.new_program(spec)
+    else:
+        privates.check_stack(target)
+        if not target.compiled:
+            raise ValueError("A replay needs the model compiled as in the run.")
+        program = adapter.program_of(target, "train", spec)
+    if program.adapter.subject.strategy.num_replicas_in_sync > 1:
+        raise ValueError("A replay needs the model compiled as in the run, and built outside any strategy.")
+    program.build()
+    return EagerReplayer(program)

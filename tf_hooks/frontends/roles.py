@@ -1,0 +1,50 @@
+"""Choosing callbacks by this process's role."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import keras
+
+from tf_hooks.cluster import run_config
+from tf_hooks.cluster.run_config import RunConfig
+from tf_hooks.core.api.hook import HookBase, listed
+
+
+def select_hooks(
+    training_hooks: Iterable[keras.callbacks.Callback] | None = (),
+    training_chief_hooks: Iterable[keras.callbacks.Callback] | None = (),
+    config: RunConfig | None = None,
+) -> list[keras.callbacks.Callback]:
+    """Returns `training_hooks`, and on the chief `training_chief_hooks` after them.
+
+    ```python
+    callbacks = tf_hooks.select_hooks(
+        [tf_hooks.StopAtStepHook(last_step=3)], [tf_hooks.LoggingTensorHook(["loss"], every_n_iter=1)]
+    )
+    model.fit(x, y, callbacks=callbacks)
+    ```
+    """
+    everywhere = listed("training_hooks", training_hooks, keras.callbacks.Callback)
+    on_chief = listed("training_chief_hooks", training_chief_hooks, keras.callbacks.Callback)
+    chosen = everywhere
+    if run_config.is_chief(config):
+        chosen = everywhere + on_chief
+    selected = list({id(hook): hook for hook in chosen}.values())
+    if config is not None:
+        for hook in selected:
+            if isinstance(hook, HookBase):
+                hook.use_config(config)
+    return selected
+
+
+def chief_only(callback: keras.callbacks.Callback, config: RunConfig | None = None) -> keras.callbacks.Callback:
+    """Returns `callback` on the chief, and elsewhere a callback that does nothing.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.chief_only(keras.callbacks.CSVLogger("log.csv"))])
+    ```
+    """
+    if not isinstance(callback, keras.callbacks.Callback):
+        raise TypeError(f"callback must be a Keras callback. Received: callback={callback!r}.")
+    return next(iter(select_hooks((), [callback], config)), keras.callbacks.Callback())
