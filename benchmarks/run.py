@@ -18,6 +18,7 @@ def parts(rounds, estimator):
     guards = [(3 * rounds, {}), (rounds, {"jit_compile": True}), (rounds, {"strategy": "mirrored"})]
     return {
         "steps": lambda: [steps.per_step(name, rounds) for name in THREE],
+        "loop": lambda: [steps.own_loop(name, 3 * rounds) for name in THREE[:2]],
         "peers": lambda: [steps.peers(name, estimator) for name in THREE],
         "guard": lambda: [steps.guarded(name, count, **options) for name in THREE for count, options in guards],
         "start": lambda: [scale.importing(rounds), *(steps.first_step(name, few) for name in THREE)],

@@ -122,6 +122,47 @@ def guarded(name, rounds, **options):
     measure.compare(f"{name} {options or ''}", variants, rounds)
 
 
+def own_loop(name, rounds):
+    model, data, steps = subject(name)
+    model.optimizer.build(model.trainable_weights)
+
+    @tf.function
+    def step(batch):
+        with tf.GradientTape() as tape:
+            loss = model.loss(batch[1], model(batch[0], training=True))
+        model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        return loss
+
+    def timed(take_step):
+        take_step()
+        # Lets the checkpoint of step 0 be written, as Stopwatch does.
+        time.sleep(0.05)
+        started = time.perf_counter()
+        for _ in range(steps):
+            take_step()
+        return (time.perf_counter() - started) / steps
+
+    def bare():
+        iterator = iter(data)
+        return timed(lambda: step(next(iterator)))
+
+    def monitored(hooks):
+        state = {"model": model, "optimizer": model.optimizer}
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            tf_hooks.MonitoredSession(step, data, state=state, hooks=hooks(folder)) as loop,
+        ):
+            return timed(lambda: loop.should_stop() or loop.run())
+
+    variants = {
+        "a bare loop": bare,
+        "a bare loop again": bare,
+        "MonitoredSession": lambda: monitored(lambda folder: []),
+        "with standard hooks, logging and a stop": lambda: monitored(standard),
+    }
+    measure.compare(f"{name}, in a loop of one's own", variants, rounds)
+
+
 def first_step(name, rounds):
     def everything(folder):
         return [*standard(folder), *guard(folder), *pills(100)(folder)]
