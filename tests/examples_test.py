@@ -38,7 +38,10 @@ class ExamplesTest(helpers.TestCase):
             _, (best,) = ported_estimator.run(folder, model)
             self.assertTrue(best)
             self.assertIn("no decrease in loss", tf_hooks.stop_reason(model).reason)
-            outcomes.add((tf_hooks.global_step(model), *tf_hooks.read_eval_metrics(folder / "eval")))
+            evaluated = list(tf_hooks.read_eval_metrics(folder / "eval"))
+            if restart:
+                evaluated.remove(133)  # The error left a checkpoint there.
+            outcomes.add((tf_hooks.global_step(model), *evaluated))
         self.assertLen(outcomes, 1)
 
     @helpers.long

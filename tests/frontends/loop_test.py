@@ -175,6 +175,27 @@ class ResumeTest(helpers.TestCase):
             run("cut", last_step)
         np.testing.assert_equal(run("cut", 7), run("straight", 7))
 
+    @parameterized.parameters("v1", "own")
+    def test_slots_are_named_alike_whenever_they_are_made(self, kind):
+        def slots_by_name():
+            module = tf.Module()
+            module.weights = [tf.Variable(tf.ones(size), name="w") for size in range(1, 13)]
+            if kind == "v1":
+                optimizer = tf.compat.v1.train.AdamOptimizer()
+                optimizer.apply_gradients([(weight * 1, weight) for weight in module.weights])
+                # TensorFlow lists them by name, and numbers the names by what the process has made before.
+                if made:
+                    optimizer.variables = lambda own=optimizer.variables: own()[::-1]
+            else:
+                optimizer = tf.Module()
+                optimizer.slots = {id(weight): tf.Variable(weight) for weight in module.weights}
+            loop = train((lambda _: tf.constant(0.0), {"module": module, "own": optimizer}), [Stop(num_steps=1)])
+            made.append(module)
+            return {name: np.shape(values[0]) for name, values in loop.session.state.snapshot().items()}
+
+        made = []
+        self.assertEqual(slots_by_name(), slots_by_name())
+
     def test_checkpoints_pass_between_a_loop_and_fit(self):
         expected = helpers.make_model()
         helpers.fit(expected, source=dataset(3).repeat(3))

@@ -21,7 +21,7 @@ from tf_hooks.core.api.values import Nest
 from tf_hooks.core.runtime import graphs
 from tf_hooks.frontends.custom_loop.session import MonitoredSession
 from tf_hooks.frontends.hook import Hook
-from tf_hooks.frontends.keras3 import calls
+from tf_hooks.frontends.keras3 import calls, models
 from tf_hooks.frontends.keras3.queries import global_step
 from tf_hooks.stopping.limits import StopAtStepHook
 from tf_hooks.testing.combinations import combinations, get_strategy
@@ -41,6 +41,9 @@ class _Subject:
 
     def __init__(self, model: keras.Model, data: tuple[Nest, Nest], front_end: str) -> None:
         self.model, self._data, self._front_end = model, data, front_end
+        if front_end == "loop":
+            # Keras cannot make variables inside a replica's trace.
+            models.build_symbolically(model, self._batches().element_spec)
         self._start = [variable.numpy() for variable in self._variables()]
         self._step = tf.function(model.train_step)
         # That build makes an iterator for one batch and drops it, which is slow.
@@ -67,11 +70,14 @@ class _Subject:
             else:
                 self._loop(hooks)
 
+    def _batches(self) -> tf.data.Dataset:
+        return tf.data.Dataset.from_tensor_slices(self._data).batch(_BATCH).repeat(_EPOCHS)
+
     def _loop(self, hooks: list[Hook]) -> None:
         model = self.model
         with MonitoredSession(
             self._step,
-            tf.data.Dataset.from_tensor_slices(self._data).batch(_BATCH).repeat(_EPOCHS),
+            self._batches(),
             state={"model": model, "optimizer": model.optimizer, **{metric.name: metric for metric in model.metrics}},
             hooks=hooks,
             strategy=model.distribute_strategy,

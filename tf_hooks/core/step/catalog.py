@@ -11,6 +11,7 @@ from tf_hooks.core.api.values import Foreign
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step.joining import Reduce
 
+_NESTED = "Hooks cannot see into a tf.function that the step calls: if there is one, call it undecorated."
 _NO_LOSS = (
     'Cannot fetch "loss": this step has none. Return it under that name, or name it with tf_hooks.tap("loss", loss).'
 )
@@ -91,6 +92,7 @@ class Catalog:
         if not found:
             raise ValueError(
                 'Cannot fetch "gradient_norm": no optimizer gets gradients in this step. '
+                f"{_NESTED} "
                 'Compute the norm there, and name it with tf_hooks.tap("norm", norm).'
             )
         return found
@@ -114,12 +116,12 @@ class Catalog:
         if wanted.kind is Kind.LOSS:
             return _NO_LOSS
         if wanted.kind is Kind.GRADIENT:
-            return f"Cannot fetch the gradient of {name!r}: no optimizer gets one in this step."
+            return f"Cannot fetch the gradient of {name!r}: no optimizer gets one in this step. {_NESTED}"
         if wanted.kind is Kind.LAYER or self.state.layers.find(name):
-            return f"Cannot fetch the output of {name!r}: this step does not call that layer."
+            return f"Cannot fetch the output of {name!r}: this step does not call that layer. {_NESTED}"
         if name == "predictions":
             return 'Cannot fetch "predictions": the step calls no one model. Name them with tf_hooks.tap.'
         built_in = [name for name, key in fetches.BUILT_IN.items() if not key.every]
         named = [key.name for key in self.reductions if key.kind in (Kind.TAP, Kind.RESULT)]
         known = [*built_in, *named, *self.state.layers, *self.state.weights]
-        return f"Cannot fetch {name!r}: nothing in the step has that name. {checks.nearest(name, known)}"
+        return f"Cannot fetch {name!r}: nothing in the step has that name. {checks.nearest(name, known)} {_NESTED}"

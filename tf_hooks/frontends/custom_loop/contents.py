@@ -119,8 +119,10 @@ class _Search:
     def _visit_attribute(self, path: str, attribute: str, value: Foreign) -> None:
         """As under `fit`, a layer and a variable go by their own names, if they have been given one."""
         if isinstance(value, Mapping):
-            for key, item in value.items():
-                self._visit_attribute(path, f"{attribute}_{key}", item)
+            for index, (key, item) in enumerate(value.items()):
+                # Other keys, such as a variable's id or reference, differ from one process to the next.
+                label = key if isinstance(key, str) else index
+                self._visit_attribute(path, f"{attribute}_{label}", item)
         elif isinstance(value, (list, tuple)):
             for index, item in enumerate(value):
                 self._visit_attribute(path, f"{attribute}_{index}", item)
@@ -135,7 +137,11 @@ class _Search:
 
     def _visit_other_optimizer(self, path: str, optimizer: Foreign) -> None:
         own = getattr(optimizer, "variables", None)
-        if own is None:
+        if isinstance(optimizer, tf.compat.v1.train.Optimizer):
+            # Its own list is sorted by names that depend on what else the process has made.
+            slots = [slot for by_weight in optimizer._slots.values() for slot in by_weight.values()]
+            own = [*optimizer._non_slot_variables(), *slots]
+        elif own is None:
             search = _Search()
             search._visit_attributes("", optimizer)
             own = search.found.variables.values()
