@@ -29,6 +29,8 @@ def with_keras(strategy="default", *, rich=False, built=True, seed=0):
         middle = [keras.layers.BatchNormalization(name="norm"), keras.layers.Dropout(0.2)] if rich else []
         stack = [keras.layers.Dense(5, "tanh", name="hidden"), *middle, keras.layers.Dense(1, name="out")]
         model, optimizer = keras.Sequential([keras.Input((4,))] * built + stack), keras.optimizers.Adam(0.01)
+        if helpers.OLD_KERAS and strategy.num_replicas_in_sync > 1:
+            optimizer.build(model.trainable_weights)
 
     def step(batch):
         with tf.GradientTape() as tape:

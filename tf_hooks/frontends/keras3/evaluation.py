@@ -89,7 +89,12 @@ def _by_the_model(model: keras.Model, source: Data, steps: int | None, make_setu
     x, y, sample_weight = data.parts_of(source)
     options = _accepted_by(model.evaluate, {"steps": steps, "verbose": 0, "return_dict": True})
     options.update(y=y, sample_weight=sample_weight)
-    with patches.patched(model, "make_test_function", stand_in), warnings.catch_warnings():
+    with (
+        patches.patched(model, "make_test_function", stand_in),
+        # Keras 3.8's `evaluate` replaces the History that the running `fit` is to return.
+        patches.patched(model, "history", getattr(model, "history", None)),
+        warnings.catch_warnings(),
+    ):
         # For us `steps` is only a limit.
         warnings.filterwarnings("ignore", "Your input ran out of data")
         logs = model.evaluate(x, **{name: value for name, value in options.items() if value is not None})
