@@ -33,6 +33,7 @@ setuptools.setup(
             "pytest-xdist",
             "pytest-timeout",
             "hypothesis",
+            "keras-tuner",
             "scikit-learn",
             "tensorboard",
             "safetensors",

@@ -16,7 +16,10 @@ from tf_hooks.core.api.hook import HookBase
 from tf_hooks.core.loop.dispatch import HookSet
 from tf_hooks.core.loop.signals import Signals
 from tf_hooks.core.loop.stopping import Stopping, Wish
-from tf_hooks.core.state.cursor import DataCursor, Way
+from tf_hooks.core.runtime.pipelines import Pipeline
+from tf_hooks.core.state.bookmarks import Bookmark, Bookmarker
+from tf_hooks.core.state.cursor import DataCursor
+from tf_hooks.core.state.seeking import Way, seek
 from tf_hooks.core.workers.agreement import Agreement
 
 
@@ -200,6 +203,7 @@ class AgreementTest(helpers.TestCase):
 
 def cursor_on(dataset, epochs=3, **facts):
     defaults = {"kind": "dataset", "walk": "epochs", "steps_per_epoch": None, "num_batches": None, "endless": False}
+    defaults.update(batch_size=None, pipeline=Pipeline(dataset))
     source = types.SimpleNamespace(dataset=dataset, begin_epoch=list, end_epoch=list, **{**defaults, **facts})
     return DataCursor(source, 0, epochs)
 
@@ -214,8 +218,10 @@ def walk(cursor, epochs=3):
         cursor.end_epoch()
 
 
-def way(method="auto"):
-    return Way(method, 300, bool, lambda batch: [batch])
+def follow(first, second, method="auto", last_batch=None):
+    """Moves the second cursor to where the first is."""
+    saved = codec.copied(Bookmarker(first).take(method, last_batch).as_saved())
+    seek(second, Bookmark.from_saved(saved), Way(method, 0, 300, bool, lambda batch: [batch]))
 
 
 class CursorTest(helpers.TestCase):
@@ -231,8 +237,7 @@ class CursorTest(helpers.TestCase):
             for done in range(1, len(whole) + 1):
                 first, second = fresh(), fresh()
                 head = list(itertools.islice(walk(first), done))
-                state = first.get_state(method, [tf.constant(head[-1], tf.int64)])
-                second.set_state(codec.copied(state), way(method))
+                follow(first, second, method, [tf.constant(head[-1], tf.int64)])
                 self.assertEqual(head + list(walk(second)), whole)
         self.assertEqual(found, [])
 
@@ -240,20 +245,20 @@ class CursorTest(helpers.TestCase):
         first, second = cursor_on(tf.data.Dataset.range(9)), cursor_on(tf.data.Dataset.range(9))
         next(walk(first))
         self.assertEqual((int(first.peek()), first.iterator), (1, None))
-        second.set_state(first.get_state("iterator", None), way())
+        follow(first, second, "iterator")
         self.assertEqual((int(first.pull()), next(walk(second))), (1, 1))
 
     def test_a_position_from_another_kind_of_loop_is_not_used(self):
         first, second = cursor_on(range(9)), cursor_on(range(9), walk="stream")
         list(walk(first))
-        second.set_state(first.get_state("auto", None), way())
+        follow(first, second)
         self.assertEqual((second.epoch, next(walk(second))), (0, 0))
 
     def test_data_that_has_become_shorter_is_reported(self):
         first, second = cursor_on(range(9)), cursor_on(range(2))
         list(itertools.islice(walk(first), 5))
         with self.assertWarnsRegex(UserWarning, "ends after 2 of the 5 batches"):
-            second.set_state(first.get_state("auto", None), way())
+            follow(first, second)
 
 
 if __name__ == "__main__":

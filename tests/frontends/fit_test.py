@@ -277,7 +277,7 @@ class LifeCycleTest(helpers.TestCase):
     def test_a_session_that_a_hook_keeps_holds_no_iterator(self):
         sessions = []
         fit(shared_model(), [helpers.At(2, lambda context: sessions.append(context.session))], steps_per_epoch=3)
-        self.assertIsNone(sessions[0].progress._cursor._iterator)
+        self.assertIsNone(sessions[0].progress._run.cursor.reader.iterator)
 
     def test_fit_inside_the_scope(self):
         model, evaluator = shared_model("mirrored"), tf_hooks.InMemoryEvaluatorHook(helpers.data(2))

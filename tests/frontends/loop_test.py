@@ -351,8 +351,8 @@ class MistakesTest(helpers.TestCase):
 
         step, state = with_keras()
         with self.warnings_about("") as found:
-            train((step, {"net": state["net"]}), [Epochal(), Stop(1)])
-        self.assertRegex("\n".join(found), r"never calls Epochal.on_epoch_end(.|\n)*which state does not hold")
+            train((step, state), [Epochal(), Stop(1)])
+        self.assertRegex("\n".join(found), "never calls Epochal.on_epoch_end")
 
     def test_a_hook_outside_any_run_points_to_the_session(self):
         model = helpers.shared_model()

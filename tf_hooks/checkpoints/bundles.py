@@ -12,7 +12,7 @@ from tf_hooks.checkpoints.reader import INDEX, Reader, open_bundle
 from tf_hooks.common import codec, files
 from tf_hooks.core.api.state import Snapshot
 
-VERSION = 1
+VERSION = 2
 DATA = ".data-00000-of-00001"
 STEP_KEY, META_KEY = "global_step", ".tf_hooks/meta"
 #: What reading raises for a checkpoint whose files are wrong: a `DamageError`, or the effects of a strange meta.

@@ -6,10 +6,10 @@ import concurrent.futures
 import contextlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tf_hooks.checkpoints import listing, store
+from tf_hooks.checkpoints import endings, listing, store
 from tf_hooks.common import checks, log
 from tf_hooks.core.api import cadence
 from tf_hooks.core.api import signals as signal_names
@@ -17,7 +17,8 @@ from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.finite import FiniteCheck
 from tf_hooks.core.api.hook import RunContext, RunValues
 from tf_hooks.core.api.session import Session
-from tf_hooks.core.api.state import DATA_POSITIONS, MismatchError, RunState, Snapshot
+from tf_hooks.core.api.state import DATA_POSITIONS, DataPosition, MismatchError, RunState, Snapshot
+from tf_hooks.core.api.values import Foreign
 from tf_hooks.frontends.hook import Hook
 
 
@@ -57,7 +58,8 @@ class CheckpointSaverHook(Hook):
 
     Only the chief writes. The last `keep_max` checkpoints stay (None or 0: all), and one for every
     `keep_every_n_hours`. Writes run behind training, unless `async_save` is False or is None with listeners.
-    `data_position` is "auto", "iterator", "replay" or "restart"; a replay gives up after `replay_secs`.
+    `data_position` is "auto", "iterator", "replay" or "restart", or a function from the steps done to the data
+    from there on; a replay gives up after `replay_secs`. `state` names more to save, such as augmentation layers.
     Each of `signals` saves and then exits; add "SIGUSR1" for Slurm's warning. State that is not finite is not saved.
 
     ```python
@@ -80,9 +82,10 @@ class CheckpointSaverHook(Hook):
         keep_every_n_hours: float | None = None,
         resume: bool = True,
         async_save: bool | None = None,
-        data_position: str = "auto",
+        data_position: DataPosition = "auto",
         replay_secs: float = 300,
         signals: Iterable[str | int] = signal_names.DEFAULT,
+        state: Mapping[str, Foreign] | None = None,
     ) -> None:
         super().__init__()
         self._directory = checks.path("checkpoint_dir", checkpoint_dir)
@@ -97,7 +100,12 @@ class CheckpointSaverHook(Hook):
         self._keep_every_secs = None if hours is None else 3600 * hours
         self._resume = resume
         self._in_background = not self._listeners if async_save is None else async_save
-        self._data_position = checks.one_of("data_position", data_position, DATA_POSITIONS)
+        self._data_position = data_position
+        if not callable(data_position):
+            checks.one_of("data_position", data_position, DATA_POSITIONS)
+        if not isinstance(state, Mapping | None):
+            raise TypeError(f"state must be a dict of objects by name. Received: state={state!r}.")
+        self._state = dict(state or {})
         self._replay_secs = checks.number("replay_secs", replay_secs)
         self._signals = signal_names.numbers_of(signals)
         self._store: store.Store | None = None
@@ -108,6 +116,7 @@ class CheckpointSaverHook(Hook):
         self._timer.reset()
         self._saved_step: int | None = None
         self._on_disk: int | None = None
+        self._resumed_at: int | None = None
         self._started = self._write_failed = False
         #: Whether the latest save is one that the cadence, or the end of the run, called for.
         self._planned = False
@@ -115,25 +124,35 @@ class CheckpointSaverHook(Hook):
 
     def initialize_state(self, session: Session) -> None:
         self._session = session
+        session.progress.include(self._state)
         if session.config.is_chief:
             self._store = store.Store(self._directory, self._keep_max, self._keep_every_secs)
             self._thread = concurrent.futures.ThreadPoolExecutor(1, "tf_hooks-saver", _yield_to_training)
             self._finite.accept(session.state)
             for listener in self._listeners:
                 listener.begin()
+        ending = endings.take(session, self._directory)
         if not self._resume:
             return
-        finished_at = session.progress.memo.pop(self._finished_key, None)
-        if finished_at is not None and listing.latest_step(self._directory) == finished_at <= session.global_step:
-            # This very model ran that fit to its last epoch, so this is the next fit and no restart.
+        if ending is None or listing.latest_step(self._directory) != ending.step:
+            self._restore(session, keep_variables=False)
+        elif ending.was_finished or ending.has_been_left(session):
+            # This very model ended the folder's run, so this is its next fit and no restart.
             session.progress.resumed = True
-            return
+            if session.global_step < ending.step:
+                session.progress.set_step(ending.step, keep_optimizer=True)
+        else:
+            # It goes on where it was stopped, with whatever the user has done to the model since.
+            self._restore(session, keep_variables=True)
+
+    def _restore(self, session: Session, *, keep_variables: bool) -> None:
         loaded, damaged = store.load_latest(self._directory) if self._store is None else self._store.load_latest()
         if loaded is None:
             return
         checkpoint, snapshot = loaded
+        keep_variables = keep_variables and snapshot.step == session.global_step
         try:
-            session.progress.restore(snapshot, self._data_position, self._replay_secs)
+            session.progress.restore(snapshot, self._data_position, self._replay_secs, keep_variables=keep_variables)
         except MismatchError as error:
             raise ValueError(
                 f"{checkpoint.prefix} is a checkpoint of another model:\n{error}\n"
@@ -142,12 +161,8 @@ class CheckpointSaverHook(Hook):
         if self._store is not None:
             for bad in damaged:
                 self._store.set_aside(bad)
-        self._on_disk = snapshot.step
+        self._on_disk = self._resumed_at = snapshot.step
         log.info(f"Resumed from {checkpoint.prefix}.")
-
-    @property
-    def _finished_key(self) -> str:
-        return f"finished in {self._directory}"
 
     def after_create_session(self, session: Session, coord: Session) -> None:
         session.hold_signals(self._signals)
@@ -175,6 +190,12 @@ class CheckpointSaverHook(Hook):
             self._saved_step = self._on_disk = None
 
     def before_stop(self, session: Session) -> None:
+        changes = session.progress.changed_settings
+        if changes and session.global_step == self._resumed_at and not session.interrupted:
+            raise ValueError(
+                f"{self._directory} holds a finished run with other settings ({changes}), so nothing was trained. "
+                "Use a folder for each run, as for each trial of a tuner; or train for longer to go on from this one."
+            )
         self._save(session)
         self._wait()
 
@@ -183,8 +204,7 @@ class CheckpointSaverHook(Hook):
         if self._store is not None:
             for listener in self._listeners:
                 listener.end(session, session.global_step)
-        if not session.should_stop() or session.progress.between_epochs:
-            session.progress.memo[self._finished_key] = session.global_step
+        endings.note(session, self._directory)
         self._release()
 
     def on_error(self, error: BaseException) -> None:

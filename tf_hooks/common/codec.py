@@ -78,5 +78,8 @@ def dumps(value: Any) -> str:
 
 def loads(text: str) -> Any:
     tree, packed = json.loads(text)
-    arrays = [np.frombuffer(base64.b64decode(raw), dtype_named(dtype)).reshape(shape) for dtype, shape, raw in packed]
+    arrays = [
+        np.frombuffer(bytearray(base64.b64decode(raw)), dtype_named(dtype)).reshape(shape)
+        for dtype, shape, raw in packed
+    ]
     return join(tree, arrays)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -51,6 +52,9 @@ class InMemoryEvaluatorHook(Timed, Hook):
         self._steps = checks.optional_integer("steps", steps)
         self._name = None if name is None else checks.folder_name("name", name)
         self._output_dir = checks.optional_path("output_dir", output_dir)
+        # Two evaluators keep their own results, whatever their order in the list.
+        folder = os.path.basename(os.path.normpath(self._output_dir or ""))
+        self.state_key = f"{type(self).__name__}:{self._name or folder}"
         self._exporters = exporting.ExporterSet(exporting.checked_exporters(exporters))
         self._hooks = listed("hooks", hooks, Hook)
         self._eval_fn = checks.function("eval_fn", eval_fn, optional=True)

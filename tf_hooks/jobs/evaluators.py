@@ -19,7 +19,7 @@ from tf_hooks.core.api.state import RunState, Snapshot
 from tf_hooks.core.loop.session import Evaluation
 from tf_hooks.core.loop.signals import Signals
 from tf_hooks.core.state import snapshots
-from tf_hooks.core.state.training_state import TrainingState
+from tf_hooks.core.state.training_state import CAPTURED, TrainingState
 from tf_hooks.evaluation import exporters, results
 from tf_hooks.frontends.keras3 import data, evaluation, models, optimizers
 from tf_hooks.frontends.keras3.subject import ModelSubject
@@ -122,7 +122,7 @@ class _Follower:
         self._evaluator = evaluation.ModelEvaluator()
         self._state = TrainingState(ModelSubject(model))
         #: The kinds of variable that an evaluation needs.
-        self._kinds = ["weight", "table"]
+        self._kinds = ["weight", "state", "table", "vocabulary"]
         self._build(model)
 
     def _build(self, model: keras.Model) -> None:
@@ -179,6 +179,12 @@ class _Follower:
                 )
             return
         snapshots.restore(self._state, snapshot, self._kinds)
+        outside = [name for name in snapshot.values if name.startswith(CAPTURED)]
+        if outside:
+            log.warn(
+                f"The evaluator cannot load {outside[0]}, which the step uses and the model does not hold. "
+                "If an evaluation depends on it, make it an attribute of a layer."
+            )
         self._outcome.exporters.start_from(self._state)
         task = Evaluation(self._state, spec.data, spec.steps, spec.hooks, self._config, snapshot.step, Signals())
         self._outcome.add(self._writer, self._state, snapshot.step, self._evaluator(task))

@@ -88,7 +88,7 @@ def _replay(replayer: Replayer, share: Nest, own_values: Values, errors: list[st
             if wrong_label is not None:
                 return dict.fromkeys(_SYMPTOM_ORDER, wrong_label)
             errors.append(f"the replay raised {type(replayed.error).__name__}: {log.first_line(replayed.error)}")
-        entries = [entry for entry in replayer.state.entries.values() if entry.kind in ("weight", "optimizer")]
+        entries = [entry for entry in replayer.state.entries.values() if entry.kind in ("weight", "optimizer", "state")]
         origins = {
             "loss": provenance.origin_of(replayed.losses),
             "gradient": provenance.origin_of(replayed.gradients),

@@ -98,8 +98,13 @@ class NumericsGuard(Hook):
             self._budget, self._journal = budget.Budget(self._root, self._limit), journal.Journal(self._folder)
             self._best_effort = BestEffort(f"fault bundles and losses to {self._root}")
             self._write_journal()
+        self._first_step = session.step
+        #: The step of a snapshot that stands in for an earlier one, which the interruption lost.
+        self._resumed_off_the_beat: int | None = None
         if self._action == "rollback":
             self._take_snapshot(session)
+            if session.progress.resumed and session.step % self._snapshot_steps:
+                self._resumed_off_the_beat = session.step
 
     def next_step(self, step: int) -> int | None:
         return min((cadence.next_step(step) for cadence in self._cadences), default=None)
@@ -126,7 +131,14 @@ class NumericsGuard(Hook):
         if action == "rollback":
             if self._newest_failed and len(self._snapshots) > 1:
                 self._snapshots.pop()
+            elif self._newest_failed and session.progress.resumed:
+                self._resumed_off_the_beat = self._first_step
             session.progress.return_to(self._snapshots[-1])
+            if session.step == self._resumed_off_the_beat:
+                log.warn(
+                    f"This rollback goes to step {session.step}, where the run was resumed. A run that had not been "
+                    "interrupted would have gone further back, so the two now differ."
+                )
             self._newest_failed = True
             if self._journal is not None:
                 self._journal.pass_over(session.recent_steps)

@@ -26,8 +26,7 @@ def by_name(target: Target, source: Source) -> dict[str, list[str]]:
             theirs.append({name: name for name in source.weights})
         theirs += [{name: path.partition("/")[2] or path for name, path in view.items()} for view in theirs]
         ours.append({name: _without_models(target, name) for name in target.variables})
-    stems = target.stems | {f"{side}_{stem}" for side in ("forward", "backward") for stem in target.stems}
-    found = max((_align(mine, other, stems) for mine in ours for other in theirs), key=len)
+    found = max((_align(mine, other, target.stems) for mine in ours for other in theirs), key=len)
     for name in target.variables:
         # A key or a name of state, such as global_step, is taken only as it is written.
         if name not in found and (exact := source.find(name)) and not source.tensors[exact].is_weight:

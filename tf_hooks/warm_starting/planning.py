@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.common import checks
+from tf_hooks.common import checks, log
 from tf_hooks.core.api.values import copies
+from tf_hooks.frontends.keras3.vocabularies import Vocabulary, as_text, has_vocabulary
 from tf_hooks.warm_starting import matching, remapping, slots, structure, vocabularies
 from tf_hooks.warm_starting.report import WarmStartError
 from tf_hooks.warm_starting.settings import WarmStartSettings
@@ -70,6 +71,22 @@ class Plan:
         for name in target.variables:
             if name in chosen:
                 self._plan(name, renames.get(name), automatic.get(name, []))
+        if self.values and not self._infos:
+            self._compare_vocabularies()
+
+    def _compare_vocabularies(self) -> None:
+        """Our checkpoints and `.keras` files say which tokens their embeddings belong to."""
+        lookups = {path: layer for path, layer in self._target.layers.items() if has_vocabulary(layer)}
+        if not lookups or not self._source.vocabularies:
+            return
+        saved = [read() for read in self._source.vocabularies]
+        for path, layer in lookups.items():
+            was_not_adapted = self._source.format != "tf_hooks" and layer.input_vocabulary is not None
+            if not was_not_adapted and as_text(Vocabulary(layer).read()[0]) not in saved:
+                log.warn(
+                    f"{path} has another vocabulary than any in {self.path}, so its tokens will get the embeddings of "
+                    "others. Give it the old vocabulary, or remap the embeddings with var_name_to_vocab_info."
+                )
 
     @property
     def unused(self) -> list[str]:
@@ -104,7 +121,9 @@ class Plan:
             hint = checks.nearest(renamed or name, source.weights)
             problem = f"{name}{f' (as {renamed})' if renamed else ''} is not in {source.path}. {hint}"
             self.skipped[name] = "not in the source"
-            if self._settings.on_missing == "raise":
+            if self._settings.on_missing == "raise" and name not in self._target.listed:
+                log.warn(f"{name} keeps its value, since it is not in {source.path}. Keras does not save it.")
+            elif self._settings.on_missing == "raise":
                 self.missing[name] = f"{problem} Map it with var_name_to_prev_var_name, or use on_missing='skip'."
         elif len(candidates) > 1:
             self.problems.append(

@@ -25,7 +25,7 @@ def by_structure(target: Target, source: Source) -> dict[str, list[str]]:
 
 def _covers_both(pairs: dict[str, str], target: Target, tensors: Any) -> dict[str, str]:
     """With a layer more or less, a position means another layer, so only a whole match counts."""
-    return pairs if pairs.keys() == target.variables.keys() and sorted(pairs.values()) == sorted(tensors) else {}
+    return pairs if pairs.keys() >= target.listed.keys() and sorted(pairs.values()) == sorted(tensors) else {}
 
 
 def _by_keras_position(target: Target, source: Source) -> dict[str, str]:
@@ -115,10 +115,10 @@ def _by_shape(target: Target, source: Source) -> dict[str, list[str]]:
     tensors = collections.defaultdict(list)
     for name in source.weights:
         tensors[source.tensors[name].shape].append(name)
-    wanted = collections.Counter(map(_shape, target.variables.values()))
+    wanted = collections.Counter(map(_shape, target.listed.values()))
     # One tensor that two variables could take is no less ambiguous than the reverse.
     return {
         name: tensors[_shape(variable)] * min(2, wanted[_shape(variable)])
-        for name, variable in target.variables.items()
+        for name, variable in target.listed.items()
         if _shape(variable) in tensors
     }

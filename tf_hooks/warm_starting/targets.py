@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import keras
@@ -16,6 +16,7 @@ from tf_hooks.core.api.state import RunState
 from tf_hooks.core.api.values import is_variable, stored
 from tf_hooks.core.state.naming import Directory
 from tf_hooks.frontends.keras3 import naming, privates
+from tf_hooks.frontends.keras3.subject import ModelSubject
 from tf_hooks.warm_starting.report import WarmStartError
 
 
@@ -27,12 +28,18 @@ class Target:
         self.layers: dict[str, Any] = {}
         #: The optimizer whose slots a source can fill.
         self.optimizer = getattr(given, "optimizer", None)
-        if RunState in type(given).__mro__:
+        unlisted: Collection[str] = ()
+        if isinstance(given, keras.Model) and (given.built or given.weights):
+            privates.check_stack(given)
+            found = ModelSubject(given).discover()
+            self.layers, variables, unlisted = {"": given, **found.layers}, found.weights, found.found_in_modules
+        elif RunState in type(given).__mro__:
             self.root, self.optimizer = given.model, given.optimizers.get("optimizer")
             self.layers = dict(given.layers.items())
             if isinstance(given.model, keras.Layer):
                 self.layers = {"": given.model, **self.layers}
             variables = dict(given.weights.items())
+            unlisted = list(filter(given.is_unlisted, variables))
         elif isinstance(given, keras.Layer) or type(given).__module__.startswith("tf_keras"):
             if not isinstance(given, keras.Layer) or isinstance(given, keras.Model):
                 privates.check_stack(given)
@@ -44,6 +51,8 @@ class Target:
             raise WarmStartError("The target has no variables yet. Build it first, or pass a WarmStartHook to fit.")
         self.stems = naming.automatic_stems(self.layers.values())
         self.variables = Directory(variables, self.stems)
+        #: Those that Keras knows of. Its own files lack the others, such as the weights in a `tf.Module`.
+        self.listed = {name: variable for name, variable in variables.items() if name not in unlisted}
 
     def layers_around(self, variables: Iterable[Any]) -> list[keras.Layer]:
         """Returns the layers that hold any of these, outer ones first. Loose variables do not lead to theirs."""

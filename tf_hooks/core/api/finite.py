@@ -22,7 +22,7 @@ class FiniteCheck:
 
     def accept(self, state: RunState) -> None:
         """Takes the values that are not finite now, before training, as part of the model."""
-        for name, replicas in state.snapshot(["weight"]).items():
+        for name, replicas in state.snapshot(["weight", "state"]).items():
             array = _floats(replicas[0])
             if array is None or np.isfinite(array).all():
                 continue
@@ -41,13 +41,13 @@ class FiniteCheck:
 
     def _is_bad(self, state: RunState, name: str, value: Value) -> bool:
         entry = state.entries[name]
-        if entry.kind not in ("weight", "optimizer"):
+        if entry.kind not in ("weight", "optimizer", "state"):
             return False
         array = _floats(value)
         if array is None or np.isfinite(array).all():
             return False
         bad = ~np.isfinite(array)
-        if entry.kind == "weight" and entry.variable.trainable:
+        if entry.kind != "optimizer" and entry.variable.trainable:
             if np.isnan(array).any():
                 return True
         elif entry.kind == "optimizer" or not state.step_writes(name):

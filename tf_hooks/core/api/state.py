@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, ItemsView, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, ItemsView, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
 
@@ -14,10 +14,14 @@ from tf_hooks.core.api.values import Foreign, Variable
 
 T = TypeVar("T", covariant=True)
 
-EntryKind = Literal["weight", "optimizer", "seed", "metric", "table"]
-KINDS: tuple[EntryKind, ...] = ("weight", "optimizer", "seed", "metric", "table")
+EntryKind = Literal["weight", "optimizer", "state", "seed", "metric", "table", "vocabulary"]
+#: A "state" is any variable of no other kind, such as that of a stateful RNN.
+KINDS: tuple[EntryKind, ...] = ("weight", "optimizer", "state", "seed", "metric", "table", "vocabulary")
 #: The ways to keep a position in the data: see "Checkpoints".
 DATA_POSITIONS = ("auto", "iterator", "replay", "restart")
+
+#: One of those, or a function from the steps done to the data from there on.
+DataPosition: TypeAlias = str | Callable[[int], Any]
 
 Value: TypeAlias = "tf.Tensor | np.ndarray"
 #: By name: one value for a variable that all replicas share, else one per replica. A table has its keys and values.
@@ -52,7 +56,7 @@ class Entry(Protocol):
 
     @property
     def copies(self) -> tuple[tf.Variable, ...]:
-        """Each local replica's own copy. A table has none."""
+        """Each local replica's own copy. A table or a vocabulary has none."""
 
 
 @runtime_checkable
@@ -110,7 +114,7 @@ class Snapshot:
     Attributes:
         step: The global step.
         values: A list of arrays for each name. Per-replica values are those of all workers, by rank.
-        kinds: For each name, "weight", "optimizer", "seed", "metric" or "table".
+        kinds: For each name, "weight", "optimizer", "state", "seed", "metric", "table" or "vocabulary".
         progress: The position in the data and the state of hooks and callbacks, as JSON values and arrays.
     """
 
@@ -147,17 +151,34 @@ class Progress(Protocol):
     def memo(self) -> dict[str, Any]:
         """Notes that last from one run on these variables to the next."""
 
-    def snapshot(self, data_position: str = "replay") -> Snapshot:
+    def snapshot(self, data_position: DataPosition = "replay") -> Snapshot:
         """Returns the whole run, at almost no cost until the variables are next written."""
 
-    def last_whole_step(self, data_position: str = "replay") -> Snapshot | None:
+    def last_whole_step(self, data_position: DataPosition = "replay") -> Snapshot | None:
         """In `on_error`, after `Session.hold_signals`: the run at its last whole step, unless a step was cut short."""
 
-    def restore(self, snapshot: Snapshot, data_position: str = "auto", replay_secs: float = 300) -> None:
-        """Resumes from a snapshot, in `initialize_state`. One of another model raises `MismatchError`."""
+    @property
+    def changed_settings(self) -> str:
+        """After `restore`: what the script has changed since the snapshot's run started, in words; else empty."""
+
+    def include(self, state: Mapping[str, Foreign]) -> None:
+        """Makes more objects part of the run's state, and notes the script's settings; in `initialize_state`."""
+
+    def restore(
+        self,
+        snapshot: Snapshot,
+        data_position: DataPosition = "auto",
+        replay_secs: float = 300,
+        *,
+        keep_variables: bool = False,
+    ) -> None:
+        """Resumes from a snapshot, in `initialize_state`. One of another model raises `MismatchError`.
+
+        With `keep_variables` the model and the optimizer stay as they are, and only the rest goes on.
+        """
 
     def set_step(self, step: int, *, keep_optimizer: bool = False) -> None:
-        """Makes `step` the global step, in `initialize_state`."""
+        """Makes `step` the global step, in `initialize_state`; the optimizer's count too, unless `keep_optimizer`."""
 
     def hold(self, tag: str) -> None:
         """Has every worker keep its variables in memory under `tag`."""

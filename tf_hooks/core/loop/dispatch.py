@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, Protocol
 
 from tf_hooks.cluster.run_config import RunConfig
-from tf_hooks.common import log
+from tf_hooks.common import codec, log
 from tf_hooks.common.names import unique
 from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.hook import HookBase, RunContext, RunValues, SessionRunArgs, Traits
@@ -201,10 +202,23 @@ class HookSet:
         states = {key: owner.get_state() for key, owner in self._stateful().items()}
         return {key: state for key, state in states.items() if isinstance(state, dict) and state}
 
-    def set_state(self, states: dict[str, dict[str, Any]]) -> None:
+    def set_state(self, states: dict[str, dict[str, Any]], *, by_class_alone: bool = False) -> None:
+        """With `by_class_alone`, the states are from before a hook's key could tell it from others of its class."""
+        taken: list[str] = []
         for key, owner in self._stateful().items():
+            if by_class_alone and key not in states:
+                key = unique(key.partition(":")[0], taken)
+            taken.append(key)
             if key in states:
                 owner.set_state(states[key])
+
+    @contextlib.contextmanager
+    def state_preserved(self) -> Iterator[None]:
+        """Gives back their state to those whose state has changed in the block."""
+        before = {key: codec.dumps(state) for key, state in self.get_state().items()}
+        yield
+        now = {key: codec.dumps(state) for key, state in self.get_state().items()}
+        self.set_state({key: codec.loads(text) for key, text in before.items() if now.get(key) != text})
 
 
 def _enlist(hook: HookBase, model: Foreign) -> Traits:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import tensorflow as tf
 
 from tf_hooks.cluster import run_config, strategies
 from tf_hooks.cluster.run_config import RunConfig
@@ -18,6 +21,7 @@ from tf_hooks.core.loop.progress import RunProgress
 from tf_hooks.core.loop.reading import FetchReader
 from tf_hooks.core.loop.requests import StandingRequests
 from tf_hooks.core.loop.run import Run, StretchListener, longest_stretch
+from tf_hooks.core.loop.saving import Saved
 from tf_hooks.core.loop.session import Evaluator, LiveSession, Parts
 from tf_hooks.core.loop.signals import Signals
 from tf_hooks.core.loop.stopping import Stopping
@@ -83,7 +87,20 @@ def open_run(setup: Setup) -> Iterator[Run]:
             if progress is not None:
                 progress.note_failure()
             hooks.fail(error)
+            _explain_a_stale_lock(error)
             raise
+
+
+def _explain_a_stale_lock(error: BaseException) -> None:
+    if not isinstance(error, tf.errors.AlreadyExistsError):
+        return
+    lock = re.search(r"lockfile already exists \('([^']+)'\)", error.message)
+    if lock is not None:
+        message = (
+            f"The input's cache is locked by {lock[1]}, which a job leaves behind if it is killed in its first epoch. "
+            "Unless another job is filling that cache, remove the file and start again."
+        )
+        raise tf.errors.AlreadyExistsError(None, None, message) from error
 
 
 def _assemble(setup: Setup, hooks: HookSet, config: RunConfig, peers: Agreement, chief: int) -> Parts:
@@ -101,5 +118,5 @@ def _assemble(setup: Setup, hooks: HookSet, config: RunConfig, peers: Agreement,
     team = teams.Team(peers, chief, stopping, program)
     progress = None
     if setup.cursor is not None:
-        progress = RunProgress(program, stepper, clock, setup.cursor, hooks, requests, team)
+        progress = RunProgress(Saved(program, stepper, clock, setup.cursor, hooks), requests, team)
     return Parts(config, program, hooks, clock, stepper, reader, requests, stopping, team, EventWriters(), progress)

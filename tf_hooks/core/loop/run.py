@@ -64,6 +64,11 @@ class Run:
         self._anyone_listens = False
         self._told_of_stop = False
 
+    @property
+    def saves(self) -> bool:
+        """Whether a hook on any worker saves the run. It is known once the run has started."""
+        return self._requests.saves
+
     # The phases of the run.
 
     @contextlib.contextmanager

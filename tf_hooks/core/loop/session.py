@@ -150,6 +150,7 @@ class LiveSession(Session):
         *,
         eval_fn: BatchFunction | None = None,
     ) -> Results | None:
+        self._parts.program.find_state()
         own_hooks = [hook for hook in hooks if isinstance(hook, HookBase)]
         signals = self._parts.stopping.signals
         return self._evaluator(

@@ -31,14 +31,6 @@ def written_handles(function: Concrete) -> set[int]:
     return {id(outer) for outer, inside in graph.captures if outer.dtype == tf.resource and id(inside) not in read_only}
 
 
-def writes_to_tables(function: Concrete) -> bool:
-    """TensorFlow counts even a look-up as a write, so this goes by the types of the ops."""
-    graph = function.graph.as_graph_def()
-    bodies = [graph.node, *(called.node_def for called in graph.library.function)]
-    writes = ("LookupTableInsert", "LookupTableRemove", "LookupTableImport")
-    return any(node.op.startswith(writes) for body in bodies for node in body)
-
-
 def as_plain_function(function: Callable[..., T]) -> Callable[..., T]:
     """Returns the Python inside a `tf.function`, so that it becomes part of the caller's graph."""
     return getattr(function, "python_function", function)

@@ -65,27 +65,35 @@ def replica_spec(element_spec: Nest) -> Nest:
     return tf.nest.map_structure(lambda spec: getattr(spec, "_value_specs", [spec])[0], element_spec)
 
 
-def serialize(iterator: Any) -> bytes | None:
-    """Returns an iterator's state, or None where it has some that cannot be saved."""
-    if not hasattr(iterator, "_iterator_resource"):
+def _resource(iterator: object) -> tf.Tensor | None:
+    return getattr(getattr(iterator, "source", iterator), "_iterator_resource", None)
+
+
+def serialize(iterator: object, *, ignore_outside_state: bool = False) -> np.ndarray | None:
+    """Returns an iterator's state, or None where it cannot be saved.
+
+    Outside state is that of a random op or a variable in a `map`.
+    """
+    resource = _resource(iterator)
+    if resource is None:
         return None
-    refuse_external_state = 2
+    policy = 1 if ignore_outside_state else 2
     try:
-        state = tf.raw_ops.SerializeIterator(
-            resource_handle=iterator._iterator_resource, external_state_policy=refuse_external_state
-        )
-        return bytes(tf.io.serialize_tensor(state).numpy())
+        with tf.device(resource.device):
+            state = tf.raw_ops.SerializeIterator(resource_handle=resource, external_state_policy=policy)
+            return np.frombuffer(tf.io.serialize_tensor(state).numpy(), np.uint8)
     except tf.errors.OpError:
         return None
 
 
-def deserialize(iterator: Any, state: np.ndarray) -> bool:
-    if not hasattr(iterator, "_iterator_resource"):
+def deserialize(iterator: object, state: np.ndarray) -> bool:
+    resource = _resource(iterator)
+    if resource is None:
         return False
     try:
-        tf.raw_ops.DeserializeIterator(
-            resource_handle=iterator._iterator_resource, serialized=tf.io.parse_tensor(state.tobytes(), tf.variant)
-        )
+        with tf.device(resource.device):
+            serialized = tf.io.parse_tensor(state.tobytes(), tf.variant)
+            tf.raw_ops.DeserializeIterator(resource_handle=resource, serialized=serialized)
     except tf.errors.OpError:
         return False
     return True

@@ -62,6 +62,13 @@ def read_table(table: Any) -> list[tf.Tensor]:
     return list(table.export())
 
 
+def refill_static_table(table: tf.lookup.StaticHashTable, like: tf.lookup.StaticHashTable) -> None:
+    """Gives a table another's contents. It is made anew under its old name, by which datasets look it up."""
+    keys, values = like.export()
+    tf.raw_ops.DestroyResourceOp(resource=table.resource_handle, ignore_lookup_error=True)
+    tf.raw_ops.LookupTableImportV2(table_handle=table._create_resource(), keys=keys, values=values)
+
+
 def assign_table(table: Any, keys: tf.Tensor, values: tf.Tensor) -> None:
     """Replaces all that a table holds with what `read_table` gave."""
     tf.raw_ops.LookupTableImportV2(

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.common import log
 from tf_hooks.core.api.state import KINDS, MismatchError, Snapshot, Value
 from tf_hooks.core.runtime import coordination
 from tf_hooks.core.state import naming
-from tf_hooks.core.state.training_state import TableEntry, TrainingState, VariableEntry
+from tf_hooks.core.state.training_state import CAPTURED, INCLUDED, AnyEntry, TableEntry, TrainingState, VocabularyEntry
 
-_MAX_LISTED = 20
+_MAX_LISTED, _NAMED = 20, 3
 _MISSING = "missing"
 
 
@@ -22,6 +23,8 @@ class Match(NamedTuple):
     pairs: dict[str, str]
     #: A sentence for each difference that matters.
     problems: list[str]
+    #: The names in the state that keep their values, since the snapshot has none to fit.
+    fresh: list[str]
 
     def checked(self) -> dict[str, str]:
         """Returns the pairs, or raises `MismatchError` with the problems."""
@@ -49,6 +52,23 @@ def assign(state: TrainingState, snapshot: Snapshot, pairs: Mapping[str, str]) -
     state.refresh()
 
 
+def has_settings(snapshot: Snapshot) -> bool:
+    """False for format 1, which also lacks the state that lies outside the framework's own lists."""
+    return "settings" in snapshot.progress
+
+
+def start_afresh(state: TrainingState, names: list[str]) -> None:
+    """Says which entries a resume had no values for. A new moving average starts from its weight, and not from zero."""
+    for name in names:
+        weight = name.partition("/")[2].removesuffix("/average")
+        if name.endswith("/average") and weight in state.weights:
+            state.entries[name].assign(state.entries[weight].read()[:1])
+    names = [name for name in names if not name.endswith("/learning_rate")]
+    if names:
+        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+        log.event(f"The checkpoint has nothing that fits {', '.join(names[:_NAMED])}{more}, so these start fresh.")
+
+
 def match(state: TrainingState, snapshot: Snapshot, kinds: Collection[str] = KINDS) -> Match:
     """Pairs the state's entries of these kinds with the snapshot's."""
     ours = {portable: name for name, portable in naming.renumbered(state.entries, state.stems).items()}
@@ -56,7 +76,7 @@ def match(state: TrainingState, snapshot: Snapshot, kinds: Collection[str] = KIN
     idle = _idle_optimizers(snapshot)
     # A snapshot from before the first step of a loop lacks the variables which that step makes.
     may_lack_some = not snapshot.progress.get("has_all_variables", True)
-    pairs, problems = {}, []
+    pairs, problems, fresh = {}, [], []
     for portable in {**ours, **theirs}:
         name, saved = ours.get(portable), theirs.get(portable)
         here = there = _MISSING
@@ -67,11 +87,19 @@ def match(state: TrainingState, snapshot: Snapshot, kinds: Collection[str] = KIN
             kind, there = snapshot.kinds[saved], _describe_saved(snapshot.kinds[saved], snapshot.values[saved])
         if kind not in kinds or (saved is None and may_lack_some):
             continue
+        is_new_in_format_2 = saved is None and not has_settings(snapshot) and state.is_unlisted(ours[portable])
         if name is not None and saved is not None and here == there:
             pairs[name] = saved
-        elif _must_match(kind, portable, idle):
+        elif _is_part_of_the_model(kind, portable) and not is_new_in_format_2:
             problems.append(f"{name or saved} is {here} in the model and {there} in the checkpoint")
-    return Match(_with_all_metrics_or_none(state, pairs), problems)
+        elif name is not None and kind not in ("seed", "metric") and not portable.startswith(idle):
+            fresh.append(name)
+    return Match(_with_all_metrics_or_none(state, pairs), problems, fresh)
+
+
+def _is_part_of_the_model(kind: str, name: str) -> bool:
+    """The rest may come and go with a change of the script, such as the slots of a layer that is unfrozen."""
+    return kind in ("weight", "table") and not name.startswith((CAPTURED, INCLUDED))
 
 
 def _idle_optimizers(snapshot: Snapshot) -> tuple[str, ...]:
@@ -79,12 +107,6 @@ def _idle_optimizers(snapshot: Snapshot) -> tuple[str, ...]:
     suffix = "/iteration"
     counters = [name for name in snapshot.values if name.endswith(suffix) and snapshot.kinds[name] == "optimizer"]
     return tuple(name.removesuffix(suffix) + "/" for name in counters if not np.any(snapshot.values[name][0]))
-
-
-def _must_match(kind: str, name: str, idle: tuple[str, ...]) -> bool:
-    if kind == "optimizer":
-        return not name.startswith(idle) and not name.endswith("/learning_rate")
-    return kind in ("weight", "table")
 
 
 def _with_all_metrics_or_none(state: TrainingState, pairs: dict[str, str]) -> dict[str, str]:
@@ -95,13 +117,17 @@ def _with_all_metrics_or_none(state: TrainingState, pairs: dict[str, str]) -> di
     return {name: saved for name, saved in pairs.items() if name not in metrics}
 
 
-def _describe_entry(entry: VariableEntry | TableEntry) -> str:
+def _describe_entry(entry: AnyEntry) -> str:
+    if isinstance(entry, VocabularyEntry):
+        return "a vocabulary"
     if isinstance(entry, TableEntry):
         return f"a table from {entry.variable.key_dtype.name} to {entry.variable.value_dtype.name}"
     return f"{tuple(entry.copies[0].shape)} {entry.copies[0].dtype.name}"
 
 
 def _describe_saved(kind: str, saved: list[Value]) -> str:
+    if kind == "vocabulary":
+        return "a vocabulary"
     dtypes = [tf.as_dtype(value.dtype).name for value in saved[:2]]
     if kind == "table":
         return f"a table from {dtypes[0]} to {dtypes[1]}"
@@ -112,6 +138,8 @@ def for_this_worker(state: TrainingState, name: str, saved: list[Value]) -> list
     """Returns this worker's part of an entry's values, which another strategy may have saved."""
     entry, strategy = state.entries[name], state.subject.strategy
     rank, workers = coordination.rank_and_size(strategy)
+    if isinstance(entry, VocabularyEntry):
+        return saved
     if isinstance(entry, TableEntry):
         start = 2 * rank if len(saved) == 2 * workers else 0
         return saved[start : start + 2]

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.core.api.state import Value
 from tf_hooks.core.api.values import Foreign, Variable
+
+#: A value that a user may change in the script between two starts.
+Setting = bool | int | float | str | None
+
+
+class Contents(Protocol):
+    """State that is no variable."""
+
+    def read(self) -> list[Value]: ...
+
+    def assign(self, contents: Sequence[Value]) -> None: ...
 
 
 @dataclasses.dataclass
@@ -25,10 +37,21 @@ class Inventory:
     seeds: dict[str, Variable] = dataclasses.field(default_factory=dict)
     metric_variables: dict[str, Variable] = dataclasses.field(default_factory=dict)
     tables: dict[str, Foreign] = dataclasses.field(default_factory=dict)
+    vocabularies: dict[str, Contents] = dataclasses.field(default_factory=dict)
+    #: Variables of no other kind, such as the states of a stateful RNN or a weight of the loss.
+    others: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    #: The weights that lie in a `tf.Module` or a loss, and that the framework does not list as the model's.
+    found_in_modules: frozenset[str] = frozenset()
     #: The names that the framework numbers by itself, such as `dense`.
     stems: frozenset[str] = frozenset()
     #: What the user calls the model, whose name is not part of the others.
     root_name: str = ""
+
+    def variables(self) -> dict[str, Variable]:
+        """Returns all that has a `tf.Variable` inside."""
+        seeds = {f"seeds/{name}": variable for name, variable in self.seeds.items()}
+        metrics = {f"metrics/{name}": variable for name, variable in self.metric_variables.items()}
+        return {**self.weights, **self.slots, **seeds, **metrics, **self.others}
 
 
 class Subject(Protocol):
@@ -46,6 +69,12 @@ class Subject(Protocol):
         """Notes that last from one run to the next."""
 
     def discover(self) -> Inventory: ...
+
+    def discover_in(self, things: Mapping[str, Foreign]) -> Inventory:
+        """Returns what some objects outside the subject hold."""
+
+    def settings(self, inventory: Inventory) -> dict[str, Setting]:
+        """Returns what a user may change between two starts, such as a learning rate."""
 
     def metric_names(self) -> list[str]: ...
 

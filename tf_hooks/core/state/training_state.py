@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -12,9 +13,12 @@ from tf_hooks.common.names import unique
 from tf_hooks.core.api import values
 from tf_hooks.core.api.state import KINDS, EntryKind, RunState, Value, Values
 from tf_hooks.core.api.values import Foreign, Variable
-from tf_hooks.core.runtime import variables
+from tf_hooks.core.runtime import graphs, resources, variables
 from tf_hooks.core.state.naming import Directory
-from tf_hooks.core.state.subject import Inventory, Subject
+from tf_hooks.core.state.subject import Contents, Inventory, Setting, Subject
+
+#: How the names start of what the step captures outside the subject, and of what the user has added.
+CAPTURED, INCLUDED = "captured/", "state/"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +30,10 @@ class VariableEntry:
     @property
     def copies(self) -> tuple[tf.Variable, ...]:
         return values.copies(self.variable)
+
+    @property
+    def handles(self) -> list[tf.Tensor]:
+        return [copy.handle for copy in self.copies]
 
     def read(self) -> list[Value]:
         if self.per_replica:
@@ -46,6 +54,10 @@ class TableEntry:
     per_replica: bool = True
     copies: tuple[tf.Variable, ...] = ()
 
+    @property
+    def handles(self) -> list[tf.Tensor]:
+        return [self.variable.resource_handle]
+
     def read(self) -> list[Value]:
         return variables.read_table(self.variable)
 
@@ -53,20 +65,97 @@ class TableEntry:
         variables.assign_table(self.variable, *keys_and_values)
 
 
+@dataclasses.dataclass(frozen=True)
+class VocabularyEntry:
+    contents: Contents
+    kind: EntryKind = "vocabulary"
+    per_replica: bool = False
+    copies: tuple[tf.Variable, ...] = ()
+    handles: tuple[tf.Tensor, ...] = ()
+
+    @property
+    def variable(self) -> Foreign:
+        return self.contents
+
+    def read(self) -> list[Value]:
+        return self.contents.read()
+
+    def assign(self, tokens: Sequence[Value]) -> None:
+        self.contents.assign(tokens)
+
+
+AnyEntry = VariableEntry | TableEntry | VocabularyEntry
+
+
 class TrainingState(RunState):
-    """The variables that a subject had when it was last looked at."""
+    """What a subject holds, what its step captures beside that, and what the user has added."""
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self._written: set[int] | None = None
+        #: The variables and tables that the step uses and the subject does not hold.
+        self._captured: list[Foreign] = []
+        #: The handles whose owners have been looked for, by their ids.
+        self._looked_up: dict[int, tf.Tensor] = {}
+        self._included: Mapping[str, Foreign] = {}
+        self._written_by_input: Sequence[tf.Variable] = ()
+        #: Those of them that the subject holds or the user has added. They are saved with the position in the data.
+        self.input_variables: dict[str, tf.Variable] = {}
         self.rediscover()
 
     def rediscover(self) -> None:
         """Takes in the variables that building or tracing has made."""
-        found = self._inventory = self.subject.discover()
+        found = self.subject.discover()
         self._layers = Directory(found.layers, found.stems, found.root_name)
         self._weights = Directory(found.weights, found.stems, found.root_name)
-        self._entries = _entries_of(found)
+        entries = _entries_of(found)
+        captured = _captured_entries(self._captured, entries)
+        entries.update(captured)
+        if self._included:
+            entries.update(_included_entries(self.subject.discover_in(self._included), entries))
+        others = {name: entry.variable for name, entry in captured.items() if entry.copies}
+        self._inventory = dataclasses.replace(found, others={**found.others, **others})
+        names = {_identity(entry.variable): name for name, entry in entries.items()}
+        self.input_variables = {names[_identity(one)]: one for one in self._written_by_input if _identity(one) in names}
+        self._entries = {name: entry for name, entry in entries.items() if name not in self.input_variables}
+
+    def note_trace(self, function: graphs.Concrete) -> None:
+        """Takes in what a trace of the step captures and writes."""
+        self._written = graphs.written_handles(function)
+        self.note_use(resources.handles_of(function), function.variables)
+
+    def note_use(self, handles: Sequence[tf.Tensor], likely_owners: Iterable[tf.Variable] = ()) -> None:
+        """Takes in the variables and tables behind the handles that the step uses."""
+        own = [entry for name, entry in self._entries.items() if not name.startswith(INCLUDED)]
+        known = {id(handle) for entry in own for handle in entry.handles}
+        new = [handle for handle in handles if id(handle) not in known and id(handle) not in self._looked_up]
+        self._looked_up.update({id(handle): handle for handle in new})
+        owners = resources.owners_of(new, likely_owners)
+        if owners:
+            self._captured += owners
+            self.rediscover()
+
+    def set_surroundings(self, included: Mapping[str, Foreign], written_by_input: Sequence[tf.Variable]) -> None:
+        """Takes what differs from one run to the next: more objects to keep, and the variables of the input."""
+        if included or written_by_input or self._included or self._written_by_input:
+            self._included, self._written_by_input = included, written_by_input
+            self.rediscover()
+
+    def settings(self) -> dict[str, Setting]:
+        """Returns what a user may change between two starts."""
+        found = self.subject.settings(self._inventory)
+        found.update({f"{name}/trainable": bool(weight.trainable) for name, weight in self._weights.items()})
+        for name, entry in self._entries.items():
+            # A single number that the step only reads, such as the weight of a term of the loss.
+            is_number = entry.kind == "state" and entry.copies[0].shape.rank == 0 and entry.copies[0].dtype.is_floating
+            if is_number and not name.startswith(INCLUDED) and not self.step_writes(name):
+                found[name] = float(entry.read()[0])
+        return found
+
+    @property
+    def vocabulary_names(self) -> list[str]:
+        """Those of the subject, which every worker has."""
+        return [name for name in self._entries if name.startswith("vocabularies/")]
 
     @property
     def model(self) -> Foreign:
@@ -85,7 +174,7 @@ class TrainingState(RunState):
         return self._inventory.optimizers
 
     @property
-    def entries(self) -> dict[str, VariableEntry | TableEntry]:
+    def entries(self) -> dict[str, AnyEntry]:
         return self._entries
 
     @property
@@ -101,9 +190,9 @@ class TrainingState(RunState):
     def has_averages(self) -> bool:
         return self.subject.has_averages(self._inventory)
 
-    def note_writes(self, handles: set[int]) -> None:
-        """Takes the ids of the resource handles that a trace of the step writes to."""
-        self._written = handles
+    def is_unlisted(self, name: str) -> bool:
+        """Returns whether an entry is a table, or a weight that the framework does not list as the model's."""
+        return self._entries[name].kind == "table" or name in self._inventory.found_in_modules
 
     def step_writes(self, name: str) -> bool:
         copies = self._entries[name].copies
@@ -132,10 +221,10 @@ class TrainingState(RunState):
         return self.subject.localized(self._inventory, averaged=averaged, detached=detached)
 
 
-def _entries_of(found: Inventory) -> dict[str, VariableEntry | TableEntry]:
-    entries: dict[str, VariableEntry | TableEntry] = {}
+def _entries_of(found: Inventory) -> dict[str, AnyEntry]:
+    entries: dict[str, AnyEntry] = {}
     for name, variable in found.weights.items():
-        entries[name] = VariableEntry(variable, "weight", per_replica=not variable.trainable)
+        entries[name] = _entry_for(variable, "weight")
     for name, variable in found.slots.items():
         entries[unique(name, entries)] = VariableEntry(variable, "optimizer", per_replica=False)
     for name, variable in found.seeds.items():
@@ -144,4 +233,48 @@ def _entries_of(found: Inventory) -> dict[str, VariableEntry | TableEntry]:
         entries[unique(f"metrics/{name}", entries)] = VariableEntry(variable, "metric", per_replica=True)
     for name, table in found.tables.items():
         entries[unique(f"tables/{name}", entries)] = TableEntry(table)
+    for name, contents in found.vocabularies.items():
+        entries[unique(f"vocabularies/{name}", entries)] = VocabularyEntry(contents)
+    for name, variable in _not_among(entries, found.others).items():
+        entries[unique(name, entries)] = _entry_for(variable, "state")
+    return entries
+
+
+def _entry_for(variable: Variable, kind: EntryKind) -> VariableEntry:
+    return VariableEntry(variable, kind, per_replica=not variable.trainable)
+
+
+def _identity(thing: Foreign) -> int:
+    """Is the same for a variable and for whatever wraps or distributes it."""
+    return id(values.copies(thing)[0]) if values.is_variable(thing) else id(thing)
+
+
+def _not_among(entries: Mapping[str, AnyEntry], candidates: Mapping[str, Foreign]) -> dict[str, Foreign]:
+    if not candidates:
+        return {}
+    known = {_identity(entry.variable) for entry in entries.values()}
+    return {name: thing for name, thing in candidates.items() if _identity(thing) not in known}
+
+
+def _captured_entries(captured: Sequence[Foreign], known: Mapping[str, AnyEntry]) -> dict[str, AnyEntry]:
+    """Numbers in a name depend on what else the process has made, so they give way to the order of use."""
+    entries: dict[str, AnyEntry] = {}
+    for thing in _not_among(known, {str(_identity(thing)): thing for thing in captured}).values():
+        if values.is_variable(thing):
+            name = re.sub(r"_[0-9]+", "", values.plain_name(thing))
+            entries[unique(CAPTURED + name, entries)] = _entry_for(thing, "state")
+        else:
+            entries[unique(CAPTURED + "table", entries)] = TableEntry(thing)
+    return entries
+
+
+def _included_entries(found: Inventory, known: Mapping[str, AnyEntry]) -> dict[str, AnyEntry]:
+    """Only the workers with a saver know of these, so the chief's first copy stands for all."""
+    entries: dict[str, AnyEntry] = {}
+    for name, variable in _not_among(known, found.variables()).items():
+        entries[INCLUDED + name] = VariableEntry(variable, "state", per_replica=False)
+    for name, table in _not_among(known, found.tables).items():
+        entries[INCLUDED + name] = TableEntry(table, per_replica=False)
+    for name, contents in found.vocabularies.items():
+        entries[INCLUDED + name] = VocabularyEntry(contents)
     return entries

@@ -8,6 +8,8 @@ from tf_hooks.core.step.adapter import Counter
 
 #: In a subject's memo: the steps done, where no optimizer counts them.
 OWN_COUNT = "own_step_count"
+#: Also there: the steps that were done before the optimizer began to count, as under an earlier one.
+OFFSET = "step_offset"
 
 
 class StepClock:
@@ -51,9 +53,17 @@ class StepClock:
         if self.counter is None:
             self._memo[OWN_COUNT] = calls
 
+    def start_at(self, step: int) -> None:
+        """Makes `step` the global step, and leaves the optimizer's own count as it is."""
+        if self.counter is None:
+            self.set(step)
+        else:
+            self._memo[OFFSET] = step - self.counter.read() // self.calls_per_step
+        self.reread()
+
     def reread(self) -> None:
         if self.counter is None:
             self.calls = self._memo.setdefault(OWN_COUNT, self.calls)
         else:
-            self.calls = self.counter.read()
+            self.calls = self.counter.read() + self._memo.get(OFFSET, 0) * self.calls_per_step
         self._exact = True

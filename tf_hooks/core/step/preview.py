@@ -53,7 +53,7 @@ class Preview:
             return dict(tf.nest.map_structure(lambda leaf: found.get(id(leaf), leaf), wanted, expand_composites=True))
 
         traced = Traced(preview, whole.specs, jit=jit)
-        return cls(traced, undo.writes_of(traced.concrete, state, whole.concrete.variables))
+        return cls(traced, undo.writes_of(traced.concrete, state))
 
     def __call__(self, flat: Flat) -> Outputs:
         before = undo.Undo(self._writes)

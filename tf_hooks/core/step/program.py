@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from tf_hooks.core.api import fetches, values
 from tf_hooks.core.api.fetches import Key, Kind
 from tf_hooks.core.api.state import Snapshot
 from tf_hooks.core.api.values import Foreign, Nest
-from tf_hooks.core.runtime import coordination, graphs
+from tf_hooks.core.runtime import coordination, graphs, resources
 from tf_hooks.core.state import snapshots
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step import batches, preview, running, stretches, undo
@@ -67,6 +68,7 @@ class StepProgram:
         self._layout: BatchLayout | None = None
         self._traces: dict[_Variant, _Trace] = {}
         self._eager_catalog: Catalog | None = None
+        self._eager_usage: resources.Usage | None = None
         self._built = False
         #: The subject's revision that the traces are of; None once the spec has changed under them.
         self._revision: int | None = adapter.subject.revision()
@@ -116,15 +118,23 @@ class StepProgram:
         self.state.rediscover()
 
     def restore(self, snapshot: Snapshot) -> dict[str, str]:
-        """Like `snapshots.restore`, first making any variables of the snapshot's that only running the step creates."""
-        if len(snapshots.match(self.state, snapshot).pairs) < len(snapshot.values):
-            self._build_by_running()
+        self.build_for(snapshot)
         return snapshots.restore(self.state, snapshot)
 
-    def _build_by_running(self) -> None:
-        if not self.adapter.settings.eager:
+    def find_state(self) -> None:
+        """Makes sure that the state has what only a trace of the step shows."""
+        if self._built and not self._traces and not self.adapter.settings.eager:
             self._trace(_Variant())
+
+    def build_for(self, snapshot: Snapshot) -> None:
+        """Makes or finds any variables of the snapshot's that only the step itself shows."""
+        if not self._built or len(snapshots.match(self.state, snapshot).pairs) == len(snapshot.values):
             return
+        self.find_state()
+        if self.adapter.settings.eager and self._eager_catalog is None:
+            self._build_by_running()
+
+    def _build_by_running(self) -> None:
         created: list[tuple[tf.Variable, tf.Tensor]] = []
 
         def note(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
@@ -132,7 +142,8 @@ class StepProgram:
             created.extend((copy, copy.read_value()) for copy in values.copies(variable))
             return variable
 
-        with self.state.preserved(), tf.variable_creator_scope(note):
+        # If a made-up batch will not do, the match with the snapshot says what is missing.
+        with self.state.preserved(), tf.variable_creator_scope(note), contextlib.suppress(Exception):
             self.run([batches.empty(spec, unknown=1) for spec in self.layout.specs], (), NO_CHECKS)
         for copy, initial in created:
             copy.assign(initial)
@@ -152,13 +163,11 @@ class StepProgram:
         catalog = self.catalog()
         return None if catalog is None else catalog.applied
 
-    def unknown_writes(self) -> list[tf.Variable]:
-        """Returns the variables that the traced step writes, and that are no part of the state."""
-        concrete = self._trace(_Variant()).whole.concrete
-        handles = graphs.written_handles(concrete)
-        known = {id(copy) for entry in self.state.entries.values() for copy in entry.copies}
-        firsts = {id(copies[0]): copies[0] for copies in map(values.copies, concrete.variables)}
-        return [copy for copy in firsts.values() if id(copy.handle) in handles and id(copy) not in known]
+    def usage(self) -> resources.Usage | None:
+        """Returns what the step uses; None until it has been traced, or run eagerly."""
+        for trace in self._traces.values():
+            return resources.usage_of(trace.whole.concrete)
+        return self._eager_usage
 
     def run(
         self, flat: Flat, wanted: Collection[Key], checks: Checks, *, static: bool = False
@@ -205,7 +214,8 @@ class StepProgram:
         is_first = self._eager_catalog is None
         start = self.state.snapshot() if is_first and wanted else {}
         before = undo.Undo(undo.possible_writes(self.state)) if checks.numerics else None
-        outputs, catalog = running.run(self.adapter, self.state, self.layout.shares(flat), watched)
+        with resources.watching_eager_ops() if is_first else contextlib.nullcontext() as usage:
+            outputs, catalog = running.run(self.adapter, self.state, self.layout.shares(flat), watched)
         try:
             for key in wanted:
                 catalog.expand(key)
@@ -216,8 +226,10 @@ class StepProgram:
         if checks:
             outputs[running.STATUS] = status_row(outputs, catalog, checks, before)
         self._eager_catalog = catalog
-        if is_first:
+        if usage is not None:
+            self._eager_usage = usage
             self.state.rediscover()
+            self.state.note_use(usage.handles)
         return outputs, catalog
 
     def _trace(self, variant: _Variant) -> _Trace:
@@ -253,11 +265,11 @@ class StepProgram:
         if trained_names() != before:
             # A trace that builds the model cannot see its new layers, and holds the loss scale as a constant.
             traced = Traced(whole, specs)
-        self.state.note_writes(graphs.written_handles(traced.concrete))
+        self.state.note_trace(traced.concrete)
         return _Trace(traced, catalogs[-1])
 
     def _add_checks(self, trace: _Trace, checks: Checks) -> _Trace:
-        writes = undo.writes_of(trace.whole.concrete, self.state, trace.whole.concrete.variables)
+        writes = undo.writes_of(trace.whole.concrete, self.state)
 
         def checked(flat: Flat) -> Outputs:
             before = undo.Undo(writes) if checks.numerics else None

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_hooks.core.api import values
-from tf_hooks.core.runtime import graphs
+from tf_hooks.core.runtime import graphs, resources
 from tf_hooks.core.state.training_state import TableEntry, TrainingState, VariableEntry
 
 
@@ -25,24 +24,20 @@ class Writes(NamedTuple):
     tables: list[TableEntry]
 
 
-def possible_writes(state: TrainingState, others: Sequence[tf.Variable] = ()) -> Writes:
-    """Returns all of the state, and any `others`."""
+def possible_writes(state: TrainingState) -> Writes:
     found: dict[int, Written] = {}
     tables = []
     for entry in state.entries.values():
         if isinstance(entry, TableEntry):
             tables.append(entry)
-            continue
-        for index, copy in enumerate(entry.copies):
-            found.setdefault(id(copy), Written(copy, _symptom(entry, index)))
-    for variable in others:
-        for copy in values.copies(variable):
-            found.setdefault(id(copy), Written(copy, "update" if copy.trainable else None))
+        elif isinstance(entry, VariableEntry):
+            for index, copy in enumerate(entry.copies):
+                found.setdefault(id(copy), Written(copy, _symptom(entry, index)))
     return Writes(list(found.values()), tables)
 
 
 def _symptom(entry: VariableEntry, replica: int) -> str | None:
-    if entry.kind not in ("weight", "optimizer"):
+    if entry.kind not in ("weight", "optimizer", "state"):
         return None
     if entry.per_replica:
         return "state"
@@ -50,11 +45,11 @@ def _symptom(entry: VariableEntry, replica: int) -> str | None:
     return "update" if replica == 0 else None
 
 
-def writes_of(function: graphs.Concrete, state: TrainingState, others: Sequence[tf.Variable]) -> Writes:
+def writes_of(function: graphs.Concrete, state: TrainingState) -> Writes:
     """Returns those of `possible_writes` that a traced function may make."""
-    handles, possible = graphs.written_handles(function), possible_writes(state, others)
+    handles, possible = graphs.written_handles(function), possible_writes(state)
     tables = [entry for entry in possible.tables if id(entry.variable.resource_handle) in handles]
-    if tables and not graphs.writes_to_tables(function):
+    if tables and not resources.usage_of(function).writes_to_tables:
         tables = []
     return Writes([item for item in possible.variables if id(item.copy.handle) in handles], tables)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
-from tf_hooks.core.state.training_state import TrainingState
+from tf_hooks.core.state.training_state import INCLUDED, TrainingState
 from tf_hooks.core.workers import collectives
 from tf_hooks.core.workers.agreement import Agreement
 
@@ -31,7 +31,8 @@ class Mirror:
         """Starts to watch the weights and optimizer variables that are new since the last call."""
         known = set(self._names)
         for name, entry in self._state.entries.items():
-            if entry.kind in ("weight", "optimizer") and name not in known:
+            is_everywhere = not name.startswith(INCLUDED)
+            if entry.kind in ("weight", "optimizer", "state") and is_everywhere and name not in known:
                 report = functools.partial(self._assigned.add, len(self._names))
                 self._patches.enter_context(self._state.subject.reporting_assignments(entry.variable, report))
                 self._names.append(name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_hooks.common import log
 from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.loop.feeds import IteratorFeed
@@ -48,10 +47,8 @@ class Loop:
         #: Whether all workers have agreed that the data has ended.
         self._out_of_data = False
         self._closed = False
-        self._state_checked = False
 
     def start(self) -> None:
-        self._check_state()
         self.run.start()
         self._cursor.begin_epoch()
 
@@ -111,7 +108,6 @@ class Loop:
     def _advance(self, feed: Feed) -> Advance:
         advance = self.run.advance(feed)
         self._out_of_data = advance.out_of_data
-        self._check_state()
         if advance.hooks_ran:
             # The user's code comes next, and may start a collective op.
             self._end_turn()
@@ -141,19 +137,6 @@ class Loop:
         if self._stream.spec is not self._spec:
             self._spec = self._stream.spec
             self._program.use_spec(self._spec)
-
-    def _check_state(self) -> None:
-        """Says once, as soon as the step has been traced, what it changes outside `state`."""
-        if self._state_checked or not self._program.has_traced:
-            return
-        self._state_checked = True
-        names = [values.plain_name(variable) for variable in self._program.unknown_writes()]
-        if names:
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            log.warn(
-                f"The step changes {', '.join(names[:3])}{more}, which state does not hold, so no checkpoint will. "
-                "Add the variable, or the object that owns it, to state."
-            )
 
     def _results(self) -> Nest:
         results, adapter = self.run.stepper.results, self._program.adapter

@@ -20,10 +20,9 @@ from tf_hooks.core.runtime import graphs, iterators
 from tf_hooks.core.state.cursor import DataCursor
 from tf_hooks.core.step.adapter import Settings
 from tf_hooks.core.step.program import StepProgram
-from tf_hooks.frontends.custom_loop import contents
 from tf_hooks.frontends.custom_loop.loop import Loop
 from tf_hooks.frontends.custom_loop.subject import LoopSubject
-from tf_hooks.frontends.keras3 import evaluation, observing, privates
+from tf_hooks.frontends.keras3 import contents, evaluation, observing, privates
 from tf_hooks.frontends.plain import functions, inputs
 
 # A bare `tf.function` traces each shape of batch by itself. This many get the same, and the rest share one trace.

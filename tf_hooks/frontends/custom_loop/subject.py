@@ -10,14 +10,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_hooks.common.names import unique
 from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.core.runtime import patches
 from tf_hooks.core.state.subject import Inventory
 from tf_hooks.core.step import clock
-from tf_hooks.frontends.custom_loop import contents
-from tf_hooks.frontends.keras3 import naming, optimizers
+from tf_hooks.frontends.keras3 import contents, naming, optimizers
 from tf_hooks.frontends.keras3.subject import KerasParts
 
 #: By the ids of a state's objects, for as long as all of them live. So no note may refer to one of those.
@@ -44,28 +42,7 @@ class LoopSubject(KerasParts):
 
     def discover(self) -> Inventory:
         found = self._contents = contents.contents_of(self._things)
-        weights = naming.weights_of(found.layers)
-        in_layers = {id(values.stored(weight)) for weight in weights.values()}
-        for path, variable in found.variables.items():
-            if id(values.stored(variable)) not in in_layers:
-                weights[unique(path, weights)] = variable
-        all_optimizers = dict(found.optimizers)
-        for name, optimizer in naming.optimizers_of(found.layers).items():
-            naming.add_optimizer(all_optimizers, name, optimizer)
-        # An optimizer of the user's own may hold the weights that it trains.
-        weight_ids = set(map(id, weights.values()))
-        other_slots = {name: variable for name, variable in found.other_slots.items() if id(variable) not in weight_ids}
-        return Inventory(
-            layers={path: layer for path, layer in found.layers.items() if path},
-            weights=weights,
-            optimizers=all_optimizers,
-            slots={**naming.all_slots(all_optimizers, weights), **other_slots},
-            seeds={**found.seeds, **naming.seeds_of(found.layers)},
-            metric_variables=naming.metric_variables(found.metrics.values()),
-            tables=found.tables,
-            stems=naming.automatic_stems(found.layers.values()),
-            root_name=self._root_name,
-        )
+        return contents.inventory_of(found, found.metrics.values(), self._root_name)
 
     def metric_names(self) -> list[str]:
         names = []
@@ -100,7 +77,7 @@ class LoopSubject(KerasParts):
     @contextlib.contextmanager
     def counting_on(self) -> Iterator[None]:
         """Goes on from the last session's step, unless a lone optimizer has been used or reset since."""
-        found = list(self._contents.optimizers.values())
+        found = optimizers.outermost(self._contents.optimizers.values())
         if len(found) != 1:
             yield
             return

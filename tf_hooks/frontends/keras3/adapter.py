@@ -86,15 +86,15 @@ class ModelAdapter:
         self, state: TrainingState, applied: Callable[[], list[keras.Optimizer] | None]
     ) -> optimizers.UpdateCounter | None:
         """The optimizer from `compile` counts the steps, if each step uses it once."""
-        optimizer = state.optimizers.get("optimizer")
-        if optimizer is None or optimizer is not self._model.optimizer:
+        optimizer = self._model.optimizer
+        if not any(optimizer is known for known in state.optimizers.values()):
             return None
         if models.has_stock_step(self._model):
             counts = bool(self._model.trainable_weights)
         else:
             used = applied()
             if used is None:
-                counts = len(state.optimizers) == 1
+                counts = len(optimizers.outermost(state.optimizers.values())) == 1
             else:
                 counts = sum(optimizers.inner(one) is optimizers.inner(optimizer) for one in used) == 1
         return optimizers.UpdateCounter(optimizer) if counts else None

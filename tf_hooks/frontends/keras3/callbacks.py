@@ -1,27 +1,35 @@
-"""The state of Keras' own callbacks, which they reset at the start of each `fit`."""
+"""The state of Keras' callbacks, which they reset at the start of each `fit`."""
 
 from __future__ import annotations
 
+import contextlib
+import csv
 from collections.abc import Iterable
 from typing import Any
 
 import keras
+import numpy as np
+
+from tf_hooks.common import codec, files, log
+from tf_hooks.common.best_effort import BestEffort
+from tf_hooks.core.api.hook import HookBase
+from tf_hooks.core.loop.dispatch import Stateful
 
 _FIELDS = {
     keras.callbacks.EarlyStopping: ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
     keras.callbacks.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
     keras.callbacks.ModelCheckpoint: ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
+    keras.callbacks.TensorBoard: ("_global_train_batch", "_global_test_batch", "_previous_epoch_iterations"),
 }
 
 
-class CallbackState:
-    """Keeps some attributes of a callback in checkpoints."""
+class _Fields:
+    """Some attributes of a callback."""
 
-    def __init__(self, callback: keras.callbacks.Callback) -> None:
+    def __init__(self, callback: keras.callbacks.Callback, kind: type) -> None:
         self._callback = callback
-        kinds = [kind for kind in _FIELDS if isinstance(callback, kind)]
-        self._fields = [name for kind in kinds for name in _FIELDS[kind]]
-        self.state_key = f"keras.{kinds[0].__name__}:{callback.monitor}"
+        self._fields = _FIELDS[kind]
+        self.state_key = f"keras.{kind.__name__}:{getattr(callback, 'monitor', '')}"
 
     def get_state(self) -> dict[str, Any]:
         return {name: getattr(self._callback, name) for name in self._fields if hasattr(self._callback, name)}
@@ -32,17 +40,102 @@ class CallbackState:
                 setattr(self._callback, name, state[name])
 
 
-def stateful_among(callbacks: Iterable[keras.callbacks.Callback]) -> list[CallbackState]:
-    distinct = {id(callback): callback for callback in callbacks}.values()
-    return [CallbackState(callback) for callback in distinct if isinstance(callback, tuple(_FIELDS))]
+class _Own:
+    """What a callback's own `get_state` gives."""
+
+    def __init__(self, callback: keras.callbacks.Callback) -> None:
+        self._callback = callback
+        self.state_key = f"callback.{type(callback).__name__}"
+
+    def get_state(self) -> dict[str, Any]:
+        state = self._callback.get_state()
+        try:
+            return {"state": codec.copied(state)}
+        except TypeError as error:
+            log.warn(f"The state of {type(self._callback).__name__} is not saved. {str(error).partition(':')[0]}.")
+            return {}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._callback.set_state(state["state"])
+
+
+class _History:
+    state_key = "keras.History"
+
+    def __init__(self, callback: keras.callbacks.History) -> None:
+        self._callback = callback
+
+    def get_state(self) -> dict[str, Any]:
+        # As arrays, since a run can have many epochs. What a callback has logged and is no number is left out.
+        columns = {}
+        for name, column in self._callback.history.items():
+            with contextlib.suppress(ValueError, TypeError):
+                array = np.array(column)
+                if array.dtype.kind in "biufU":
+                    columns[name] = array
+        return {"epoch": np.array(self._callback.epoch, np.int64), "history": columns}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._callback.epoch = state["epoch"].tolist()
+        self._callback.history = {
+            name: column.tolist() if column.ndim == 1 else list(column) for name, column in state["history"].items()
+        }
+
+
+class _CsvRows:
+    """A `CSVLogger` has emptied its file by the time that a run resumes, so a checkpoint holds the rows."""
+
+    state_key = "keras.CSVLogger"
+
+    def __init__(self, callback: keras.callbacks.CSVLogger) -> None:
+        self._callback = callback
+
+    def get_state(self) -> dict[str, Any]:
+        try:
+            return {"keys": self._callback.keys, "text": files.read(self._callback.filename)}
+        except OSError:
+            return {}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        logger, text = self._callback, state["text"]
+        with BestEffort(f"the earlier rows of {logger.filename}"):
+            # Rows after the saved ones are of epochs that will be done again. Other content is not ours to cut.
+            if logger.append and not files.read(logger.filename).startswith(text):
+                return
+            logger.csv_file.truncate(0)
+            logger.csv_file.buffer.write(text)
+            logger.csv_file.flush()
+            logger.keys = state["keys"]
+            if logger.keys is not None:
+                logger.writer = csv.DictWriter(logger.csv_file, ["epoch", *logger.keys], delimiter=logger.sep)
+            elif logger.append:
+                logger.append_header = not text
+
+
+def stateful_among(callbacks: Iterable[keras.callbacks.Callback]) -> list[Stateful]:
+    found: list[Stateful] = []
+    for callback in {id(callback): callback for callback in callbacks}.values():
+        if isinstance(callback, HookBase):
+            continue
+        found += [_Fields(callback, kind) for kind in _FIELDS if isinstance(callback, kind)]
+        if isinstance(callback, keras.callbacks.History):
+            found.append(_History(callback))
+        if isinstance(callback, keras.callbacks.CSVLogger) and files.is_local(callback.filename):
+            found.append(_CsvRows(callback))
+        if hasattr(callback, "get_state") and hasattr(callback, "set_state"):
+            found.append(_Own(callback))
+    return found
 
 
 def out_of_patience(callback: keras.callbacks.Callback | None) -> str | None:
     """Returns why an `EarlyStopping` has stopped the run, if it has."""
-    if (
-        isinstance(callback, keras.callbacks.EarlyStopping)
-        and callback.stopped_epoch
-        and callback.wait >= callback.patience
-    ):
+    if not isinstance(callback, keras.callbacks.EarlyStopping):
+        return None
+    if callback.stopped_epoch and callback.wait >= callback.patience:
         return f"{callback.monitor} has not improved for {callback.wait} epochs"
     return None
+
+
+def swaps_in_averages(callback: keras.callbacks.Callback) -> bool:
+    """Returns whether a callback leaves the averaged weights in the model between epochs."""
+    return isinstance(callback, keras.callbacks.SwapEMAWeights) and bool(callback.swap_on_epoch)

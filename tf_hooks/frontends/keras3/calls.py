@@ -10,9 +10,11 @@ from typing import Any
 
 import keras
 
+from tf_hooks.common import log
 from tf_hooks.core.api.hook import HookBase
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.runtime import iterators, patches
+from tf_hooks.core.runtime.pipelines import Pipeline
 from tf_hooks.frontends.keras3 import privates
 from tf_hooks.frontends.keras3.data import Input
 
@@ -69,7 +71,7 @@ class Call:
         self.epoch_iterator = self._locals["epoch_iterator"]
         privates.check_stack(self.model)
         privates.require(self.model, "_flatten_layers", "_symbolic_build", "_get_metrics_result_or_logs")
-        self.input = Input(self.epoch_iterator)
+        self.input = Input(self.epoch_iterator, self._locals.get("class_weight"))
 
     @property
     def hooks(self) -> list[HookBase]:
@@ -153,6 +155,20 @@ class FitCall(Call):
             for callback in self.callbacks.callbacks
             for method in _BATCH_METHODS
         )
+
+    def warn_about_validation(self) -> None:
+        """Says where a resume will not bring the validation data back as it would have been."""
+        reshuffles = Pipeline(self._locals["validation_data"]).reshuffles
+        if reshuffles & self.input.pipeline.reshuffles:
+            log.warn(
+                "A resume will not give the same bits: validation_data is cut from the shuffled training data, so each "
+                "validation moves that shuffle on. It also mixes the two. Split the data before you shuffle it."
+            )
+        elif reshuffles and self._locals["validation_steps"]:
+            log.warn(
+                "A resume will validate on other batches, since validation_data is shuffled anew for each validation "
+                "and validation_steps takes a part of it. Shuffle it with reshuffle_each_iteration=False."
+            )
 
     def validate(self, epoch: int) -> dict[str, Any]:
         """Runs the validation that Keras would after `epoch`, and returns its logs."""

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import keras
 import tensorflow as tf
 
 from tf_hooks.core.api.session import Data
+from tf_hooks.core.api.values import Nest
+from tf_hooks.core.runtime.pipelines import Pipeline
 from tf_hooks.frontends.keras3 import privates
 
 Kind = Literal["dataset", "arrays", "python"]
@@ -21,18 +24,25 @@ class Input:
 
     walk: Literal["epochs", "stream"] = "epochs"
 
-    def __init__(self, epoch_iterator: Any) -> None:
+    def __init__(self, epoch_iterator: Any, class_weight: dict[int, float] | None = None) -> None:
         privates.require(epoch_iterator, "_get_iterator", "data_adapter", "steps_per_epoch", "catch_stop_iteration")
         self._adapter = epoch_iterator.data_adapter
         self.dataset = epoch_iterator._get_iterator()
+        self.pipeline = Pipeline(getattr(self._adapter, "_dataset", None))
+        self._kind_of_iterator: Any = type(epoch_iterator)
+        self._strategy, self._class_weight = epoch_iterator._distribute_strategy, class_weight
         self.steps_per_epoch: int | None = epoch_iterator.steps_per_epoch
         self.num_batches: int | None = self._adapter.num_batches
         self.kind = _KINDS.get(type(self._adapter).__name__, "python")
+        self.batch_size: int | None = self._adapter.batch_size if self.kind == "arrays" else self.pipeline.batch_size
         # A distributed dataset has this as a property.
         cardinality = self.dataset.cardinality
         if callable(cardinality):
             cardinality = cardinality()
         self.endless = bool(cardinality == tf.data.INFINITE_CARDINALITY)
+
+    def prepare(self, data: Data) -> Iterable[Nest]:
+        return Input(self._kind_of_iterator(self._strategy, x=data, class_weight=self._class_weight)).dataset
 
     def begin_epoch(self) -> None:
         self._adapter.on_epoch_begin()

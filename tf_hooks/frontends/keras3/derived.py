@@ -28,13 +28,17 @@ def changes() -> int:
 
 def refresh(layers: Iterable[keras.Layer]) -> None:
     """Does to each layer what `load_weights` does after assigning. Give outer layers before inner ones."""
-    global _changes
-    layers = list(layers)
-    changed = [layer for layer in reversed(layers) if _derives_values(layer) and _refresh_layer(layer)]
+    changed = [layer for layer in reversed(list(layers)) if _derives_values(layer) and _refresh_layer(layer)]
     if changed:
-        _changes += 1
-        for model in _models_around(changed):
-            privates.remake_functions(model)
+        note_change(changed)
+
+
+def note_change(layers: list[keras.Layer]) -> None:
+    """Makes every trace of these layers stale."""
+    global _changes
+    _changes += 1
+    for model in _models_around(layers):
+        privates.remake_functions(model)
 
 
 def _models_around(layers: list[keras.Layer]) -> list[keras.Model]:

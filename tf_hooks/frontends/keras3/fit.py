@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from tf_hooks.core.api.state import Values
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.loop.opening import Setup, open_run
 from tf_hooks.core.loop.run import Run
@@ -98,6 +99,8 @@ class Fit:
     def train(self) -> None:
         run, logs = self.run, None
         run.start()
+        if run.saves:
+            self._call.warn_about_validation()
         with self._turn():
             self._stop_if_patience_was_spent()
         while self._cursor.epoch < self._call.epochs and not run.stopping.halted:
@@ -141,19 +144,34 @@ class Fit:
             logs = self._logs_with_validation(epoch)
             if not is_cut_short:
                 cursor.end_epoch()
+            raw_weights = self._raw_weights()
             with self._turn():
                 self._call.callbacks.on_epoch_end(epoch, logs)
+        run.session.progress.save_instead(raw_weights)
         return logs
 
+    def _raw_weights(self) -> Values:
+        """Returns the values that a callback is about to swap for their moving averages, and those averages."""
+        if not any(map(keras_state.swaps_in_averages, self._call.callbacks.callbacks)):
+            return {}
+        entries = self.run.session.state.entries
+        swapped = [
+            name
+            for name, entry in entries.items()
+            if name.endswith("/average") or (entry.kind == "weight" and not entry.per_replica)
+        ]
+        return {name: entries[name].read() for name in swapped}
+
     def _begin_epoch(self) -> None:
-        cursor, state = self._cursor, self.run.session.state
+        cursor, progress = self._cursor, self.run.session.progress
         self._metrics.reopen()
         with self.run.turn(), contextlib.ExitStack() as stack:
             if cursor.in_epoch:
                 # A resumed epoch has had its beginning: its metrics stand, and a schedule must not act on it twice.
-                stack.enter_context(state.preserved())
+                stack.enter_context(progress.done_before())
             self._model.reset_metrics()
             self._call.callbacks.on_epoch_begin(cursor.epoch)
+        progress.save_instead({})
         self._call.show_progress_from(cursor.position)
         self.run.clock.reread()
         cursor.begin_epoch()

@@ -30,10 +30,16 @@ def intercepting(optimizer: keras.Optimizer, strategy: tf.distribute.Strategy) -
     has_fixed_scale = optimizer.loss_scale_factor is not None
     leave_alone = stock_works and not optimizers.scales_loss(optimizer) and (clips_each_replica or has_fixed_scale)
     reduces = strategy.num_replicas_in_sync > 1 and not leave_alone
-    interceptor = _Interceptor(optimizer, optimizer.apply, reduces, clips_first=reduces and clips_each_replica)
+    interceptor = _Interceptor(
+        optimizer,
+        optimizer.apply,
+        reduces,
+        clips_first=reduces and clips_each_replica and not optimizers.is_group(optimizer),
+    )
     with contextlib.ExitStack() as stack:
         if reduces:
-            stack.enter_context(optimizers.taking_reduced_gradients(optimizer, clipped=interceptor.clips_first))
+            for part in optimizers.workers_of(optimizer):
+                stack.enter_context(optimizers.taking_reduced_gradients(part, clipped=interceptor.clips_first))
         stack.enter_context(patches.patched(optimizer, "apply", interceptor.apply))
         yield
 

@@ -31,7 +31,7 @@ def layers_of(root: keras.Layer) -> dict[str, keras.Layer]:
     return found
 
 
-def _attributes(owner: object, kind: type | tuple[type, ...]) -> Iterator[tuple[str, Foreign]]:
+def attributes(owner: object, kind: type | tuple[type, ...]) -> Iterator[tuple[str, Foreign]]:
     """Yields the attributes of one kind, also from inside lists and dicts."""
     for name, value in list(vars(owner).items()):
         if isinstance(value, kind):
@@ -48,7 +48,7 @@ def weights_of(layers: Layers) -> dict[str, Variable]:
     found: dict[str, Variable] = {}
     seen: set[int] = set()
     for path, layer in layers.items():
-        plain = [variable for _, variable in _attributes(layer, tf.Variable)]
+        plain = [variable for _, variable in attributes(layer, tf.Variable)]
         for variable in (*models.own_weights(layer), *plain):
             if models.has_value(variable) and id(stored(variable)) not in seen:
                 seen.add(id(stored(variable)))
@@ -60,7 +60,7 @@ def weights_of(layers: Layers) -> dict[str, Variable]:
 def seeds_of(layers: Layers) -> dict[str, Variable]:
     found = {}
     for path, layer in layers.items():
-        generators = [generator.state for _, generator in _attributes(layer, tf.random.Generator)]
+        generators = [generator.state for _, generator in attributes(layer, tf.random.Generator)]
         for index, state in enumerate([*models.own_seeds(layer), *generators]):
             found[f"{path}/seed{index}".lstrip("/")] = state
     shared = models.global_seed()
@@ -70,20 +70,22 @@ def seeds_of(layers: Layers) -> dict[str, Variable]:
 
 
 def optimizers_of(layers: Layers) -> dict[str, keras.Optimizer]:
-    """Returns the optimizers of a model and of the models inside it, under their attribute names."""
+    """Returns the optimizers that any of the layers holds, under their attribute names."""
     found: dict[str, keras.Optimizer] = {}
     for path, layer in layers.items():
-        if isinstance(layer, keras.Model):
-            for attribute, optimizer in _attributes(layer, keras.Optimizer):
-                add_optimizer(found, f"{path}/{attribute}".lstrip("/"), optimizer)
+        for attribute, optimizer in attributes(layer, keras.Optimizer):
+            add_optimizer(found, f"{path}/{attribute}".lstrip("/"), optimizer)
     return found
 
 
 def add_optimizer(found: dict[str, keras.Optimizer], name: str, optimizer: keras.Optimizer) -> None:
-    """Adds an optimizer, or each of those that it is made of, unless it is there already."""
-    for part in getattr(optimizer, "optimizers", [optimizer]):
-        if not any(part is known for known in found.values()):
-            found[unique(name, found)] = part
+    """Adds an optimizer unless it is there already. The parts of a group get the name, and the group one of its own."""
+    named = [(name, optimizer)]
+    if optimizers.is_group(optimizer):
+        named = [*((name, part) for part in optimizers.workers_of(optimizer)), (f"{name}_group", optimizer)]
+    for wanted, one in named:
+        if not any(one is known for known in found.values()):
+            found[unique(wanted, found)] = one
 
 
 def slots_of(optimizer: keras.Optimizer, weights: Mapping[str, Variable]) -> dict[str, Variable]:
@@ -155,4 +157,6 @@ def metric_names(metrics: Iterable[keras.Metric]) -> list[str]:
 
 def automatic_stems(layers: Iterable[keras.Layer]) -> frozenset[str]:
     """Returns the names that Keras numbers by itself among these layers and their weights."""
-    return frozenset({"variable", *map(models.automatic_name, layers)})
+    stems = set(map(models.automatic_name, layers))
+    # A Bidirectional names its two layers after the one that it was given.
+    return frozenset({"variable", *stems, *(f"{side}_{stem}" for side in ("forward", "backward") for stem in stems)})

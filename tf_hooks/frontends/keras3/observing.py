@@ -17,7 +17,7 @@ from tf_hooks.core.runtime import patches
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step import recording
 from tf_hooks.core.step.recording import Recording
-from tf_hooks.frontends.keras3 import interceptor, models
+from tf_hooks.frontends.keras3 import interceptor, models, optimizers
 
 #: Takes a method's result and arguments, and returns the result to use.
 _Observer = Callable[[Recording, Nest, tuple[Any, ...]], Nest]
@@ -31,7 +31,7 @@ def layers_and_optimizers(state: TrainingState) -> Iterator[None]:
             stack.enter_context(_observed(layer, "call", functools.partial(_note_output, key)))
         if isinstance(state.model, keras.Layer):
             stack.enter_context(_observed(state.model, "call", functools.partial(_note_output, fetches.PREDICTIONS)))
-        for optimizer in state.optimizers.values():
+        for optimizer in optimizers.outermost(state.optimizers.values()):
             stack.enter_context(interceptor.intercepting(optimizer, state.subject.strategy))
         yield
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import keras
@@ -19,6 +19,23 @@ from tf_hooks.frontends.keras3 import privates
 
 def inner(optimizer: keras.Optimizer) -> keras.Optimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def is_group(optimizer: keras.Optimizer) -> bool:
+    """Whether it hands each gradient on to one of several others, as `MultiOptimizer` does."""
+    return hasattr(inner(optimizer), "optimizers")
+
+
+def workers_of(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Returns the optimizers that update the weights: those of a group, or else the one itself."""
+    core = inner(optimizer)
+    return list(getattr(core, "optimizers", [core]))
+
+
+def outermost(found: Collection[keras.Optimizer]) -> list[keras.Optimizer]:
+    """Leaves out those that are parts of a group."""
+    parts = {id(part) for optimizer in found if is_group(optimizer) for part in workers_of(optimizer)}
+    return [optimizer for optimizer in found if id(optimizer) not in parts]
 
 
 def scales_loss(optimizer: keras.Optimizer) -> bool:
@@ -42,12 +59,13 @@ def calls_variable(optimizer: keras.Optimizer) -> tf.Variable:
 
 
 def set_calls(optimizer: keras.Optimizer, calls: int) -> None:
-    for copy in values.copies(inner(optimizer)._iterations):
-        copy.assign(calls)
+    for part in (inner(optimizer), *workers_of(optimizer)):
+        for copy in values.copies(part._iterations):
+            copy.assign(calls)
 
 
 def calls_per_update(optimizer: keras.Optimizer) -> int:
-    return int(inner(optimizer).gradient_accumulation_steps or 1)
+    return max((int(part.gradient_accumulation_steps or 1) for part in workers_of(optimizer)), default=1)
 
 
 def updates(optimizer: keras.Optimizer) -> int:
@@ -71,7 +89,13 @@ class UpdateCounter:
 
 def learning_rate(optimizer: keras.Optimizer) -> np.floating:
     """Returns the rate now, also where it follows a schedule."""
-    return np.asarray(values.to_numpy(inner(optimizer).learning_rate)).flat[0]
+    return np.asarray(values.to_numpy(workers_of(optimizer)[0].learning_rate)).flat[0]
+
+
+def schedule_of(optimizer: keras.Optimizer) -> object | None:
+    """Returns the schedule or function that gives the rate; None if a variable holds it."""
+    given = optimizer._learning_rate
+    return None if values.is_variable(given) else given
 
 
 @contextlib.contextmanager
@@ -102,8 +126,7 @@ def averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Var
 
 
 def clips(optimizer: keras.Optimizer) -> bool:
-    core = inner(optimizer)
-    return bool(core.clipnorm or core.global_clipnorm or core.clipvalue)
+    return any(part.clipnorm or part.global_clipnorm or part.clipvalue for part in workers_of(optimizer))
 
 
 def clip(optimizer: keras.Optimizer, gradients: list[Gradient | None]) -> list[Gradient | None]:

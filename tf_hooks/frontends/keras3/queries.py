@@ -25,8 +25,9 @@ def global_step(model: keras.Model) -> int:
     if count is not None:
         return int(count)
     updates = {name: optimizers.updates(one) for name, one in naming.optimizers_of(naming.layers_of(model)).items()}
-    if updates.get("optimizer"):
-        return updates["optimizer"]
+    offset = int(privates.memo(model, create=False).get(clock.OFFSET, 0))
+    if isinstance(getattr(model, "optimizer", None), keras.Optimizer) and optimizers.updates(model.optimizer) + offset:
+        return optimizers.updates(model.optimizer) + offset
     return min((count for count in updates.values() if count), default=0)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -13,14 +13,21 @@ import tensorflow as tf
 from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Foreign, Variable
 from tf_hooks.core.runtime import variables
-from tf_hooks.core.state.subject import Inventory
-from tf_hooks.frontends.keras3 import derived, models, naming, optimizers, privates
+from tf_hooks.core.state.subject import Inventory, Setting
+from tf_hooks.frontends.keras3 import contents, derived, models, naming, optimizers, privates, settings
 
 
 class KerasParts:
     """What is the same for any subject that holds Keras' layers and optimizers, and perhaps plain variables."""
 
     model: Foreign
+
+    def discover_in(self, things: Mapping[str, Foreign]) -> Inventory:
+        found = contents.contents_of(contents.checked_state(things))
+        return contents.inventory_of(found, found.metrics.values())
+
+    def settings(self, inventory: Inventory) -> dict[str, Setting]:
+        return settings.settings_of(self.model, inventory)
 
     def learning_rate(self, optimizer: keras.Optimizer) -> np.floating:
         return optimizers.learning_rate(optimizer)
@@ -36,8 +43,7 @@ class KerasParts:
 
     @contextlib.contextmanager
     def localized(self, inventory: Inventory, *, averaged: bool, detached: bool) -> Iterator[None]:
-        groups = inventory.weights, inventory.slots, inventory.seeds, inventory.metric_variables
-        everything = [variable for group in groups for variable in group.values()]
+        everything = list(inventory.variables().values())
         stand_ins = {id(variable): values.copies(variable)[0] for variable in everything}
         if averaged:
             for optimizer in inventory.optimizers.values():
@@ -97,19 +103,9 @@ class ModelSubject(KerasParts):
         return privates.memo(self.model)
 
     def discover(self) -> Inventory:
-        layers = naming.layers_of(self.model)
-        weights, found_optimizers = naming.weights_of(layers), naming.optimizers_of(layers)
         # A subclass that overrides `metrics` hides the ones that Keras made for it.
         metrics = [*self.model.metrics, *keras.Model.metrics.fget(self.model)]
-        return Inventory(
-            layers={path: layer for path, layer in layers.items() if path},
-            weights=weights,
-            optimizers=found_optimizers,
-            slots=naming.all_slots(found_optimizers, weights),
-            seeds=naming.seeds_of(layers),
-            metric_variables=naming.metric_variables(metrics),
-            stems=naming.automatic_stems(layers.values()),
-        )
+        return contents.inventory_of(contents.contents_of({"": self.model}), metrics)
 
     def metric_names(self) -> list[str]:
         return naming.metric_names(self.model.metrics)

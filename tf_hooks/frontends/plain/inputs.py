@@ -14,6 +14,7 @@ from tf_hooks.core.api import values
 from tf_hooks.core.api.session import Data
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.runtime import coordination
+from tf_hooks.core.runtime.pipelines import Pipeline
 from tf_hooks.core.step.batches import Shares
 
 
@@ -116,7 +117,10 @@ class Stream:
 
     def __init__(self, data: Data, strategy: tf.distribute.Strategy) -> None:
         self._cutter = Cutter(strategy)
+        self._strategy = strategy
         self._dataset_spec: Nest | None = None
+        self.pipeline = Pipeline(data)
+        self.batch_size = self.pipeline.batch_size
         self.dataset: Iterable[Nest]
         self.kind: Literal["dataset", "arrays", "python"] = "python"
         self.num_batches: int | None = None
@@ -159,6 +163,11 @@ class Stream:
         if self._dataset_spec is not None:
             return self._dataset_spec
         return self._cutter.spec
+
+    def prepare(self, data: Data) -> Iterable[Nest]:
+        if isinstance(data, (tf.data.Dataset, tf.distribute.DistributedDataset)):
+            return Stream(data, self._strategy).dataset
+        return map(self._cutter.cut, data)
 
     def cut(self, batch: Nest) -> Shares:
         """Takes in a batch from outside the data."""

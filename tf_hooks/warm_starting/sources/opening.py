@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import io
 import os
 import re
 import shutil
@@ -122,8 +124,16 @@ def _open(path: str, stack: contextlib.ExitStack) -> Source:
         archive = stack.enter_context(zipfile.ZipFile(parts[0]))
         if all(member.endswith(".npy") for member in archive.namelist()):
             return arrays.read_npz(path, archive)
-        parts = [_extracted_weights(path, archive, stack)]
+        source = hdf5.read_hdf5(path, [stack.enter_context(h5py.File(_extracted_weights(path, archive, stack), "r"))])
+        members = [member for member in archive.infolist() if member.filename.endswith("vocabulary.txt")]
+        source.vocabularies = [functools.partial(_text_in, archive, member) for member in members]
+        return source
     return hdf5.read_hdf5(path, [stack.enter_context(h5py.File(part, "r")) for part in parts])
+
+
+def _text_in(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> str:
+    with io.TextIOWrapper(archive.open(member), "utf-8", errors="replace") as file:
+        return file.read(_MAX_EXPANSION * max(member.compress_size, 2**16))
 
 
 def _scratch_file(stack: contextlib.ExitStack) -> str:

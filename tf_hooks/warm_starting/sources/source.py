@@ -41,6 +41,8 @@ class Source:
     #: For an object-based checkpoint: each object's children by attribute, and the tensor of each variable.
     children: list[dict[str, int]] = dataclasses.field(default_factory=list)
     variables: dict[int, str] = dataclasses.field(default_factory=dict)
+    #: For each lookup layer, a function that returns its tokens, one on each line.
+    vocabularies: list[Callable[[], str]] = dataclasses.field(default_factory=list)
 
     @property
     def weights(self) -> list[str]:

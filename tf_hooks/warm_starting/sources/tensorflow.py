@@ -13,6 +13,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 from tf_hooks.checkpoints import bundles
 from tf_hooks.checkpoints.reader import Reader
 from tf_hooks.common.names import unique
+from tf_hooks.frontends.keras3.vocabularies import as_text
 from tf_hooks.warm_starting.sources.source import Source, Stored, natural_order
 
 _GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -34,12 +35,18 @@ def read_checkpoint(prefix: str, reader: Reader) -> Source:
         tensors = {
             name: stored(bundles.tensor_key(name), kind == "weight") for name, (kind, _) in meta["variables"].items()
         }
-        return Source(prefix, "tf_hooks", tensors, meta["step"])
+        vocabularies = [tensors[name] for name, (kind, _) in meta["variables"].items() if kind == "vocabulary"]
+        as_texts = [functools.partial(_text_of, tokens) for tokens in vocabularies]
+        return Source(prefix, "tf_hooks", tensors, meta["step"], vocabularies=list(as_texts))
     if _GRAPH_KEY in shapes:
         return _object_based(prefix, TrackableObjectGraph.FromString(reader.read(_GRAPH_KEY)).nodes, stored)
     tensors = {key: stored(key, not _TF1_STATE.search(key)) for key in sorted(shapes, key=natural_order)}
     step = int(reader.read(bundles.STEP_KEY)) if shapes.get(bundles.STEP_KEY) == [] else None
     return Source(prefix, "TensorFlow, by name", tensors, step)
+
+
+def _text_of(tokens: Stored) -> str:
+    return as_text(tokens.read())
 
 
 def _object_based(prefix: str, nodes: Any, stored: Any) -> Source:

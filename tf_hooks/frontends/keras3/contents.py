@@ -1,9 +1,9 @@
-"""Looks through the objects that a user names as `state`, and finds what they hold."""
+"""Looks through objects, and finds all the state that they hold."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import keras
 import tensorflow as tf
@@ -12,9 +12,11 @@ from tf_hooks.common.names import unique
 from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Foreign, Variable
 from tf_hooks.core.runtime import variables
-from tf_hooks.frontends.keras3 import naming
+from tf_hooks.core.state.subject import Inventory
+from tf_hooks.frontends.keras3 import models, naming, vocabularies
 
 _KINDS = "a model, a layer, a tf.Module, an optimizer, a metric, a variable, a table or a random generator"
+_HIDDEN = (tf.Module, keras.Loss, keras.Variable, *variables.TABLES)
 
 
 @dataclasses.dataclass
@@ -30,6 +32,8 @@ class Contents:
     seeds: dict[str, Variable] = dataclasses.field(default_factory=dict)
     metrics: dict[str, keras.Metric] = dataclasses.field(default_factory=dict)
     tables: dict[str, Foreign] = dataclasses.field(default_factory=dict)
+    #: What the layers hold beside their weights.
+    hidden: Contents | None = None
 
 
 def is_optimizer(thing: object) -> bool:
@@ -71,7 +75,58 @@ def contents_of(things: Mapping[str, Foreign]) -> Contents:
     search = _Search()
     for path, thing in things.items():
         search.visit(path, thing)
+    search.visit_what_layers_hide()
     return search.found
+
+
+def inventory_of(found: Contents, metrics: Iterable[keras.Metric], root_name: str = "") -> Inventory:
+    """Names all the variables.
+
+    Args:
+        found: What a search has found.
+        metrics: The metrics that are part of the run.
+        root_name: What the user calls the model.
+    """
+    hidden = found.hidden or Contents()
+    weights = naming.weights_of(found.layers)
+    _add_new(weights, found.variables)
+    # Of what Keras does not list, only that which is trained counts as a weight.
+    unlisted = {**naming.weights_of(hidden.layers), **hidden.variables}
+    listed = set(weights)
+    _add_new(weights, {name: variable for name, variable in unlisted.items() if variable.trainable})
+    layers = {**found.layers, **hidden.layers}
+    all_optimizers = dict(found.optimizers)
+    for name, optimizer in {**naming.optimizers_of(layers), **hidden.optimizers}.items():
+        naming.add_optimizer(all_optimizers, name, optimizer)
+    slots = naming.all_slots(all_optimizers, weights)
+    # An optimizer of the user's own may hold the weights that it trains.
+    weight_ids = set(map(id, weights.values()))
+    slots.update(
+        {name: one for name, one in {**found.other_slots, **hidden.other_slots}.items() if id(one) not in weight_ids}
+    )
+    return Inventory(
+        layers={path: layer for path, layer in layers.items() if path},
+        weights=weights,
+        optimizers=all_optimizers,
+        slots=slots,
+        seeds={**found.seeds, **naming.seeds_of(layers), **hidden.seeds},
+        metric_variables=naming.metric_variables(metrics),
+        tables={**found.tables, **hidden.tables},
+        vocabularies={
+            path: vocabularies.Vocabulary(one) for path, one in layers.items() if vocabularies.has_vocabulary(one)
+        },
+        others={name: one for name, one in unlisted.items() if not one.trainable and models.has_value(one)},
+        found_in_modules=frozenset(weights.keys() - listed),
+        stems=naming.automatic_stems(layers.values()),
+        root_name=root_name,
+    )
+
+
+def _add_new(weights: dict[str, Variable], candidates: Mapping[str, Variable]) -> None:
+    known = {id(values.stored(weight)) for weight in weights.values()}
+    for name, variable in candidates.items():
+        if models.has_value(variable) and id(values.stored(variable)) not in known:
+            weights[unique(name, weights)] = variable
 
 
 def _inside(path: str, name: str) -> str:
@@ -102,7 +157,7 @@ class _Search:
             found.tables[path] = thing
         elif is_optimizer(thing):
             self._visit_other_optimizer(path, thing)
-        elif isinstance(thing, tf.__internal__.tracking.AutoTrackable):
+        elif isinstance(thing, (tf.__internal__.tracking.AutoTrackable, keras.Loss)):
             self._visit_attributes(path, thing)
 
     def _visit_layers(self, path: str, outer: keras.Layer) -> None:
@@ -110,6 +165,15 @@ class _Search:
             if layer is outer or id(layer) not in self._seen:
                 self._seen.add(id(layer))
                 self.found.layers[unique(_inside(path, inner_path).rstrip("/"), self.found.layers)] = layer
+
+    def visit_what_layers_hide(self) -> None:
+        """Keras lists a layer's weights, and not its modules, tables, losses and loose variables."""
+        own, self.found = self.found, Contents()
+        self._seen.update(id(weight) for layer in own.layers.values() for weight in models.own_weights(layer))
+        for path, layer in own.layers.items():
+            for attribute, thing in naming.attributes(layer, _HIDDEN):
+                self.visit(_inside(path, attribute.lstrip("_")), thing)
+        own.hidden, self.found = self.found, own
 
     def _visit_attributes(self, path: str, module: object) -> None:
         for attribute, value in vars(module).items():

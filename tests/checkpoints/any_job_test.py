@@ -1,0 +1,127 @@
+"""Any job, interrupted at any moment, ends with the same bits or has said why not."""
+
+import contextlib
+import dataclasses
+import pathlib
+import shutil
+import signal
+import tempfile
+
+import keras
+from absl.testing import absltest
+from hypothesis import Phase, example, given, settings
+from hypothesis import strategies as st
+
+import tf_hooks
+from tests import helpers
+from tests.checkpoints import parts
+from tests.checkpoints.parts import Job
+
+
+@st.composite
+def jobs(draw):
+    strategy = draw(st.sampled_from(["default", "mirrored", "default"]))
+    usable = [name for name in parts.LAYERS if strategy == "default" or name not in parts.ONE_REPLICA]
+    optimizer = draw(st.sampled_from(list(parts.OPTIMIZERS)))
+    source = draw(st.sampled_from(list(parts.INPUTS)))
+    callbacks = [name for name in parts.CALLBACKS if parts.fits(name, optimizer)]
+    if source == "py_dataset":
+        callbacks.remove("annealing")  # It would race the input's thread for NumPy's generator.
+    return Job(
+        layers=tuple(draw(st.lists(st.sampled_from(usable), min_size=1, max_size=4, unique=True))),
+        optimizer=optimizer,
+        callbacks=tuple(draw(st.lists(st.sampled_from(callbacks), max_size=3, unique=True))),
+        input=source,
+        strategy=strategy,
+        steps_per_execution=draw(st.sampled_from([1, 3])),
+    )
+
+
+#: How, where, and after how many batches or epochs.
+MOMENTS = st.one_of(
+    st.tuples(st.sampled_from(["kill", "signal", "error"]), st.just("step"), st.integers(1, 9)),
+    st.tuples(
+        st.sampled_from(["signal", "error", "kill"]), st.sampled_from(["epoch_end", "epoch_begin"]), st.integers(0, 2)
+    ),
+)
+
+
+class PlantedError(Exception):
+    pass
+
+
+def interruption(moment, folder):
+    how, where, count = moment
+
+    def interrupt(*_):
+        if how == "signal":
+            signal.raise_signal(signal.SIGTERM)
+            return
+        if how == "kill":
+            # What a kill would leave is kept aside, since the error that stands in for it saves once more.
+            shutil.copytree(folder, folder.with_name("killed"))
+        raise PlantedError
+
+    if where == "step":
+        return helpers.At(count, interrupt)
+    return keras.callbacks.LambdaCallback(**{f"on_{where}": lambda epoch, logs: epoch == count and interrupt()})
+
+
+class AnyJobTest(helpers.TestCase):
+    def check(self, job, moments):
+        # Where Keras alone can run the job, it is the measure.
+        by_keras = job.strategy == "default" and job.steps_per_execution == 1
+        expected, whole = dataclasses.replace(job).start(more=[] if by_keras else [tf_hooks.Hook(every_n_steps=99)])
+        job = dataclasses.replace(job)
+        folder = pathlib.Path(tempfile.mkdtemp(dir=self.dir)) / "run"
+        with self.warnings_about("") as said:
+            for moment in moments:
+                with contextlib.suppress(PlantedError, SystemExit):
+                    job.start(folder, [interruption(moment, folder)], async_save=False)
+                if folder.with_name("killed").exists():
+                    shutil.rmtree(folder)
+                    folder.with_name("killed").rename(folder)
+            model, history = job.start(folder)
+        ours = {text for text in said if "resume" in text or "Training carries on" in text or "goes on" in text}
+        for wanted in job.warnings:
+            self.assertEqual(sum(wanted in text for text in said), len(moments) + 1, "Once in each start.")
+        self.assertEqual(tf_hooks.global_step(model), tf_hooks.global_step(expected))
+        self.assertEqual(history.epoch, whole.epoch)
+        if not job.warnings:
+            self.assertEqual(ours, set())
+            self.assert_same_weights(model, expected)
+            self.assertEqual(history.history, whole.history)
+
+    @settings(
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=120 if helpers.EVERYTHING else 3,
+        phases=[Phase.explicit, Phase.generate],
+    )
+    @given(jobs(), st.lists(MOMENTS, min_size=1, max_size=2))
+    @example(
+        Job(("stateful_rnn", "table", "closures", "vocabulary"), "averaged", ("annealing", "swap_averages")),
+        [("kill", "step", 9), ("signal", "epoch_end", 1)],
+    )
+    @example(
+        Job(("module", "generator", "bidirectional"), list(parts.OPTIMIZERS)[-1], (), "augmented", "mirrored", 3),
+        [("error", "step", 7)],
+    )
+    @example(
+        Job(
+            ("dense_table", "table_in_a_closure", "closures"),
+            "accumulated",
+            ("plateau",),
+            "py_dataset",
+            run_eagerly=True,
+        ),
+        [("signal", "step", 7)],
+    )
+    @example(Job(("random_op",), input="augmented_unsaved"), [("signal", "step", 7)])
+    def test_the_same_bits_or_the_expected_warning(self, job, moments):
+        self.check(job, moments)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,57 @@
+"""Variables held in memory, to go back to."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tf_hooks.core.api.state import Values
+from tf_hooks.core.loop.saving import Saved
+from tf_hooks.core.loop.team import Team
+
+
+class _Held(NamedTuple):
+    values: Values
+    calls: int
+    epoch: int
+
+
+class Rollbacks:
+    """Any one worker can have all of them hold their variables, or go back."""
+
+    def __init__(self, run: Saved, team: Team) -> None:
+        self._run, self._state = run, run.program.state
+        self._team = team
+        self._held: dict[str, _Held] = {}
+        team.peers.offer("hold", self._hold)
+        team.peers.offer("return_to", self._return_to)
+
+    def close(self) -> None:
+        self._held.clear()
+
+    def hold(self, tag: str) -> None:
+        self._team.peers.call("hold", tag)
+
+    def return_to(self, tag: str) -> None:
+        if tag not in self._held:
+            raise RuntimeError(f"Nothing is held under {tag!r}. Call hold first, and return_to while the run lasts.")
+        self._team.peers.call("return_to", tag)
+
+    def take_in_late_variables(self) -> None:
+        for held in self._held.values():
+            held.values.update({**self._state.snapshot(), **held.values})
+
+    def _hold(self, tag: str) -> None:
+        self._run.program.find_state()
+        self._held[tag] = _Held(self._state.snapshot(), self._run.clock.exact_calls, self._run.cursor.epoch)
+
+    def _return_to(self, tag: str) -> None:
+        held, clock = self._held[tag], self._run.clock
+        # The learning rate is a setting: whoever lowered it since, perhaps because of the fault, meant it.
+        names = [name for name in held.values if name in self._state.entries and not name.endswith("/learning_rate")]
+        self._state.restore({name: held.values[name] for name in names})
+        self._team.refresh()
+        if held.epoch != self._run.cursor.epoch:
+            self._state.subject.reset_metrics()
+        clock.set(held.calls)
+        self._run.hooks.forget_deadlines()
+        self._run.stepper.forget_steps_after(clock.step)

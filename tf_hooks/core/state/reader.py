@@ -1,0 +1,137 @@
+"""The training data, with all that its order depends on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Literal, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from tf_hooks.core.api.session import Data
+from tf_hooks.core.api.values import Nest
+from tf_hooks.core.runtime import iterators, saveable
+from tf_hooks.core.runtime.pipelines import Pipeline
+from tf_hooks.core.state import randomness
+from tf_hooks.core.state.randomness import RandomState
+
+# Each takes 2.5 kB of every checkpoint.
+_MOST_EDGES = 2000
+
+
+class Input(Protocol):
+    """The training data, as a front end has prepared it."""
+
+    dataset: Iterable[Nest]
+    #: What the batches come from. Only "python" has state that TensorFlow cannot see.
+    kind: Literal["dataset", "arrays", "python"]
+    #: "epochs" of a set length, or one "stream". A position in the one means nothing in the other.
+    walk: Literal["epochs", "stream"]
+    steps_per_epoch: int | None
+    num_batches: int | None
+    batch_size: int | None
+    endless: bool
+    #: The user's own dataset, before it was distributed.
+    pipeline: Pipeline
+
+    def prepare(self, data: Data) -> Iterable[Nest]:
+        """Does to other data what was done to `dataset`."""
+
+    def begin_epoch(self) -> None: ...
+
+    def end_epoch(self) -> None: ...
+
+
+class Reader:
+    """Makes an input's iterators and tells it of its epochs, and counts both: each can move a shuffle on."""
+
+    def __init__(self, source: Input) -> None:
+        self.input = source
+        self.iterator: Iterator[Nest] | None = None
+        self.iterators_made = 0
+        self.epochs_ended = 0
+        #: The global random state before each beginning or end of an epoch at which the input drew from it.
+        self.random_at_edges: dict[int, RandomState] = {}
+        #: Whether iterators are to be of a kind that can be saved.
+        self.saves_iterators = False
+        #: The variables that making a batch changes. The input runs ahead of the steps, so they belong to no step.
+        self.variables: Sequence[tf.Variable] = ()
+        self._is_open = False
+        self._as_made: np.ndarray | None = None
+
+    def expect_saves(self, method: object) -> None:
+        if method in ("auto", "iterator") and self.input.kind == "dataset":
+            self.saves_iterators = True
+
+    def keep_variables(self, variables: Mapping[str, tf.Variable]) -> None:
+        self.variables = list(variables.values())
+
+    def read_variables(self) -> list[np.ndarray]:
+        return [variable.numpy() for variable in self.variables]
+
+    def assign_variables(self, saved: Sequence[np.ndarray]) -> None:
+        if [np.shape(value) for value in saved] == [variable.shape for variable in self.variables]:
+            for variable, value in zip(self.variables, saved, strict=True):
+                variable.assign(value)
+
+    # Iterators.
+
+    def new_iterator(self) -> None:
+        if self._as_made is not None:
+            # A restored shuffle can draw a seed too many at its end. Its state when new puts the count back.
+            iterators.deserialize(self._iterate(self.input.dataset), self._as_made)
+            self._as_made = None
+        self.drop_iterator()
+        self.iterator = self._iterate(self.input.dataset)
+        self.iterators_made += 1
+
+    def drop_iterator(self) -> None:
+        self.iterator = None
+
+    def go_on_with(self, data: Data) -> None:
+        """Takes batches from other data for as long as the present iterator would have lasted."""
+        self.drop_iterator()
+        self.iterator = self._iterate(self.input.prepare(data))
+
+    def prepare_to_load(self) -> None:
+        """Is called while the iterator is new, if `load_iterator` may follow."""
+        self._as_made = iterators.serialize(self.iterator, ignore_outside_state=True)
+
+    def load_iterator(self, state: np.ndarray) -> bool:
+        return iterators.deserialize(self.iterator, state)
+
+    def _iterate(self, dataset: Iterable[Nest]) -> Iterator[Nest]:
+        if self.saves_iterators:
+            return saveable.iterator_of(dataset)
+        return iter(dataset)
+
+    # Epochs.
+
+    def begin_epoch(self) -> None:
+        if not self._is_open:
+            self._cross_edge(2 * self.epochs_ended, self.input.begin_epoch)
+            self._is_open = True
+
+    def end_epoch(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._cross_edge(2 * self.epochs_ended + 1, self.input.end_epoch)
+            self.epochs_ended += 1
+
+    def pass_epochs(self, ended: int, random_at_edges: Mapping[int, RandomState]) -> None:
+        """Has the input go through its epochs up to `ended` as it did in an earlier run, without giving a batch."""
+        self.random_at_edges = dict(random_at_edges)
+        while self.epochs_ended < ended:
+            self.begin_epoch()
+            self.end_epoch()
+
+    def _cross_edge(self, edge: int, tell_input: Callable[[], None]) -> None:
+        if self.input.kind != "python":
+            tell_input()
+            return
+        randomness.set_state(self.random_at_edges.get(edge, {}))
+        before = randomness.get_state()
+        tell_input()
+        drawn_from = randomness.drawn_from_since(before)
+        if drawn_from and len(self.random_at_edges) < _MOST_EDGES:
+            self.random_at_edges[edge] = drawn_from

@@ -1,0 +1,75 @@
+"""The settings of Keras' optimizers, layers and losses that a restart can change."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+
+import keras
+import tensorflow as tf
+
+from tf_hooks.core.api.values import Foreign
+from tf_hooks.core.state.subject import Inventory, Setting
+from tf_hooks.frontends.keras3 import optimizers
+
+# These differ between two runs of one script.
+_NOT_SETTINGS = ("name", "seed")
+
+
+def settings_of(model: Foreign, inventory: Inventory) -> dict[str, Setting]:
+    found: dict[str, Setting] = {}
+    for name, optimizer in inventory.optimizers.items():
+        found.update({f"{name}/{key}": value for key, value in _of_optimizer(optimizers.inner(optimizer)).items()})
+    for path, layer in inventory.layers.items():
+        found.update({f"{path}/{key}": value for key, value in _of_layer(layer).items()})
+    if isinstance(model, keras.Model) and model.compiled:
+        losses = tf.nest.flatten(vars(model).get("loss"))
+        found["loss"] = ", ".join(map(_described, losses))
+        weights = getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
+        found["loss_weights"] = ", ".join(map(_described, tf.nest.flatten(weights)))
+    return found
+
+
+def _of_optimizer(optimizer: keras.Optimizer) -> dict[str, Setting]:
+    found: dict[str, Setting] = {"class": type(optimizer).__name__}
+    if not optimizers.is_group(optimizer):
+        found.update(_plain_config(optimizer))
+        schedule = optimizers.schedule_of(optimizer)
+        if schedule is None:
+            found["learning_rate"] = float(optimizers.learning_rate(optimizer))
+        else:
+            found["learning_rate"] = _described(schedule)
+        found["gradient_accumulation_steps"] = optimizers.calls_per_update(optimizer)
+    return found
+
+
+def _of_layer(layer: keras.Layer) -> dict[str, Setting]:
+    """Returns those that people tune and that change no weight's shape. A layer's whole config can be large."""
+    found: dict[str, Setting] = {}
+    is_of_keras = type(layer).__module__.startswith("keras.")
+    for name, value in vars(layer).items():
+        if is_of_keras and isinstance(value, float) and not name.startswith("_"):
+            found[name] = value
+        elif name == "activation" or name.endswith("_regularizer"):
+            found[name] = _described(value)
+    return found
+
+
+def _plain_config(thing: Foreign) -> dict[str, Setting]:
+    config = {}
+    # A class of the user's need not have a config.
+    with contextlib.suppress(Exception):
+        config = thing.get_config()
+    return {key: value for key, value in config.items() if key not in _NOT_SETTINGS and isinstance(value, Setting)}
+
+
+def _described(thing: Foreign) -> str:
+    """Returns a function, a schedule, a loss or a regularizer in words that are the same in any process."""
+    if isinstance(thing, Setting):
+        return str(thing)
+    if hasattr(thing, "__name__"):
+        return str(thing.__name__)
+    config: dict[str, object] = dict(_plain_config(thing))
+    if isinstance(thing, keras.optimizers.schedules.PiecewiseConstantDecay):
+        config = {"boundaries": list(map(float, thing.boundaries)), "values": list(map(float, thing.values))}
+    return f"{type(thing).__name__}({json.dumps(config, sort_keys=True)})"

@@ -1,0 +1,66 @@
+"""The vocabularies of lookup layers, which go with the embeddings that were trained on them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_hooks.common import log
+from tf_hooks.core.api.state import Value
+from tf_hooks.core.runtime import variables
+from tf_hooks.frontends.keras3 import derived
+
+_read: weakref.WeakKeyDictionary[object, list[Value]] = weakref.WeakKeyDictionary()
+#: By layer, the tables that it had before. One that Python lets go of is destroyed, though a dataset still uses it.
+_replaced: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDictionary()
+
+
+def has_vocabulary(layer: keras.Layer) -> bool:
+    return isinstance(layer, (keras.layers.StringLookup, keras.layers.IntegerLookup))
+
+
+class Vocabulary:
+    """A layer's tokens in the order of their indices, and its idf weights if it has any."""
+
+    def __init__(self, layer: keras.Layer) -> None:
+        self._layer = layer
+
+    def read(self) -> list[Value]:
+        # A layer replaces its table and never changes it, so each is read once.
+        layer = self._layer
+        if layer.lookup_table not in _read:
+            tokens = layer.get_vocabulary() if layer.lookup_table.size() else []
+            contents = [tf.constant(tokens, tf.as_dtype(layer.vocabulary_dtype))]
+            if tokens and layer.output_mode == "tf_idf":
+                contents.append(tf.convert_to_tensor(layer.idf_weights_const))
+            _read[layer.lookup_table] = contents
+        return _read[layer.lookup_table]
+
+    def assign(self, contents: Sequence[Value]) -> None:
+        layer = self._layer
+        if not len(contents[0]) or _is_same(self.read(), contents):
+            return
+        log.event(f"The layer {layer.name!r} gets the checkpoint's vocabulary in place of the script's.")
+        tokens = [token.decode() if isinstance(token, bytes) else token for token in np.asarray(contents[0]).tolist()]
+        idf_weights = np.asarray(contents[1]) if len(contents) > 1 else None
+        replaced = layer.lookup_table
+        layer.set_vocabulary(tokens, idf_weights=idf_weights)
+        if replaced.size():
+            # A dataset that maps the layer holds on to the old table.
+            variables.refill_static_table(replaced, like=layer.lookup_table)
+            _replaced.setdefault(layer, []).append(replaced)
+        derived.note_change([layer])
+
+
+def _is_same(ours: Sequence[Value], theirs: Sequence[Value]) -> bool:
+    return all(one is other or np.array_equal(one, other) for one, other in zip(ours, theirs, strict=False))
+
+
+def as_text(tokens: Value) -> str:
+    """Returns tokens as Keras writes them into a `.keras` file."""
+    listed = np.asarray(tokens).tolist()
+    return "\n".join(token.decode(errors="replace") if isinstance(token, bytes) else str(token) for token in listed)
