@@ -7,7 +7,7 @@ import platform
 import keras
 import tensorflow as tf
 
-from benchmarks import scale, steps, storage
+from benchmarks import resume, scale, steps, storage
 from tf_hooks import testing
 
 THREE = ("MLP", "CNN", "Transformer")
@@ -24,6 +24,7 @@ def parts(rounds, estimator):
         "start": lambda: [scale.importing(rounds), *(steps.first_step(name, few) for name in THREE)],
         "checkpoint": lambda: storage.checkpoint(300, rounds),
         "remap": lambda: storage.remap(few, estimator),
+        "resume": lambda: resume.at_any_length(few),
         "scale": lambda: [
             scale.workers(rounds),
             scale.hooks(few),

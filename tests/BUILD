@@ -2,6 +2,7 @@ py_library(
     name = "helpers",
     testonly = True,
     srcs = [
+        "checkpoints/parts.py",
         "failing_store.py",
         "helpers.py",
     ] + glob(["**/__init__.py"]),

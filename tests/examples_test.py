@@ -17,6 +17,14 @@ class ExamplesTest(helpers.TestCase):
             out, r"(?s)Stopped at step 333.*Stopped at step 500.*accuracy: 9[0-9].*Caught at step.*Met the limit"
         )
 
+    @helpers.long
+    def test_a_stateful_job_ends_with_the_same_history(self):
+        import stateful_job
+
+        straight, resumed = stateful_job.main(self.dir)
+        self.assertEqual(resumed, straight)
+        self.assertLess(straight[-1], straight[0] / 2)
+
     def test_the_ported_job_fires_on_the_same_steps_everywhere(self):
         import digits
         import ported_estimator

@@ -8,7 +8,7 @@ import signal
 import tempfile
 
 import keras
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
@@ -44,6 +44,13 @@ MOMENTS = st.one_of(
         st.sampled_from(["signal", "error", "kill"]), st.sampled_from(["epoch_end", "epoch_begin"]), st.integers(0, 2)
     ),
 )
+
+
+#: The jobs that wrote `tests/data/formats/job_v*`. Each was stopped at step 8.
+SAMPLES = {
+    1: {"layers": ("batch_norm", "bidirectional"), "optimizer": "accumulated", "input": "ordered"},
+    2: {"layers": ("table", "module", "closures", "stateful_rnn"), "optimizer": "scaled", "input": "ordered"},
+}
 
 
 class PlantedError(Exception):
@@ -121,6 +128,16 @@ class AnyJobTest(helpers.TestCase):
     @example(Job(("random_op",), input="augmented_unsaved"), [("signal", "step", 7)])
     def test_the_same_bits_or_the_expected_warning(self, job, moments):
         self.check(job, moments)
+
+    @parameterized.parameters(1, 2)
+    def test_a_sample_of_each_format_resumes_exactly(self, version):
+        job = Job(**SAMPLES[version])
+        shutil.copytree(helpers.DATA / f"formats/job_v{version}", self.dir, dirs_exist_ok=True)
+        with self.warnings_about("") as said:
+            model, _ = job.start(self.dir)
+        # Another processor may round differently from the one that wrote the sample.
+        self.assert_same_weights(model, Job(**SAMPLES[version]).start()[0], atol=1e-4)
+        self.assertEqual([text for text in said if "resume" in text or "restored" in text], [])
 
 
 if __name__ == "__main__":

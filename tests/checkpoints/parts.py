@@ -1,6 +1,7 @@
 """Jobs made of parts that keep state in odd places. Each call of `Job.start` stands for a new process."""
 
 import dataclasses
+import pathlib
 import random
 
 import keras
@@ -228,6 +229,7 @@ INPUTS = {
     "arrays": lambda: ({"x": rows()[0], "y": rows()[1], "batch_size": BATCH, "shuffle": True}, None),
     "shuffled": lambda: ({"x": batched(), "validation_data": helpers.data(1, BATCH, seed=1)}, None),
     "endless": lambda: ({"x": batched().repeat().prefetch(3), "steps_per_epoch": BATCHES}, None),
+    "ordered": lambda: ({"x": tf.data.Dataset.from_tensor_slices(rows()).batch(BATCH, True)}, None),
     "unknown_length": lambda: ({"x": batched().filter(lambda *_: True)}, None),
     "augmented": lambda: augmented(kept=True),
     "py_dataset": lambda: ({"x": Classic()}, None),
@@ -242,6 +244,20 @@ WARNINGS = {
     "random_map": "The input draws from the tf.random op RandomStandardNormal",
     "validated_on_itself": "validation_data is cut from the shuffled training data",
 }
+
+
+def write_shards(folder):
+    for shard in range(4):
+        with tf.io.TFRecordWriter(f"{folder}/{shard}.tfrecord") as writer:
+            for number in range(shard, 2000, 4):
+                writer.write(str(number))
+
+
+def records(folder, features=tf.ones, buffer=50):
+    """Each row's label is its number."""
+    files = tf.data.Dataset.from_tensor_slices(sorted(map(str, pathlib.Path(folder).glob("*.tfrecord"))))
+    rows = files.shuffle(4, seed=1).repeat().interleave(tf.data.TFRecordDataset, 2).shuffle(buffer, seed=2)
+    return rows.map(lambda text: (features([4]), tf.strings.to_number([text]))).batch(6).prefetch(2)
 
 
 @dataclasses.dataclass

@@ -14,6 +14,7 @@ from tensorflow.python.distribute.collective_all_reduce_strategy import Collecti
 
 import tf_hooks
 from tests import helpers
+from tests.checkpoints import parts
 from tests.helpers import At, Fetch, fit
 from tf_hooks import testing
 
@@ -106,6 +107,15 @@ def many_cases(folder):
     run("disagree", [Saver(folder / ("empty" if chief else "timed"), 600)])
     run("two_chiefs", tf_hooks.select_hooks([Stop(1)], [], tf_hooks.RunConfig(tf_config={})))
 
+    on_records = {"steps_per_epoch": 25, "epochs": 9}
+    for name, steps in (("straight", [40]), ("restarted", [30, 10])):
+        for count in steps:
+            # Set back to step 0, the model stands for that of a new process.
+            model.optimizer.iterations.assign(0)
+            saver, fetch = Saver(folder / name, 600, replay_secs=0), Fetch("labels", every_n_steps=10)
+            run(name, [Stop(count), fetch], [saver], source=parts.records(folder), **on_records)
+        results[name]["labels"] = fetch.seen[40]
+
     def scaled():
         return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.05, gradient_accumulation_steps=2))
 
@@ -161,6 +171,7 @@ def failing_input(folder, steps_per_execution):
 
 def cases():
     with tempfile.TemporaryDirectory(dir=os.environ.get("TEST_TMPDIR")) as folder:
+        parts.write_shards(folder)
         tasks = testing.run_cluster(many_cases, [folder], timeout_secs=200)
         written = {str(path.relative_to(folder)) for path in pathlib.Path(folder).rglob("*")}
     return tasks["chief-0"].value, tasks["worker-0"].value, written
@@ -187,6 +198,7 @@ class ClusterTest(helpers.TestCase):
             "wait": 3,
             "warm": 0,
             "scaled": 4,
+            "restarted": 40,
         }
         for name, count in steps.items():
             with self.subTest(name):
@@ -208,6 +220,8 @@ class ClusterTest(helpers.TestCase):
             self.assert_same_weights(worker["warm"]["weights"], chief["chief_hooks"]["weights"])
             self.assertTrue(worker["wait"]["found"])
             self.assertIn(f"short/model.ckpt-{worker['short_data']['saved']}.index", written)
+        with self.subTest("each worker's iterator is saved"):
+            np.testing.assert_array_equal(chief["restarted"]["labels"], chief["straight"]["labels"])
         with self.subTest("faults"):
             self.assertEqual((chief["skip"]["rows"], worker["skip"]["rows"]), ([[4]], [[4]]))
             self.assertContainsSubset({"faults/chief-0", "faults/worker-0", "best.keras", "export/final"}, written)

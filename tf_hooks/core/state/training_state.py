@@ -111,10 +111,10 @@ class TrainingState(RunState):
         entries = _entries_of(found)
         captured = _captured_entries(self._captured, entries)
         entries.update(captured)
-        if self._included:
-            entries.update(_included_entries(self.subject.discover_in(self._included), entries))
+        included = self.subject.discover_in(self._included) if self._included else Inventory()
+        entries.update(_included_entries(included, entries))
         others = {name: entry.variable for name, entry in captured.items() if entry.copies}
-        self._inventory = dataclasses.replace(found, others={**found.others, **others})
+        self._inventory = dataclasses.replace(found, others=found.others | others, stems=found.stems | included.stems)
         names = {_identity(entry.variable): name for name, entry in entries.items()}
         self.input_variables = {names[_identity(one)]: one for one in self._written_by_input if _identity(one) in names}
         self._entries = {name: entry for name, entry in entries.items() if name not in self.input_variables}

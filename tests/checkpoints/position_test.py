@@ -1,0 +1,79 @@
+"""The position in inputs that are too long to replay. `replay_secs=0` makes a short one so."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import absltest, parameterized
+
+import tf_hooks
+from tests import helpers
+from tests.checkpoints.parts import records, write_shards
+from tests.helpers import Fetch, fit, shared_model
+
+Saver, Stop = tf_hooks.CheckpointSaverHook, tf_hooks.StopAtStepHook
+
+
+class PositionTest(helpers.TestCase):
+    def setUp(self):
+        super().setUp()
+        write_shards(self.dir)
+
+    def labels(self, last_step, data, model=("default", 1), **saver):
+        """Returns those of every tenth step of one start."""
+        hooks = [fetch := Fetch("labels", every_n_steps=10), Stop(last_step=last_step)]
+        if saver.pop("saves", True):
+            hooks.append(Saver(self.dir / "run", 600, **{"replay_secs": 0, **saver}))
+        fit(shared_model(*model), hooks, data, steps_per_epoch=25, epochs=99)
+        return [batch.ravel().tolist() for batch in fetch.seen.values()]
+
+    @parameterized.parameters(
+        (("default", 1), tf.ones), (("mirrored", 4), tf.ones), (("default", 1), tf.random.uniform)
+    )
+    def test_the_right_records_come_without_a_replay(self, model, features):
+        with self.warnings_about("cannot be restored") as found:
+            parts = [self.labels(last_step, records(self.dir, features), model) for last_step in (33, 50, 80)]
+        self.assertEqual(sum(parts, []), self.labels(80, records(self.dir), model, saves=False))
+        self.assertEqual(found, [])
+
+    def test_an_iterator_is_not_put_into_another_pipeline(self):
+        self.labels(30, records(self.dir))
+        found = self.labels(50, records(self.dir, buffer=20), replay_secs=60)
+        self.assertEqual(found, self.labels(50, records(self.dir, buffer=20), saves=False)[3:])
+
+    def test_a_function_skips_ahead(self):
+        asked = []
+
+        def skip_ahead(step):
+            asked.append(step)
+            return records(self.dir).skip(step)
+
+        parts = [self.labels(last_step, records(self.dir), data_position=skip_ahead) for last_step in (33, 50, 80)]
+        self.assertEqual((sum(parts, []), asked), (self.labels(80, records(self.dir), saves=False), [33, 50]))
+
+    def test_a_lost_position_is_said_and_does_not_come_back_to_the_same_records(self):
+        self.labels(300, records(self.dir), data_position="replay")
+        with self.assertWarnsRegex(UserWarning, "data will repeat from batch 8"):
+            first = self.labels(310, records(self.dir), data_position="replay")
+        second = self.labels(320, records(self.dir), data_position="replay", replay_secs=60)
+        batches = [labels.ravel().tolist() for _, labels in records(self.dir).take(28).as_numpy_iterator()]
+        self.assertEqual(first + second, [batches[17], batches[27]])
+
+    def test_unseeded_arrays_finish_their_epoch_with_the_rows_that_were_left(self):
+        seen = []
+        for seed, last_step in ((1, 3), (2, 8)):
+            model, fetch = shared_model(), Fetch("labels")
+            keras.utils.set_random_seed(seed)
+            with self.warnings_about(""):
+                fit(model, [Saver(self.dir, 600), fetch, Stop(last_step=last_step)], shuffle=True)
+            seen += fetch.seen.values()
+        self.assertCountEqual(np.concatenate(seen).ravel(), helpers.data()[1].ravel())
+
+    def test_a_stale_lock_of_a_cache_is_named(self):
+        lock = self.dir / "cache_0.lockfile"
+        lock.write_text("Created at: 1")
+        with self.assertRaisesRegex(tf.errors.AlreadyExistsError, f"locked by {lock}.*remove the file"):
+            fit(shared_model(), [Saver(self.dir / "run", 600)], helpers.dataset().cache(str(self.dir / "cache")))
+
+
+if __name__ == "__main__":
+    absltest.main()
