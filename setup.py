@@ -34,6 +34,7 @@ setuptools.setup(
             "pytest-timeout",
             "hypothesis",
             "keras-tuner",
+            "pandas",
             "scikit-learn",
             "tensorboard",
             "safetensors",

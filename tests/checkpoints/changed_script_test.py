@@ -83,6 +83,7 @@ class ChangedScriptTest(helpers.TestCase):
     @parameterized.named_parameters(
         ("rate", lambda: with_rate(0.5), {}, "learning_rate was 0.01 and is 0.5"),
         ("batch_size", shared_model, {"batch_size": 4}, "batch_size was 6 and is 4"),
+        ("class_weight", shared_model, {"class_weight": {0: 2.0}}, "class_weight was None"),
         ("loss", lambda: make_model(loss="mae"), {}, "loss was mse and is mae"),
         (
             "activation",
@@ -115,6 +116,40 @@ class ChangedScriptTest(helpers.TestCase):
         self.start(model, [Stop(2)])
         self.assertEqual((rate_of(model), tf_hooks.latest_step(self.dir), tf_hooks.global_step(model)), (0, 5, 5))
         np.testing.assert_array_equal(model.weights[0], np.ones((4, 5)))
+
+    def test_a_script_of_fits_that_go_on_from_one_another_resumes_in_the_right_one(self):
+        def script(model, hooks):
+            for epoch in range(3):
+                self.start(model, hooks, initial_epoch=epoch, epochs=epoch + 1)
+
+        fit(expected := make_model(), epochs=3)
+        self.assertRaises(ZeroDivisionError, script, shared_model(), [At(19, lambda _: 1 / 0)])
+        for _ in range(2):
+            script(model := shared_model(), [])
+            self.assert_same_weights(model, expected)
+
+    def test_a_callback_that_ended_the_job_is_asked_again(self):
+        def stop_below(limit):
+            def check(epoch, logs):
+                model.stop_training = logs["loss"] < limit
+
+            return keras.callbacks.LambdaCallback(on_epoch_end=check)
+
+        steps = []
+        for limit in (99, 99, 0):
+            self.start(model := shared_model(), [stop_below(limit)], epochs=3)
+            steps.append(tf_hooks.global_step(model))
+        self.assertEqual(steps, [8, 8, 24])
+
+    def test_the_numbers_in_a_function_are_settings(self):
+        def halving(first):
+            return keras.callbacks.LearningRateScheduler(lambda epoch, rate: first * 0.5**epoch)
+
+        for _ in range(2):
+            self.start(shared_model(), [halving(0.1)])
+        self.assertRaisesRegex(
+            ValueError, "LearningRateScheduler was.*0.1.*0.2", self.start, shared_model(), [halving(0.2)]
+        )
 
     def test_format_1_keeps_its_rate_and_warns(self):
         shutil.copytree(helpers.DATA / "formats/checkpoint_v1", self.dir, dirs_exist_ok=True)

@@ -1,5 +1,7 @@
 """The position in inputs that are too long to replay. `replay_secs=0` makes a short one so."""
 
+import itertools
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -32,7 +34,7 @@ class PositionTest(helpers.TestCase):
     def test_the_right_records_come_without_a_replay(self, model, features):
         with self.warnings_about("cannot be restored") as found:
             parts = [self.labels(last_step, records(self.dir, features), model) for last_step in (33, 50, 80)]
-        self.assertEqual(sum(parts, []), self.labels(80, records(self.dir), model, saves=False))
+        self.assertEqual([*itertools.chain(*parts)], self.labels(80, records(self.dir), model, saves=False))
         self.assertEqual(found, [])
 
     def test_an_iterator_is_not_put_into_another_pipeline(self):
@@ -48,7 +50,9 @@ class PositionTest(helpers.TestCase):
             return records(self.dir).skip(step)
 
         parts = [self.labels(last_step, records(self.dir), data_position=skip_ahead) for last_step in (33, 50, 80)]
-        self.assertEqual((sum(parts, []), asked), (self.labels(80, records(self.dir), saves=False), [33, 50]))
+        self.assertEqual(
+            ([*itertools.chain(*parts)], asked), (self.labels(80, records(self.dir), saves=False), [33, 50])
+        )
 
     def test_a_lost_position_is_said_and_does_not_come_back_to_the_same_records(self):
         self.labels(300, records(self.dir), data_position="replay")

@@ -97,6 +97,32 @@ class OneDefinitionTest(helpers.TestCase):
             fit(model, [Saver(self.dir, save_steps=1), Stop(3 if eager else 0)])
         self.assertLen(found, 1)
 
+    def test_a_variable_that_the_input_reads_and_a_callback_sets(self):
+        def job(folder, last_step):
+            scale = tf.Variable(1.0)
+            data = helpers.dataset().map(lambda x, y: (x * scale, y))
+            grow = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: scale.assign_add(1.0))
+            fit(
+                model := shared_model(),
+                [Saver(self.dir / folder, 600), grow, Stop(last_step=last_step)],
+                data,
+                epochs=3,
+            )
+            return model.get_weights()
+
+        job("parts", 11)
+        self.assert_same_weights(job("parts", 24), job("whole", 24))
+
+    def test_adapted_boundaries_come_back_and_statistics_in_a_map_are_warned_of(self):
+        for sample in ([0.0, 1.0, 2.0], [5.0, 7.0, 9.0]):
+            bins, scale = keras.layers.Discretization(num_bins=2), keras.layers.Normalization(axis=None)
+            for layer in (bins, scale):
+                layer.adapt(np.array(sample))
+            with self.warnings_about("still computes with the script's") as found:
+                fit(shared_model(), [Saver(self.dir, 600, state={"bins": bins, "scale": scale}), Stop(1)])
+        self.assertLess(bins.bin_boundaries[0], 2)
+        self.assertEqual((float(np.ravel(scale.mean)[0]), len(found)), (1.0, 1))
+
     def test_a_rollback_that_a_restart_has_cut_short_says_so(self):
         x, y = helpers.data()
         x[6 * 6] = np.nan

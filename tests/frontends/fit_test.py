@@ -151,8 +151,9 @@ class ExactnessTest(helpers.TestCase):
             epochs=5,
             validation_data=helpers.dataset(3),
         )
-        self.assertEqual(begun, [0, 4, 8, 0, 4, 6])
-        self.assertEqual(ended, [(batch, ["loss", "mae"]) for batch in (3, 7, 9, 3, 5, 6)])
+        self.assertEqual(begun, [0, 4, 8, 0, 4])
+        numbers = begun if helpers.OLD_KERAS else (3, 7, 9, 3, 6)
+        self.assertEqual(ended, [(batch, ["loss", "mae"]) for batch in numbers])
         self.assertLen(history.history["val_mae"], 2)
         self.assertEqual((tf_hooks.stop_reason(model).hook, tf_hooks.stop_reason(model).step), (stop, 17))
         single = shared_model(strategy)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import NamedTuple
 
+from tf_hooks.common import log
 from tf_hooks.core.api.session import Session
 
 #: By the id of a model's first weight, which outlasts a `compile`, and then by folder.
@@ -41,6 +42,16 @@ def note(session: Session, directory: str) -> None:
     was_finished = not session.should_stop() or session.progress.between_epochs
     ending = _of_model(session)[directory] = Ending(session.global_step, was_finished, f"ended in {directory}")
     session.progress.memo[ending.mark] = True
+
+
+def say_once_that_fits_share(session: Session, directory: str) -> None:
+    mark = f"several runs in {directory}"
+    if mark not in session.progress.memo:
+        session.progress.memo[mark] = True
+        log.event(
+            f"This model has trained in {directory} before, and trains on as it is. A restart of the script can tell "
+            "its runs apart only if each has a folder of its own, or an initial_epoch that goes on from the last."
+        )
 
 
 def take(session: Session, directory: str) -> Ending | None:

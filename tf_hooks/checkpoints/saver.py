@@ -6,7 +6,7 @@ import concurrent.futures
 import contextlib
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tf_hooks.checkpoints import endings, listing, store
@@ -99,7 +99,7 @@ class CheckpointSaverHook(Hook):
         hours = checks.optional_number("keep_every_n_hours", keep_every_n_hours)
         self._keep_every_secs = None if hours is None else 3600 * hours
         self._resume = resume
-        self._in_background = not self._listeners if async_save is None else async_save
+        self._async_save = async_save
         self._data_position = data_position
         if not callable(data_position):
             checks.one_of("data_position", data_position, DATA_POSITIONS)
@@ -111,6 +111,25 @@ class CheckpointSaverHook(Hook):
         self._store: store.Store | None = None
         self._write: tuple[int, concurrent.futures.Future[str]] | None = None
         self._session: Session | None = None
+
+    @property
+    def checkpoint_dir(self) -> str:
+        """The folder that it saves to."""
+        return self._directory
+
+    @contextlib.contextmanager
+    def listening(self, listeners: Iterable[CheckpointSaverListener]) -> Iterator[None]:
+        """Adds listeners for the length of a `with` block."""
+        own = self._listeners
+        self._listeners = [*own, *listeners]
+        try:
+            yield
+        finally:
+            self._listeners = own
+
+    @property
+    def _in_background(self) -> bool:
+        return not self._listeners if self._async_save is None else self._async_save
 
     def begin(self) -> None:
         self._timer.reset()
@@ -139,6 +158,7 @@ class CheckpointSaverHook(Hook):
         elif ending.was_finished or ending.has_been_left(session):
             # This very model ended the folder's run, so this is its next fit and no restart.
             session.progress.resumed = True
+            endings.say_once_that_fits_share(session, self._directory)
             if session.global_step < ending.step:
                 session.progress.set_step(ending.step, keep_optimizer=True)
         else:
@@ -170,6 +190,7 @@ class CheckpointSaverHook(Hook):
             self._finite.accept(session.state)
         if self._timer.last_triggered_step() is None:
             self._timer.update_last_triggered_step(session.global_step)
+        self._first_step = session.global_step
         self._save(session)
         self._started = True
 
@@ -183,6 +204,8 @@ class CheckpointSaverHook(Hook):
         self._save(run_context.session)
 
     def after_fault(self, run_context: RunContext, fault: Fault) -> None:
+        if fault.symptoms and callable(self._data_position):
+            log.warn("data_position counts steps, and a refused batch is none. A resume will repeat as many batches.")
         if run_context.step < (self._timer.last_triggered_step() or 0):
             # A rollback: the steps to come have not been saved, whatever their numbers.
             self._wait()
@@ -204,7 +227,8 @@ class CheckpointSaverHook(Hook):
         if self._store is not None:
             for listener in self._listeners:
                 listener.end(session, session.global_step)
-        endings.note(session, self._directory)
+        if not session.progress.is_past_the_end:
+            endings.note(session, self._directory)
         self._release()
 
     def on_error(self, error: BaseException) -> None:
@@ -299,7 +323,8 @@ class CheckpointSaverHook(Hook):
     def _tell_listeners(self, step: int) -> None:
         assert self._session is not None
         for listener in self._listeners:
-            if listener.after_save(self._session, step):
+            # As in Estimator, the save that a run starts with cannot stop it.
+            if listener.after_save(self._session, step) and step != self._first_step:
                 self._session.request_stop(f"{type(listener).__name__}.after_save returned True", by=self)
 
     def _release(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import io
 import json
 import math
@@ -13,6 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
@@ -21,7 +23,7 @@ from tf_hooks.common import checks, files, log
 from tf_hooks.common.files import gfile
 from tf_hooks.core.api.finite import FiniteCheck
 from tf_hooks.core.api.hook import listed
-from tf_hooks.core.api.state import RunState
+from tf_hooks.core.api.state import RunState, Values
 from tf_hooks.evaluation.folders import ExportFolder
 
 Metrics = Mapping[str, Any]
@@ -65,7 +67,8 @@ class Exporter:
         scalars = {name: value for name, value in metrics.items() if isinstance(value, float)}
         repeated = newest is not None and json.dumps([newest["step"], newest["metrics"]]) == json.dumps([step, scalars])
         folder.clear_leftovers()
-        if repeated or not self._wants(metrics, newest and newest["metrics"], final):
+        latest = newest and {**newest["metrics"], "global_step": newest["step"]}
+        if repeated or not self._wants({**metrics, "global_step": step}, latest, final):
             return None
         path = folder.add(functools.partial(self._write, state), step, scalars)
         if self._keep is not None:
@@ -193,8 +196,8 @@ class _Consulted(dict[str, Any]):
 class BestExporter(Exporter):
     """Exports when `compare_fn(best_eval_result, current_eval_result)` is true; by default, on a lower loss.
 
-    The best so far is read from its own exports, so it outlives a restart. A NaN is never best. The other
-    options are `LatestExporter`'s.
+    A function with those two names gets its arguments by name. Both hold `global_step` too. The best so far is
+    read from its own exports, so it outlives a restart. A NaN is never best. The other options are `LatestExporter`'s.
 
     ```python
     tf_hooks.BestExporter(compare_fn=lambda best, current: current["accuracy"] > best["accuracy"])
@@ -226,8 +229,16 @@ class BestExporter(Exporter):
 
     def _wants(self, metrics: Metrics, latest: Metrics | None, final: bool) -> bool:
         current = _Consulted(metrics)
-        better = self._is_better(_Consulted(latest or metrics), current)
+        best = _Consulted(latest or metrics)
+        if {"best_eval_result", "current_eval_result"} <= _parameters_of(self._is_better):
+            better = self._is_better(best_eval_result=best, current_eval_result=current)
+        else:
+            better = self._is_better(best, current)
         return not current.saw_bad_value and (latest is None or bool(better))
+
+
+def _parameters_of(function: Callable[..., object]) -> set[str]:
+    return set(inspect.signature(function).parameters)
 
 
 def checked_exporters(given: Any) -> list[Exporter]:
@@ -244,6 +255,7 @@ class ExporterSet:
     def __init__(self, exporters: list[Exporter]) -> None:
         self._exporters = exporters
         self._finite = FiniteCheck()
+        self._noted: Values = {}
 
     def __len__(self) -> int:
         return len(self._exporters)
@@ -254,6 +266,18 @@ class ExporterSet:
             exporter.check(state.model)
         if self._exporters:
             self._finite.accept(state)
+
+    def note_weights(self, state: RunState) -> None:
+        """Notes those that the last evaluation was of."""
+        if self._exporters:
+            with state.localized(averaged=True):
+                self._noted = state.snapshot(["weight"])
+
+    def weights_have_changed(self, state: RunState) -> bool:
+        """Returns whether an export would now hold other weights than those noted."""
+        noted, self._noted = self._noted, {}
+        now = state.snapshot(["weight"]) if noted else {}
+        return any(np.asarray(noted[name][0]).tobytes() != np.asarray(now[name][0]).tobytes() for name in noted)
 
     def export(self, state: RunState, root: str, step: int, metrics: Metrics, *, final: bool) -> list[str | None]:
         """Returns what each exporter wrote under `root`."""

@@ -81,6 +81,11 @@ class InMemoryEvaluatorHook(Timed, Hook):
     def end(self, session: Session) -> None:
         if self._evaluated_at != session.global_step:
             self._evaluate(session)
+        self._exporters.note_weights(session.state)
+
+    def with_final_weights(self, session: Session) -> None:
+        if self._exporters.weights_have_changed(session.state):
+            self._evaluate(session)
         if self._evaluated_at == session.global_step:
             self._export(session, final=True)
 

@@ -35,16 +35,16 @@ class Hook(HookBase, keras.callbacks.Callback):
     def set_model(self, model: keras.Model) -> None:
         privates.check_stack(model)
         self._note_model(model)
-        driver.attach()
+        driver.attach(self)
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
-        driver.join_call("fit")
+        driver.join_call(self, "fit")
 
     def on_test_begin(self, logs: dict[str, Any] | None = None) -> None:
-        driver.join_call("evaluate")
+        driver.join_call(self, "evaluate")
 
     def on_predict_begin(self, logs: dict[str, Any] | None = None) -> None:
-        driver.join_call("predict")
+        driver.join_call(self, "predict")
 
 
 SessionRunHook = Hook

@@ -95,7 +95,12 @@ class EvaluateOnSave(CheckpointSaverListener):
     def end(self, session: Session, global_step_value: int) -> None:
         if self._outcome.step != global_step_value:
             self._evaluate(session)
-        if self._outcome.step == global_step_value:
+        self._outcome.exporters.note_weights(session.state)
+
+    def with_final_weights(self, session: Session) -> None:
+        if self._outcome.exporters.weights_have_changed(session.state):
+            self._evaluate(session)
+        if self._outcome.step == session.global_step:
             self._outcome.export(session.state, final=True)
 
     def _evaluate(self, session: Session) -> None:

@@ -16,6 +16,13 @@ from tf_hooks.frontends.hook import Hook
 _THROTTLE_SECS = checks.Default(600)
 
 
+def _data_from(data: Data, input_fn: Data) -> Data:
+    """`input_fn` is Estimator's name for it."""
+    if data is not None and input_fn is not None:
+        raise ValueError("data and input_fn are two names for one argument. Give only one of them.")
+    return checked_data(input_fn if data is None else data)
+
+
 class TrainSpec:
     """Training data, a last global step, callbacks, and any further arguments of `fit`.
 
@@ -28,9 +35,15 @@ class TrainSpec:
     """
 
     def __init__(
-        self, data: Data, max_steps: int | None = None, hooks: Iterable[Callback] = (), **fit_kwargs: Any
+        self,
+        data: Data = None,
+        max_steps: int | None = None,
+        hooks: Iterable[Callback] = (),
+        *,
+        input_fn: Data = None,
+        **fit_kwargs: Any,
     ) -> None:
-        self.data = checked_data(data)
+        self.data = _data_from(data, input_fn)
         self.max_steps = checks.optional_integer("max_steps", max_steps)
         self.hooks = listed("hooks", hooks, Callback) + listed("callbacks", fit_kwargs.pop("callbacks", ()), Callback)
         self.fit_kwargs = fit_kwargs
@@ -49,7 +62,7 @@ class EvalSpec:
 
     def __init__(
         self,
-        data: Data,
+        data: Data = None,
         steps: int | None = 100,
         name: str | None = None,
         hooks: Iterable[Hook] = (),
@@ -57,8 +70,10 @@ class EvalSpec:
         start_delay_secs: float = 0,
         throttle_secs: float = _THROTTLE_SECS,
         timeout_secs: float | None = None,
+        *,
+        input_fn: Data = None,
     ) -> None:
-        self.data = checked_data(data)
+        self.data = _data_from(data, input_fn)
         self.steps = checks.optional_integer("steps", steps)
         self.name = None if name is None else checks.folder_name("name", name)
         self.hooks = listed("hooks", hooks, Hook)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 
 import keras
@@ -61,6 +62,24 @@ def standard_hooks(
     return select_hooks(everywhere, on_chief, config)
 
 
+def saver_of(config: RunConfig, hooks: Iterable[keras.callbacks.Callback]) -> CheckpointSaverHook | None:
+    """Returns the one among `hooks` that saves to the config's `model_dir`."""
+    savers = [hook for hook in hooks if isinstance(hook, CheckpointSaverHook)]
+    return next((saver for saver in savers if _is_same_folder(saver.checkpoint_dir, config.model_dir)), None)
+
+
+def _is_same_folder(first: str, second: str | None) -> bool:
+    return second is not None and os.path.abspath(first) == os.path.abspath(second)
+
+
+def with_standard_hooks(config: RunConfig, hooks: list[keras.callbacks.Callback]) -> list[keras.callbacks.Callback]:
+    """As in Estimator, a saver of the user's takes the place of the standard one."""
+    standard = standard_hooks(config)
+    if saver_of(config, hooks) is not None:
+        standard.remove(saver_of(config, standard))
+    return [*standard, *hooks]
+
+
 class MonitoredTrainingSession(MonitoredSession):
     """A `MonitoredSession` with `standard_hooks(config)` beside its `hooks`.
 
@@ -98,7 +117,7 @@ class MonitoredTrainingSession(MonitoredSession):
             step_fn,
             data,
             state=state,
-            hooks=[*standard_hooks(config), *listed("hooks", hooks, keras.callbacks.Callback)],
+            hooks=with_standard_hooks(config, listed("hooks", hooks, keras.callbacks.Callback)),
             chief_only_hooks=chief_only_hooks,
             config=config,
             strategy=strategy,

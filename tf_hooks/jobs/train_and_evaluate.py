@@ -18,7 +18,7 @@ from tf_hooks.frontends.keras3 import driver, privates
 from tf_hooks.frontends.plain import inputs
 from tf_hooks.jobs import evaluators
 from tf_hooks.jobs.specs import EvalSpec, TrainSpec
-from tf_hooks.jobs.standard import standard_hooks
+from tf_hooks.jobs.standard import saver_of, with_standard_hooks
 from tf_hooks.stopping.limits import StopAtStepHook
 
 _ENDLESS_EPOCHS = 10**9
@@ -34,6 +34,15 @@ class _StopWhenDataIsSpent(Hook):
         self._examples = [self._examples[1], self._session.input_totals()[0]]
         if self._examples[0] == self._examples[1]:
             self._session.request_stop("the data gives no more batches", by=self)
+
+
+class _FinalExport(Hook):
+    def __init__(self, listener: evaluators.EvaluateOnSave) -> None:
+        super().__init__()
+        self._listener = listener
+
+    def with_final_weights(self, session: Session) -> None:
+        self._listener.with_final_weights(session)
 
 
 def train_and_evaluate(
@@ -69,7 +78,9 @@ def train_and_evaluate(
 def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, outcome: evaluators.Outcome) -> None:
     evaluates = not config.cluster_spec or (config.task_type == "master" and "evaluator" not in config.cluster_spec)
     listeners = [evaluators.EvaluateOnSave(outcome)] if evaluates else []
-    hooks = [*standard_hooks(config, saving_listeners=listeners), *spec.hooks]
+    hooks = [*with_standard_hooks(config, spec.hooks), *map(_FinalExport, listeners)]
+    saver = saver_of(config, hooks)
+    assert saver is not None
     arguments: dict[str, Any] = {"verbose": 0, **spec.fit_kwargs}
     source = inputs.made(spec.data)
     if spec.max_steps is not None:
@@ -82,6 +93,7 @@ def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, outcome: eval
     parts = source if isinstance(source, tuple) else (source,)
     if config.is_chief:
         evaluators.mark_finished(outcome.model_dir, None)
-    model.fit(**dict(zip(("x", "y", "sample_weight"), parts, strict=False)), callbacks=hooks, **arguments)
+    with saver.listening(listeners):
+        model.fit(**dict(zip(("x", "y", "sample_weight"), parts, strict=False)), callbacks=hooks, **arguments)
     if config.is_chief:
         evaluators.mark_finished(outcome.model_dir, latest_step(outcome.model_dir))

@@ -52,7 +52,8 @@ class FinalOpsHook(Hook):
             for variable, value in variables_to_feed(session, self._feeds):
                 stack.callback(variable.assign, variable.numpy())
                 variable.assign(value)
-            values = session.run([fetch if session.can_run(fetch) else None for fetch in self._fetches])
+            possible = [fetch if session.can_run(fetch) else None for fetch in self._fetches]
+            values = session.run(possible, again=bool(self._feeds))
             for index, leaf in enumerate(tf.nest.flatten(self._final_ops)):
                 if _is_function(leaf):
                     values[index] = tf.nest.map_structure(to_numpy, leaf())

@@ -26,6 +26,7 @@ class ProfilerHook(Timed, Hook):
 
     # Its after_run comes before the other hooks', whose work is no part of the step.
     run_order = -5
+    surrounds_input = True
 
     def __init__(
         self,

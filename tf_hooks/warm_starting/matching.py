@@ -40,8 +40,8 @@ def spelled_for(source: Source, target: Target, variable: str, name: str) -> str
     path, _, leaf = name.rpartition("/")
     if source.naming != "indexed" or layer is None or leaf.isdecimal():
         return name
-    indices = [index for index, weight in enumerate(models.own_weights(layer)) if weight is target.variables[variable]]
-    return f"{path}/{indices[0]}".lstrip("/") if indices else name
+    key = models.keys_in_keras_files(layer).get(id(target.variables[variable]))
+    return name if key is None else f"{path}/{key}".lstrip("/")
 
 
 def _without_models(target: Target, name: str) -> str:

@@ -117,7 +117,9 @@ class Plan:
             candidates = [found] if found else []
         if len(candidates) > 1:
             candidates = [c for c in candidates if source.tensors[c].shape == tuple(variable.shape)] or candidates[:1]
-        if not candidates:
+        if not candidates and name in self._target.lora_factors:
+            self._start_without_an_adapter(name, variable)
+        elif not candidates:
             hint = checks.nearest(renamed or name, source.weights)
             problem = f"{name}{f' (as {renamed})' if renamed else ''} is not in {source.path}. {hint}"
             self.skipped[name] = "not in the source"
@@ -141,6 +143,14 @@ class Plan:
                     )
                 else:
                     self.problems += error.problems
+
+    def _start_without_an_adapter(self, name: str, variable: Any) -> None:
+        """Keras merges LoRA factors into the kernel that it saves. The model's must add nothing to that."""
+        if name.endswith("_b") and np.any(copies(variable)[0]):
+            zeros = np.zeros(variable.shape, copies(variable)[0].dtype.as_numpy_dtype)
+            self.values[name] = Value(variable, "zeros", zeros)
+        else:
+            self.skipped[name] = "a LoRA factor, which starts fresh"
 
     def _value(self, name: str, variable: Any, origin: str, like: Value | None = None) -> Value:
         """Reads one tensor. A slot is `like` its weight: transformed and remapped the same way."""

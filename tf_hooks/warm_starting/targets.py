@@ -15,7 +15,7 @@ from tf_hooks.core.api import fetches
 from tf_hooks.core.api.state import RunState
 from tf_hooks.core.api.values import is_variable, stored
 from tf_hooks.core.state.naming import Directory
-from tf_hooks.frontends.keras3 import naming, privates
+from tf_hooks.frontends.keras3 import models, naming, privates
 from tf_hooks.frontends.keras3.subject import ModelSubject
 from tf_hooks.warm_starting.report import WarmStartError
 
@@ -51,8 +51,11 @@ class Target:
             raise WarmStartError("The target has no variables yet. Build it first, or pass a WarmStartHook to fit.")
         self.stems = naming.automatic_stems(self.layers.values())
         self.variables = Directory(variables, self.stems)
-        #: Those that Keras knows of. Its own files lack the others, such as the weights in a `tf.Module`.
-        self.listed = {name: variable for name, variable in variables.items() if name not in unlisted}
+        factors = [factor for layer in self.layers.values() for factor in models.lora_factors(layer)]
+        self.lora_factors = {self.variables.find(factor) for factor in factors}
+        #: Those that Keras' own files hold. They lack LoRA factors, and the weights in a `tf.Module`.
+        lacking = {*unlisted, *self.lora_factors}
+        self.listed = {name: variable for name, variable in variables.items() if name not in lacking}
 
     def layers_around(self, variables: Iterable[Any]) -> list[keras.Layer]:
         """Returns the layers that hold any of these, outer ones first. Loose variables do not lead to theirs."""

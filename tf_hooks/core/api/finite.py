@@ -40,8 +40,9 @@ class FiniteCheck:
         return f"{', '.join(names[:_NAMED])}{others} are not finite"
 
     def _is_bad(self, state: RunState, name: str, value: Value) -> bool:
-        entry = state.entries[name]
-        if entry.kind not in ("weight", "optimizer", "state"):
+        # A check in another thread can outlast an optimizer.
+        entry = state.entries.get(name)
+        if entry is None or entry.kind not in ("weight", "optimizer", "state"):
             return False
         array = _floats(value)
         if array is None or np.isfinite(array).all():

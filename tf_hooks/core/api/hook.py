@@ -73,6 +73,7 @@ class Traits(NamedTuple):
     training_only: bool = False
     state_key: str = "Hook"
     config: RunConfig | None = None
+    surrounds_input: bool = False
 
 
 class HookBase:
@@ -82,6 +83,8 @@ class HookBase:
     run_order = 0
     #: Whether the hook refuses to run in `evaluate` and `predict`.
     training_only = False
+    #: Whether `before_run` comes before the batch is read. It is then called too where the data turns out to end.
+    surrounds_input = False
 
     # Defaults for subclasses that skip __init__, under names that theirs cannot collide with.
     __model: Foreign = None
@@ -130,7 +133,10 @@ class HookBase:
         """Called when training halts, before Keras closes the epoch that it is in; also on a signal."""
 
     def end(self, session: Session) -> None:
-        """Called last, unless there was an error."""
+        """Called when the steps are over, unless there was an error."""
+
+    def with_final_weights(self, session: Session) -> None:
+        """Called after `end`, once Keras has put the averaged or the best weights in place, if it is to."""
 
     def on_error(self, error: BaseException) -> None:
         """Called instead of `end` when the run raises."""
@@ -182,7 +188,10 @@ class HookBase:
         """
         self.__behind_proxy = entry is not self
         self.__model = model
-        return Traits(self.run_order, self.training_only, self.state_key, self.given_config())
+        return Traits(self.run_order, self.training_only, self.state_key, self.given_config(), self.surrounds_input)
+
+    def _behind_any_proxy(self) -> HookBase:
+        return self
 
 
 def listed(name: str, given: object, kind: type) -> list[Any]:

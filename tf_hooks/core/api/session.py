@@ -78,10 +78,11 @@ class Session(Protocol):
     def replayer(self) -> Replayer:
         """Runs a batch again, op by op."""
 
-    def run(self, fetches: Nest) -> Nest:
+    def run(self, fetches: Nest, *, again: bool = False) -> Nest:
         """Returns the values of any nest of fetches, as they are now.
 
         What the last step computed and nobody asked for is computed again on its batch, changing nothing.
+        With `again`, so is the rest, from the variables as they are now.
         """
 
     def check(self, wanted: Nest) -> None:

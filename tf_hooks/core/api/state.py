@@ -144,6 +144,10 @@ class Progress(Protocol):
         """Whether an epoch has been trained and closed, and the next has not begun."""
 
     @property
+    def is_past_the_end(self) -> bool:
+        """Whether the run has been resumed in a later epoch than its last, as that of a later `fit`."""
+
+    @property
     def has_all_variables(self) -> bool:
         """False in a loop that has yet to be given its first batch, from which the step may make more."""
 

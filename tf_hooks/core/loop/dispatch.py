@@ -16,7 +16,7 @@ from tf_hooks.core.api.hook import HookBase, RunContext, RunValues, SessionRunAr
 from tf_hooks.core.api.session import Session
 from tf_hooks.core.api.values import Foreign, Nest
 
-Phase = Literal["initialize_state", "after_create_session", "after_fault", "before_stop"]
+Phase = Literal["initialize_state", "after_create_session", "after_fault", "before_stop", "with_final_weights"]
 
 
 class Stateful(Protocol):
@@ -138,9 +138,15 @@ class HookSet:
         for member in self._members:
             member.deadline = member.request = None
 
-    def open(self, context: RunContext, step: int) -> list[Nest]:
+    @property
+    def any_surrounds_input(self) -> bool:
+        return any(member.traits.surrounds_input for member in self._members)
+
+    def open(self, context: RunContext, step: int, *, before_input: bool = False) -> list[Nest]:
         """Calls `before_run` where `step` is due, once however many batches it takes, and returns the fetches."""
         for member in self._each():
+            if before_input and not member.traits.surrounds_input:
+                continue
             if member.request is not None or member.deadline is None or member.deadline > step:
                 continue
             request = member.hook.before_run(context)

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -28,6 +28,7 @@ from tf_hooks.core.loop.stopping import Stopping
 from tf_hooks.core.loop.summaries import EventWriters
 from tf_hooks.core.runtime import coordination
 from tf_hooks.core.state.cursor import DataCursor
+from tf_hooks.core.state.subject import Setting
 from tf_hooks.core.step.clock import StepClock
 from tf_hooks.core.step.program import StepProgram
 from tf_hooks.core.step.stepper import Stepper
@@ -52,6 +53,8 @@ class Setup:
     signals: Signals | None = None
     #: What else has state to save.
     stateful: Sequence[Stateful] = ()
+    #: Those of the front end's that a restart can change, beside the subject's.
+    settings: Mapping[str, Setting] = dataclasses.field(default_factory=dict)
     listener: StretchListener | None = None
     #: Stands in for the subject's `metric_results`.
     metrics: Callable[[], dict[str, Any]] | None = None
@@ -118,5 +121,5 @@ def _assemble(setup: Setup, hooks: HookSet, config: RunConfig, peers: Agreement,
     team = teams.Team(peers, chief, stopping, program)
     progress = None
     if setup.cursor is not None:
-        progress = RunProgress(Saved(program, stepper, clock, setup.cursor, hooks), requests, team)
+        progress = RunProgress(Saved(program, stepper, clock, setup.cursor, hooks), setup.settings, requests, team)
     return Parts(config, program, hooks, clock, stepper, reader, requests, stopping, team, EventWriters(), progress)

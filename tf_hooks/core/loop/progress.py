@@ -8,6 +8,7 @@ from typing import Any
 
 from tf_hooks.core.api.state import DataPosition, Progress, Snapshot, Values
 from tf_hooks.core.api.values import Foreign
+from tf_hooks.core.loop import recompiling
 from tf_hooks.core.loop.gaps import Gaps
 from tf_hooks.core.loop.requests import StandingRequests
 from tf_hooks.core.loop.resuming import Resume, Resumer
@@ -15,6 +16,7 @@ from tf_hooks.core.loop.rollback import Rollbacks
 from tf_hooks.core.loop.saving import Saved, Snapshotter
 from tf_hooks.core.loop.team import Team
 from tf_hooks.core.state import randomness, settings
+from tf_hooks.core.state.subject import Setting
 
 
 class RunProgress(Progress):
@@ -22,17 +24,24 @@ class RunProgress(Progress):
 
     Args:
         run: The parts that hold those.
+        more_settings: Those of the front end.
         requests: Says whether anyone saves.
         team: The workers.
     """
 
-    def __init__(self, run: Saved, requests: StandingRequests, team: Team) -> None:
+    def __init__(
+        self, run: Saved, more_settings: Mapping[str, Setting], requests: StandingRequests, team: Team
+    ) -> None:
         self._run, self._state = run, run.program.state
         self._requests = requests
-        self._peers = team.peers
-        self._script = settings.Script(self._state, run.cursor.input.batch_size)
+        self._team, self._peers = team, team.peers
+        batch_size = run.cursor.input.batch_size
+        of_the_data = {} if batch_size is None else {"batch_size": batch_size}
+        self._script = settings.Script(self._state, {**of_the_data, **more_settings})
+        if run.clock.step == 0:
+            self._script.forget_earlier_runs()
         self._snapshotter = Snapshotter(run, self._script, team.peers)
-        self._resumer = Resumer(run, team)
+        self._resumer = Resumer(run, self._script, team)
         self._rollbacks = Rollbacks(run, team)
         self._gaps = Gaps(run.program, run.cursor.input.pipeline)
         self._included: dict[str, Foreign] = {}
@@ -51,6 +60,11 @@ class RunProgress(Progress):
     @property
     def between_epochs(self) -> bool:
         return not self._run.cursor.in_epoch and self._run.stepper.batch is not None
+
+    @property
+    def is_past_the_end(self) -> bool:
+        cursor = self._run.cursor
+        return cursor.epoch + cursor.in_epoch > cursor.epochs
 
     @property
     def has_all_variables(self) -> bool:
@@ -79,7 +93,8 @@ class RunProgress(Progress):
     def _take_in_surroundings(self) -> None:
         cursor = self._run.cursor
         self._state.set_surroundings(self._included, cursor.input.pipeline.written_variables)
-        cursor.reader.keep_variables(self._state.input_variables)
+        only_read = self._state.not_held(cursor.input.pipeline.only_read_variables)
+        cursor.reader.keep_variables(list(self._state.input_variables.values()), only_read)
 
     def _require_unsettled(self, method: str) -> None:
         if self._settled:
@@ -147,10 +162,22 @@ class RunProgress(Progress):
     @contextlib.contextmanager
     def done_before(self) -> Iterator[None]:
         """Runs a block that the resumed run has run already, and undoes its effect on all that a checkpoint holds."""
-        random_state = randomness.get_state()
-        with self._state.preserved(), self._run.hooks.state_preserved():
+        random_state, before, step = randomness.get_state(), self._state.snapshot(), self._run.clock.step
+        with self._run.hooks.state_preserved():
             yield
+        has_changed = recompiling.follow(self._run, self._team)
+        self._state.restore_what_fits(before)
+        if has_changed:
+            self._run.clock.start_at(step)
+            self._rollbacks.hold_anew()
         randomness.set_state(random_state, leave=self._resumer.drawn_from_by_the_input)
+
+    def follow_recompile(self) -> bool:
+        """Returns whether the step had changed. All workers call this together."""
+        has_changed = recompiling.follow(self._run, self._team)
+        if has_changed:
+            self._rollbacks.hold_anew()
+        return has_changed
 
     # Rolling back.
 

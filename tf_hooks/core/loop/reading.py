@@ -61,9 +61,9 @@ class FetchReader:
     def keys_of(self, wanted: Nest) -> list[Key]:
         return [key_of(leaf, self._state) for leaf in tf.nest.flatten(wanted)]
 
-    def read(self, wanted: Nest) -> Nest:
+    def read(self, wanted: Nest, *, again: bool = False) -> Nest:
         keys = self.keys_of(wanted)
-        missing = sorted({key for key in keys if key.needs_step and not self._stepper.values.has(key)})
+        missing = sorted({key for key in keys if key.needs_step and (again or not self._stepper.values.has(key))})
         if missing:
             if self._stepper.batch is None:
                 raise ValueError(f"{wanted!r} needs a step, and none has run yet. Ask for it in before_run.")

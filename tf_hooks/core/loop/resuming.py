@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from tf_hooks.common import log
 from tf_hooks.core.api.state import KINDS, DataPosition, Snapshot, Value
+from tf_hooks.core.loop import recompiling
 from tf_hooks.core.loop.saving import Saved, per_replica_names
 from tf_hooks.core.loop.team import Team
-from tf_hooks.core.state import randomness, seeking, settings, snapshots
+from tf_hooks.core.state import followers, randomness, seeking, settings, snapshots
 from tf_hooks.core.state.bookmarks import Bookmark
 
 # Stands for a function in a message.
@@ -26,9 +27,10 @@ class Resume(NamedTuple):
 
 
 class Resumer:
-    def __init__(self, run: Saved, team: Team) -> None:
+    def __init__(self, run: Saved, script: settings.Script, team: Team) -> None:
         self._run, self._state = run, run.program.state
         self._team, self._peers = team, team.peers
+        self._script = script
         self._resume: Resume | None = None
         #: For each entry that has been assigned, its name in the snapshot.
         self._pairs: dict[str, str] = {}
@@ -40,18 +42,21 @@ class Resumer:
 
     def begin(self, resume: Resume) -> None:
         """Puts the variables and the step in place on this worker."""
-        self._run.program.build_for(resume.snapshot)
-        self._pairs = {}
-        self._assign_variables(resume)
+        self._put_in_place(resume, is_final="recompiled_settings" not in resume.snapshot.progress)
         self._resume = resume
-        if not resume.keep_variables:
-            self._count_on_from(resume.snapshot)
         if resume.changes:
             changes = settings.describe(resume.changes)
             log.event(f"The script has changed since the checkpoint, and the script's values are used: {changes}.")
 
-    def _assign_variables(self, resume: Resume) -> None:
-        """Assigns those that are not in place yet."""
+    def _put_in_place(self, resume: Resume, *, is_final: bool) -> None:
+        self._run.program.build_for(resume.snapshot)
+        self._pairs = {}
+        self._assign_variables(resume, is_final=is_final)
+        if not resume.keep_variables:
+            self._count_on_from(resume.snapshot)
+
+    def _assign_variables(self, resume: Resume, *, is_final: bool = True) -> None:
+        """Assigns those that are not in place yet. Unless `is_final`, the optimizer may yet become another."""
         state, snapshot, is_built = self._state, resume.snapshot, self._run.program.is_built
         match = snapshots.match(state, snapshot, ["metric"] if resume.keep_variables else KINDS)
         # Until the step has made all of its variables, any of the snapshot's may only seem to be left over.
@@ -62,9 +67,11 @@ class Resumer:
         pairs = {name: saved for name, saved in pairs.items() if name not in set_anew}
         new = {name: saved for name, saved in pairs.items() if self._pairs.get(name) != saved}
         snapshots.assign(state, snapshot, new)
-        if is_built and snapshot.step > 0:
+        if is_built and is_final and snapshot.step > 0:
             slots = [name for name in sorted(set_anew) if state.entries[name].kind == "optimizer"]
-            snapshots.start_afresh(state, list(dict.fromkeys([*match.fresh, *slots])))
+            fresh = list(dict.fromkeys([*match.fresh, *slots]))
+            snapshots.start_afresh(state, fresh)
+            followers.catch_up(state, self._run.program.followers, fresh)
         self._pairs = pairs
 
     def _count_on_from(self, snapshot: Snapshot) -> None:
@@ -89,16 +96,27 @@ class Resumer:
         if self._peers.size > 1:
             self._check_what_the_workers_found()
             resume = self._follow_chief()
-        if self._run.program.is_built:
-            self._resume = None
         if resume is None:
             return False
         progress = resume.snapshot.progress
         if progress["static_shapes"] is not None:
             self._run.stepper.use_static_shapes([progress["static_shapes"], *progress.get("more_static_shapes", ())])
         self._run.hooks.set_state(progress["callbacks"], by_class_alone=not snapshots.has_settings(resume.snapshot))
+        if "recompiled_settings" in progress and not resume.keep_variables:
+            self._follow_recompile()
         self._take_up_the_data(resume)
+        if self._run.program.is_built:
+            self._resume = None
         return True
+
+    def _follow_recompile(self) -> None:
+        """The callback that had compiled the model anew has had its chance to do so again."""
+        recompiling.follow(self._run, self._team)
+        if self._resume is not None:
+            settings.warn_of_a_lost_recompile(self._state, self._script, self._resume.snapshot, self._resume.changes)
+            self._put_in_place(self._resume, is_final=True)
+        if self._peers.size > 1:
+            self._follow_chief()
 
     def _take_up_the_data(self, resume: Resume) -> None:
         program, progress = self._run.program, resume.snapshot.progress

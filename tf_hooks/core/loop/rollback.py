@@ -40,6 +40,11 @@ class Rollbacks:
         for held in self._held.values():
             held.values.update({**self._state.snapshot(), **held.values})
 
+    def hold_anew(self) -> None:
+        """Follows a change of the step, back over which there is no way."""
+        for tag in self._held:
+            self._hold(tag)
+
     def _hold(self, tag: str) -> None:
         self._run.program.find_state()
         self._held[tag] = _Held(self._state.snapshot(), self._run.clock.exact_calls, self._run.cursor.epoch)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 from tf_hooks.core.api.faults import Fault
@@ -21,7 +21,7 @@ from tf_hooks.core.step.stepper import Feed, Ran
 
 
 class StretchListener(Protocol):
-    """Code of a front end's that runs around every stretch, inside the hooks: Keras' batch callbacks."""
+    """Code of a front end's that runs before every stretch, and after it ahead of the hooks: Keras' batch callbacks."""
 
     def before_stretch(self, first_batch: int) -> None: ...
 
@@ -60,14 +60,17 @@ class Run:
         self._hooks, self._team, self._requests = parts.hooks, parts.team, parts.requests
         self._listener = listener
         self._context = RunContext(session)
-        self._longest = longest_stretch(parts.program.adapter)
-        self._anyone_listens = False
+        self._anyone_listens = self._anyone_surrounds_input = False
         self._told_of_stop = False
 
     @property
     def saves(self) -> bool:
         """Whether a hook on any worker saves the run. It is known once the run has started."""
         return self._requests.saves
+
+    @property
+    def _longest(self) -> int:
+        return longest_stretch(self._parts.program.adapter)
 
     # The phases of the run.
 
@@ -86,11 +89,13 @@ class Run:
         if progress is not None:
             self._hooks.call("initialize_state", self.session)
             progress.settle()
+            self._parts.program.align_optimizers()
             self._parts.writers.train_from(self.clock.step)
         with self.turn():
             self._hooks.call("after_create_session", self.session, self.session)
         self._requests.fix(self.peers)
         self._anyone_listens = self.peers.anyone(self._listener is not None)
+        self._anyone_surrounds_input = self.peers.anyone(self._hooks.any_surrounds_input)
         if progress is not None and self._requests.saves:
             self.cleanup.enter_context(self.stopping.signals.held_back(self._requests.signals))
 
@@ -104,9 +109,25 @@ class Run:
             self.peers.close()
             self.stopping.signals.deliver()
 
-    def finish(self) -> None:
+    def take_back_stop(self) -> None:
+        """Goes on after a stop that was not firm. All workers call this together."""
+        self.stopping.take_back()
+        self._told_of_stop = False
+
+    def finish(self, put_final_weights: Callable[[], None] | None = None) -> None:
+        """Ends the hooks.
+
+        Args:
+            put_final_weights: Makes the weights those that the user is left with, where the front end does so.
+        """
         with self.turn():
             self._hooks.end(self.session)
+        with contextlib.ExitStack() as stack:
+            if put_final_weights is not None:
+                put_final_weights()
+                stack.enter_context(self._parts.program.state.with_final_weights())
+            with self.turn():
+                self._hooks.call("with_final_weights", self.session)
 
     # One stretch.
 
@@ -125,12 +146,15 @@ class Run:
             return Advance(out_of_data=True)
         if not self._parts.program.is_built:
             self._build_late()
+        self._before_input(stretch, feed)
+        if self._parts.progress is not None and self._parts.progress.follow_recompile():
+            stretch = self._next_stretch(plan, feed.position)
         flat = None
         if stretch.due or self._longest == 1 or feed.iterator is None:
             flat = self.stepper.pull(feed)
             if flat is None:
                 return Advance(out_of_data=True)
-        keys = self._before_stretch(stretch, feed)
+        keys = self._before_step() if stretch.due else ()
         ran = self._run_stretch(feed, stretch, flat, keys)
         if ran.batches and self._listener is not None:
             self._listener.after_stretch(feed.position - 1, self.stepper.results)
@@ -165,22 +189,28 @@ class Run:
             self._parts.progress.take_in_late_variables()
         self._parts.reader.check_what_had_to_wait()
 
-    def _before_stretch(self, stretch: scheduler.Stretch, feed: Feed) -> tuple[Key, ...]:
-        """Gives the hooks and the listener their turn, and returns what any worker wants of the step."""
-        if not stretch.due and not self._anyone_listens:
-            return ()
-        keys: set[Key] = set()
-        if stretch.due:
-            requests = self._hooks.open(self._context, self.clock.step + 1)
-            self.stopping.put_off_until_step_ends()
-            keys = {key for key in self._parts.reader.keys_of(requests) if key.needs_step}
+    def _before_input(self, stretch: scheduler.Stretch, feed: Feed) -> None:
+        """Gives a turn to the listener, and to the hooks that want to see the wait for the batch."""
+        opens_hooks = stretch.due and self._anyone_surrounds_input
+        if opens_hooks:
+            self._hooks.open(self._context, self.clock.step + 1, before_input=True)
         if self._listener is not None:
             self._listener.before_stretch(feed.position)
+        if opens_hooks or self._anyone_listens:
+            self._team.after_turn(in_step=True)
+
+    def _before_step(self) -> tuple[Key, ...]:
+        """Gives the hooks that are due their turn, and returns what any worker wants of the step."""
+        requests = self._hooks.open(self._context, self.clock.step + 1)
+        self.stopping.put_off_until_step_ends()
+        keys = {key for key in self._parts.reader.keys_of(requests) if key.needs_step}
         return self._team.after_turn(Plan(keys=tuple(sorted(keys))), in_step=True).keys
 
     def _run_stretch(self, feed: Feed, stretch: scheduler.Stretch, flat: Flat | None, keys: tuple[Key, ...]) -> Ran:
         """Runs the batch `flat`, or else the stretch from the feed's iterator, and counts the batches used."""
         checks, ran_out = self._requests.checks, False
+        if self.stepper.batch is None:
+            self._parts.program.align_optimizers()
         self.stepper.begin_step()
         if flat is not None:
             ran = self.stepper.run_batch(flat, keys, checks)

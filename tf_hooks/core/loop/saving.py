@@ -87,6 +87,8 @@ class Snapshotter:
             "optimizer_counts": clock.counter is not None,
             "settings": self._script.settings,
         }
+        if program.was_rebuilt:
+            progress["recompiled_settings"] = self._script.current()
         kinds: dict[str, str] = {name: entry.kind for name, entry in self._state.entries.items()}
         return Snapshot(clock.step, {**self._state.snapshot(), **self._raw_weights}, kinds, progress)
 

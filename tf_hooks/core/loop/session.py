@@ -108,8 +108,8 @@ class LiveSession(Session):
     def replayer(self) -> EagerReplayer:
         return EagerReplayer(self._parts.program)
 
-    def run(self, fetches: Nest) -> Nest:
-        return self._parts.reader.read(fetches)
+    def run(self, fetches: Nest, *, again: bool = False) -> Nest:
+        return self._parts.reader.read(fetches, again=again)
 
     def check(self, wanted: Nest) -> None:
         self._parts.reader.check(wanted)

@@ -28,7 +28,7 @@ class Stopping:
         self.signals = signals
         self._asked: StopReason | None = None
         self._after_step: StopReason | None = None
-        self._halted = False
+        self._halted = self._is_firm = False
         self._agreed_signal: int | None = None
         self._over = False
 
@@ -52,13 +52,24 @@ class Stopping:
         """Whether this worker knows of a signal."""
         return self.signals.pending is not None
 
-    def ask(self, reason: StopReason) -> None:
+    @property
+    def is_firm(self) -> bool:
+        """Whether this worker has a cause to stop that cannot be taken back."""
+        return self._is_firm or self.interrupted
+
+    def ask(self, reason: StopReason, *, firmly: bool = True) -> None:
         if self._over:
             raise RuntimeError(
                 "request_stop came too late: the run has ended. Call it from a hook while the run lasts."
             )
+        self._is_firm |= firmly
         if self._asked is None:
             self._asked = reason
+
+    def take_back(self) -> None:
+        """Lets the run go on. All workers call this together."""
+        self._asked = self._after_step = None
+        self._halted = False
 
     def put_off_until_step_ends(self) -> None:
         """As in Estimator, a stop asked for just before a step takes effect after it."""
@@ -68,7 +79,7 @@ class Stopping:
     def step_ended(self, step: int) -> None:
         if self._after_step is not None:
             waiting, self._after_step = self._after_step, None
-            self.ask(StopReason(waiting.hook, step, waiting.reason))
+            self.ask(StopReason(waiting.hook, step, waiting.reason), firmly=False)
 
     def wish(self) -> Wish:
         if self._asked is None:
@@ -79,7 +90,7 @@ class Stopping:
         """Takes in every worker's wish, this one's too. Inside a step, the run may not halt yet."""
         for stop, signal in wishes:
             if stop is not None:
-                self.ask(StopReason(None, *stop))
+                self.ask(StopReason(None, *stop), firmly=False)
             if signal is not None:
                 self.signals.hear_of(signal)
             if may_halt and (stop is not None or signal is not None):

@@ -54,8 +54,10 @@ class Team:
         self._mirror = Mirror(program.state, peers, chief)
         self.watch_variables()
 
-    def watch_variables(self) -> None:
-        """Starts to carry the chief's assignments to the others, also for variables that are new."""
+    def watch_variables(self, *, anew: bool = False) -> None:
+        """Starts to carry the chief's assignments to the others; with `anew`, old names have other variables."""
+        if anew:
+            self._mirror.close()
         if self.peers.size > 1:
             self._mirror.watch()
 

@@ -47,16 +47,23 @@ class Pipeline:
         return resources.Usage(handles, {op_type for part in parts for op_type in part.op_types})
 
     @functools.cached_property
+    def _variables(self) -> list[tf.Variable]:
+        by_handle = {id(one.handle): one for function in self._functions for one in function.variables}
+        used = dict.fromkeys(id(handle) for function in self._functions for handle in resources.handles_of(function))
+        return [by_handle[handle] for handle in used if handle in by_handle]
+
+    @functools.cached_property
     def written_variables(self) -> list[tf.Variable]:
         """Those that making a batch changes, such as the seed of an augmentation layer."""
-        found = {}
-        for function in self._functions:
-            written = graphs.written_handles(function)
-            variables = {id(variable.handle): variable for variable in function.variables}
-            for handle in resources.handles_of(function):
-                if id(handle) in written and id(handle) in variables:
-                    found[id(handle)] = variables[id(handle)]
-        return list(found.values())
+        if not self._variables:
+            return []
+        written = {handle for function in self._functions for handle in graphs.written_handles(function)}
+        return [variable for variable in self._variables if id(variable.handle) in written]
+
+    @property
+    def only_read_variables(self) -> list[tf.Variable]:
+        written = set(map(id, self.written_variables))
+        return [variable for variable in self._variables if id(variable) not in written]
 
     @property
     def batch_size(self) -> int | None:

@@ -54,7 +54,8 @@ class Usage(NamedTuple):
 
 
 def handles_of(function: graphs.Concrete) -> list[tf.Tensor]:
-    return [tensor for tensor in function.captured_inputs if tensor.dtype == tf.resource]
+    # Not `captured_inputs`: reading that draws the keys of collective ops, which all workers must draw alike.
+    return [tensor for tensor in function.graph.external_captures if tensor.dtype == tf.resource]
 
 
 def usage_of(function: graphs.Concrete) -> Usage:

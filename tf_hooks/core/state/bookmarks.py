@@ -48,6 +48,7 @@ class Bookmark:
     outline: str | None = None
     times_lost: int = 0
     variables: list[np.ndarray] = dataclasses.field(default_factory=list)
+    dials: list[list[np.ndarray]] = dataclasses.field(default_factory=list)
     variables_at_first_batch: list[np.ndarray] = dataclasses.field(default_factory=list)
     random_at_first_batch: RandomState = dataclasses.field(default_factory=dict)
     random_at_edges: dict[int, RandomState] = dataclasses.field(default_factory=dict)
@@ -93,6 +94,7 @@ class Bookmarker:
             outline=self._input.pipeline.outline,
             times_lost=cursor.times_lost,
             variables=reader.read_variables(),
+            dials=reader.read_dials(),
             variables_at_first_batch=cursor.outset.variables,
             random_at_first_batch=cursor.outset.random,
             random_at_edges=dict(reader.random_at_edges),

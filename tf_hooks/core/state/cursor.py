@@ -55,6 +55,11 @@ class DataCursor:
         return min((max(0, limit - count) for limit, count in limits if limit), default=None)
 
     @property
+    def has_run_out(self) -> bool:
+        """Whether the iterator has been found at its end."""
+        return self._ran_out
+
+    @property
     def iterator(self) -> tf.data.Iterator | None:
         """The iterator, if a graph can take the next batch from it."""
         if self._peeked is None and hasattr(self.reader.iterator, "get_next_as_optional"):
@@ -93,9 +98,10 @@ class DataCursor:
             self.outset = Outset(reader.epochs_ended, randomness.get_state(), reader.read_variables())
         self.in_epoch = True
 
-    def end_epoch(self) -> None:
+    def end_epoch(self, *, early: bool = False) -> None:
+        """With `early`, a callback has ended it."""
         steps, batches = self.input.steps_per_epoch, self.input.num_batches
-        if steps and self.position < steps:
+        if steps and self.position < steps and not early:
             log.warn(
                 f"Your input ran out of data after {self.position} of {steps} steps in this epoch. "
                 "Use .repeat() on the dataset, or lower steps_per_epoch."
@@ -103,7 +109,7 @@ class DataCursor:
         if self._ran_out:
             self.reader.drop_iterator()
             self.consumed, self._ran_out = 0, False
-        elif batches and self.consumed >= batches:
+        elif batches and self.consumed >= batches and not early:
             self._new_iterator()
         self.reader.end_epoch()
         self.epoch += 1

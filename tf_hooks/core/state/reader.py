@@ -17,6 +17,8 @@ from tf_hooks.core.state.randomness import RandomState
 
 # Each takes 2.5 kB of every checkpoint.
 _MOST_EDGES = 2000
+# A larger variable that the input only reads is taken for data.
+_LARGEST_DIAL = 2**16
 
 
 class Input(Protocol):
@@ -56,6 +58,8 @@ class Reader:
         self.saves_iterators = False
         #: The variables that making a batch changes. The input runs ahead of the steps, so they belong to no step.
         self.variables: Sequence[tf.Variable] = ()
+        #: Those that it only reads and a callback may set, such as the strength of a noise, with the script's values.
+        self._dials: list[tuple[tf.Variable, np.ndarray]] = []
         self._is_open = False
         self._as_made: np.ndarray | None = None
 
@@ -63,8 +67,19 @@ class Reader:
         if method in ("auto", "iterator") and self.input.kind == "dataset":
             self.saves_iterators = True
 
-    def keep_variables(self, variables: Mapping[str, tf.Variable]) -> None:
-        self.variables = list(variables.values())
+    def keep_variables(self, written: Sequence[tf.Variable], only_read: Sequence[tf.Variable]) -> None:
+        self.variables = written
+        self._dials = [(one, one.numpy()) for one in only_read if (one.shape.num_elements() or 0) <= _LARGEST_DIAL]
+
+    def read_dials(self) -> list[list[np.ndarray]]:
+        """Returns for each the script's value and the present one."""
+        return [[np.asarray(script), np.asarray(variable.numpy())] for variable, script in self._dials]
+
+    def assign_dials(self, saved: Sequence[Sequence[np.ndarray]]) -> None:
+        """One that the script now starts from another value keeps that."""
+        for (variable, script), (earlier_script, value) in zip(self._dials, saved, strict=False):
+            if np.array_equal(script, earlier_script):
+                variable.assign(value)
 
     def read_variables(self) -> list[np.ndarray]:
         return [variable.numpy() for variable in self.variables]

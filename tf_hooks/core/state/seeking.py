@@ -51,6 +51,7 @@ def seek(cursor: DataCursor, bookmark: Bookmark, way: Way) -> set[str]:
     """
     source = cursor.input
     cursor.reader.expect_saves(way.method)
+    cursor.reader.assign_dials(bookmark.dials)
     if bookmark.walk != source.walk:
         log.info("The checkpoint is from another kind of loop, so the data starts from its beginning.")
         return set()

@@ -50,31 +50,31 @@ class Script:
 
     Args:
         state: What has the settings.
-        batch_size: That of the data, if it is known.
+        more: Others, such as the batch size.
     """
 
-    def __init__(self, state: TrainingState, batch_size: int | None) -> None:
+    def __init__(self, state: TrainingState, more: Mapping[str, Setting]) -> None:
         self._state = state
-        self._batch_size = batch_size
+        self._more = more
 
-    def _current(self) -> dict[str, Setting]:
+    def current(self) -> dict[str, Setting]:
         """Returns them under names that are the same in any process."""
         found = self._state.settings()
         portable = naming.renumbered([*self._state.entries, *found], self._state.stems)
-        current = {portable[name]: value for name, value in found.items()}
-        if self._batch_size is not None:
-            current["batch_size"] = self._batch_size
-        return current
+        return {**{portable[name]: value for name, value in found.items()}, **self._more}
 
     @functools.cached_property
     def settings(self) -> dict[str, Setting]:
         """What an earlier run in this process has moved counts as the script had it."""
-        settings = self._current()
+        settings = self.current()
         script, left = self._state.subject.memo.get("settings", ({}, {}))
         for name in settings.keys() & script.keys() & left.keys():
             if not _differ(settings[name], left[name]):
                 settings[name] = script[name]
         return settings
+
+    def forget_earlier_runs(self) -> None:
+        self._state.subject.memo.pop("settings", None)
 
     def read_again(self) -> None:
         """Follows an addition to the state."""
@@ -83,13 +83,26 @@ class Script:
 
     def close(self) -> None:
         if "settings" in vars(self):
-            self._state.subject.memo["settings"] = self.settings, self._current()
+            self._state.subject.memo["settings"] = self.settings, self.current()
 
     def changes_since(self, snapshot: Snapshot) -> list[Change]:
         """A setting that only one side has is another version's or another front end's, and no change."""
         saved = snapshot.progress.get("settings", {})
         shared = [Change(name, saved[name], value) for name, value in self.settings.items() if name in saved]
         return [change for change in shared if _differ(change.before, change.now)]
+
+
+def warn_of_a_lost_recompile(state: TrainingState, script: Script, snapshot: Snapshot, changes: list[Change]) -> None:
+    """Compares the settings with those that a callback had given the snapshot's run by compiling anew."""
+    saved, changed = snapshot.progress["recompiled_settings"], {change.name for change in changes}
+    variables = naming.renumbered(state.entries, state.stems).values()
+    now = {name: value for name, value in script.current().items() if name not in changed and name not in variables}
+    lost = [Change(name, saved[name], value) for name, value in now.items() if _differ(saved.get(name, value), value)]
+    if lost:
+        log.warn(
+            f"A callback had compiled the model anew, and has not done so again for the resume: {describe(lost)}. "
+            "Give it get_state and set_state, and have set_state compile the model as it was."
+        )
 
 
 def set_anew(state: TrainingState, changes: list[Change]) -> set[str]:

@@ -92,7 +92,7 @@ def match(state: TrainingState, snapshot: Snapshot, kinds: Collection[str] = KIN
             pairs[name] = saved
         elif _is_part_of_the_model(kind, portable) and not is_new_in_format_2:
             problems.append(f"{name or saved} is {here} in the model and {there} in the checkpoint")
-        elif name is not None and kind not in ("seed", "metric") and not portable.startswith(idle):
+        elif name is not None and kind not in ("seed", "metric", "vocabulary") and not portable.startswith(idle):
             fresh.append(name)
     return Match(_with_all_metrics_or_none(state, pairs), problems, fresh)
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
+from tf_hooks.common import log
 from tf_hooks.common.names import unique
 from tf_hooks.core.api import values
 from tf_hooks.core.api.state import KINDS, EntryKind, RunState, Value, Values
@@ -93,6 +94,7 @@ class TrainingState(RunState):
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self._written: set[int] | None = None
+        self._weights_are_final = False
         #: The variables and tables that the step uses and the subject does not hold.
         self._captured: list[Foreign] = []
         #: The handles whose owners have been looked for, by their ids.
@@ -113,6 +115,7 @@ class TrainingState(RunState):
         entries.update(captured)
         included = self.subject.discover_in(self._included) if self._included else Inventory()
         entries.update(_included_entries(included, entries))
+        self._included_inventory = included
         others = {name: entry.variable for name, entry in captured.items() if entry.copies}
         self._inventory = dataclasses.replace(found, others=found.others | others, stems=found.stems | included.stems)
         names = {_identity(entry.variable): name for name, entry in entries.items()}
@@ -135,11 +138,18 @@ class TrainingState(RunState):
             self._captured += owners
             self.rediscover()
 
+    def forget_the_step(self) -> None:
+        self._written, self._captured, self._looked_up = None, [], {}
+        self.rediscover()
+
     def set_surroundings(self, included: Mapping[str, Foreign], written_by_input: Sequence[tf.Variable]) -> None:
         """Takes what differs from one run to the next: more objects to keep, and the variables of the input."""
         if included or written_by_input or self._included or self._written_by_input:
             self._included, self._written_by_input = included, written_by_input
             self.rediscover()
+
+    def not_held(self, candidates: Sequence[tf.Variable]) -> list[tf.Variable]:
+        return list(_not_among(self._entries, {str(index): one for index, one in enumerate(candidates)}).values())
 
     def settings(self) -> dict[str, Setting]:
         """Returns what a user may change between two starts."""
@@ -188,7 +198,16 @@ class TrainingState(RunState):
 
     @property
     def has_averages(self) -> bool:
-        return self.subject.has_averages(self._inventory)
+        return not self._weights_are_final and self.subject.has_averages(self._inventory)
+
+    @contextlib.contextmanager
+    def with_final_weights(self) -> Iterator[None]:
+        """In the block the weights are what the user is left with, and no moving average stands in for them."""
+        self._weights_are_final = True
+        try:
+            yield
+        finally:
+            self._weights_are_final = False
 
     def is_unlisted(self, name: str) -> bool:
         """Returns whether an entry is a table, or a weight that the framework does not list as the model's."""
@@ -205,9 +224,24 @@ class TrainingState(RunState):
         for name, replicas in values.items():
             self._entries[name].assign(replicas)
 
+    def restore_what_fits(self, values: Values) -> None:
+        """Restores values from before the step changed, and perhaps its optimizer with it."""
+        for name, replicas in values.items():
+            entry = self._entries.get(name)
+            if entry is not None and (not entry.copies or entry.copies[0].shape == replicas[0].shape):
+                entry.assign(replicas)
+
     def refresh(self) -> None:
         """Follows a load of weights: the layers work out anew what they derive from those."""
         self.subject.refresh(self._inventory)
+        if self._included_inventory.layers:
+            revision = self.subject.revision()
+            self.subject.refresh(self._included_inventory)
+            if self.subject.revision() != revision:
+                log.warn(
+                    "A layer in state= has been given the checkpoint's statistics in place of the script's. A dataset "
+                    "that maps it still computes with the script's. Adapt it on the same data, or put it in the model."
+                )
 
     @contextlib.contextmanager
     def preserved(self, kinds: Collection[str] = KINDS) -> Iterator[None]:
@@ -218,6 +252,7 @@ class TrainingState(RunState):
             self.restore(before)
 
     def localized(self, *, averaged: bool = False, detached: bool = False) -> contextlib.AbstractContextManager[None]:
+        averaged = averaged and not self._weights_are_final
         return self.subject.localized(self._inventory, averaged=averaged, detached=detached)
 
 

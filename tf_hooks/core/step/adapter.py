@@ -67,6 +67,11 @@ class Adapter(Protocol):
     def after_build(self) -> None:
         """Is called once, when the variables exist."""
 
+    def has_changed(self) -> bool:
+        """Returns whether the user has made the step another since `accept_change`, as `compile` does."""
+
+    def accept_change(self) -> None: ...
+
     def counter(self, state: TrainingState, applied: Callable[[], list[Foreign] | None]) -> Counter | None:
         """Returns None where each batch is one step.
 

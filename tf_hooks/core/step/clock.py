@@ -21,14 +21,23 @@ class StepClock:
     """
 
     def __init__(self, counter: Counter | None, memo: dict[str, Any]) -> None:
-        self.counter = counter
         self._memo = memo
-        self._may_refuse = counter is not None and counter.may_refuse
         self._exact = True
-        self.calls_per_step = 1 if counter is None else counter.calls_per_step
         #: Never below the true count.
         self.calls = 0
+        self._use(counter)
         self.reread()
+
+    def _use(self, counter: Counter | None) -> None:
+        self.counter = counter
+        self._may_refuse = counter is not None and counter.may_refuse
+        self.calls_per_step = 1 if counter is None else counter.calls_per_step
+
+    def count_with(self, counter: Counter | None, step: int) -> None:
+        """Goes on from `step` with another optimizer."""
+        self._memo.pop(OWN_COUNT, None)
+        self._use(counter)
+        self.start_at(step)
 
     @property
     def exact_calls(self) -> int:

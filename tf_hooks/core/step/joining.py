@@ -16,6 +16,8 @@ class Reduce(enum.Enum):
     MEAN = "mean"
     SUM = "sum"
     CONCAT = "concat"
+    #: The same, but rows that do not fit together are an error.
+    EVERY_ROW = "every row"
     #: Summed over replicas, and averaged over batches.
     GRADIENT = "gradient"
     #: There is one value, which needs nothing from other workers.
@@ -42,5 +44,7 @@ def join(leaves: Sequence[Nest], reduce: Reduce) -> tf.Tensor | None:
     if is_scalar:
         return tf.stack(parts)
     parts = [part for part in parts if part.shape[0] != 0] or parts[:1]
+    if reduce is Reduce.EVERY_ROW:
+        return tf.concat(parts, 0)
     # Micro-batches can be padded to different lengths; then the last ones of one shape stand for the step.
     return tf.concat([part for part in parts if part.shape[1:].is_compatible_with(parts[-1].shape[1:])], 0)

@@ -14,7 +14,7 @@ from tf_hooks.core.api.fetches import Key, Kind
 from tf_hooks.core.api.state import Snapshot
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.runtime import coordination, graphs, resources
-from tf_hooks.core.state import snapshots
+from tf_hooks.core.state import followers, snapshots
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step import batches, preview, running, stretches, undo
 from tf_hooks.core.step.adapter import Adapter
@@ -70,6 +70,9 @@ class StepProgram:
         self._eager_catalog: Catalog | None = None
         self._eager_usage: resources.Usage | None = None
         self._built = False
+        #: Whether the step has changed in the middle of a run.
+        self.was_rebuilt = False
+        self.followers: followers.Followers = {}
         #: The subject's revision that the traces are of; None once the spec has changed under them.
         self._revision: int | None = adapter.subject.revision()
         if element_spec is not None:
@@ -116,6 +119,22 @@ class StepProgram:
             self.adapter.after_build()
             self._built = True
         self.state.rediscover()
+        if self.adapter.mode == "train":
+            self.followers = followers.find(self.state)
+
+    def build_again(self) -> None:
+        """Follows a change of the adapter's step. All workers call this together."""
+        self.adapter.accept_change()
+        self._traces.clear()
+        self._eager_catalog = self._eager_usage = None
+        self._built, self.was_rebuilt = False, True
+        self.state.forget_the_step()
+        self.build()
+        self.find_state()
+
+    def align_optimizers(self) -> None:
+        """Has an optimizer that has taken no step start from the weights as they are now."""
+        followers.catch_up(self.state, self.followers)
 
     def restore(self, snapshot: Snapshot) -> dict[str, str]:
         self.build_for(snapshot)

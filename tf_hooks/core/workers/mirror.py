@@ -39,6 +39,8 @@ class Mirror:
 
     def close(self) -> None:
         self._patches.close()
+        self._names.clear()
+        self._assigned.clear()
 
     @contextlib.contextmanager
     def not_watching(self) -> Iterator[None]:

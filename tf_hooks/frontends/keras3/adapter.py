@@ -13,7 +13,7 @@ from tf_hooks.core.api.values import Nest
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step.adapter import Mode, Settings
 from tf_hooks.core.step.program import StepProgram
-from tf_hooks.frontends.keras3 import data, models, observing, optimizers, privates
+from tf_hooks.frontends.keras3 import data, functions, models, observing, optimizers, privates
 from tf_hooks.frontends.keras3.subject import ModelSubject
 
 
@@ -55,6 +55,26 @@ class ModelAdapter:
         self.subject = ModelSubject(model)
         self.mode = mode
         self.settings = settings
+        self._memo = privates.memo(model)
+        self._function = model.train_function
+
+    def has_changed(self) -> bool:
+        """Keras looks up `train_function` on every step, so a callback can compile the model anew."""
+        if self._model.train_function is self._function:
+            return False
+        # After a load of weights we make Keras' function anew ourselves, and keep the memo on it.
+        if privates.memo(self._model) is self._memo and functions.is_keras_own(self._model, "train"):
+            self._function = self._model.train_function
+            return False
+        return True
+
+    def accept_change(self) -> None:
+        functions.require_keras_own(self._model, "train")
+        self._memo["programs"] = privates.memo(self._model).get("programs", {})
+        privates.keep_memo(self._model, self._memo)
+        self._function = self._model.train_function
+        # The groups of batches were laid out when `fit` began.
+        self.settings = _settings_of(self._model)._replace(steps_per_execution=self.settings.steps_per_execution)
 
     def step(self, share: Nest) -> Nest:
         return getattr(self._model, f"{self.mode}_step")(share)

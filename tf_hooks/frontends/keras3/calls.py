@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -15,7 +16,8 @@ from tf_hooks.core.api.hook import HookBase
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.runtime import iterators, patches
 from tf_hooks.core.runtime.pipelines import Pipeline
-from tf_hooks.frontends.keras3 import privates
+from tf_hooks.core.state.subject import Setting
+from tf_hooks.frontends.keras3 import privates, settings
 from tf_hooks.frontends.keras3.data import Input
 
 _FIT_LOCALS = ("epochs", "initial_epoch", "validation_data", "validation_freq", "validation_steps")
@@ -34,13 +36,24 @@ def _is_in_keras(frame: FrameType) -> bool:
 
 
 def calling_list() -> keras.callbacks.CallbackList | None:
-    """Returns the `CallbackList` nearest on the stack, if there is one."""
+    """Returns the `CallbackList` of the nearest call on the stack: the outermost, where one holds another."""
+    found = None
     for frame in filter(_is_in_keras, _frames()):
         for name in ("self", "callbacks"):
             candidate = frame.f_locals.get(name)
             if isinstance(candidate, keras.callbacks.CallbackList):
-                return candidate
-    return None
+                found = candidate
+        if found is not None and frame.f_code.co_name in ("fit", "evaluate", "predict"):
+            break
+    return found
+
+
+def members(callbacks: keras.callbacks.CallbackList) -> list[keras.callbacks.Callback]:
+    """Returns the callbacks in a list, and in any list inside it."""
+    found = []
+    for callback in callbacks.callbacks:
+        found += members(callback) if isinstance(callback, keras.callbacks.CallbackList) else [callback]
+    return found
 
 
 def outside_any_run(method: str) -> RuntimeError:
@@ -62,10 +75,16 @@ def _locals_of(method: str) -> dict[str, Any]:
 
 
 class Call:
-    """A running `fit`, `evaluate` or `predict`, read from its frame."""
+    """A running `fit`, `evaluate` or `predict`, read from its frame.
 
-    def __init__(self, method: str) -> None:
+    Args:
+        method: Which of them.
+        wrapped: Hooks that its callbacks have called, and that need not be in its list.
+    """
+
+    def __init__(self, method: str, wrapped: Sequence[HookBase] = ()) -> None:
         self._locals = _locals_of(method)
+        self._wrapped = wrapped
         self.model: keras.Model = self._locals["self"]
         self.callbacks: keras.callbacks.CallbackList = self._locals["callbacks"]
         self.epoch_iterator = self._locals["epoch_iterator"]
@@ -75,7 +94,9 @@ class Call:
 
     @property
     def hooks(self) -> list[HookBase]:
-        return [callback for callback in self.callbacks.callbacks if isinstance(callback, HookBase)]
+        listed = [callback for callback in members(self.callbacks) if isinstance(callback, HookBase)]
+        taken = {id(entry._behind_any_proxy()) for entry in listed}
+        return listed + [hook for hook in self._wrapped if id(hook) not in taken]
 
     def end_progress_line(self) -> None:
         """Moves off the line of a progress bar, which then starts again on a new one."""
@@ -109,19 +130,22 @@ class Call:
 
 
 class _Watched(list[keras.callbacks.Callback]):
-    """A list of callbacks that notes which of them sets `stop_training`."""
+    """A list of callbacks that notes which of them sets `stop_training`, and which compiles the model."""
 
     def __init__(self, callbacks: list[keras.callbacks.Callback], model: keras.Model) -> None:
         super().__init__(callbacks)
         self.model = model
         self.stopper: keras.callbacks.Callback | None = None
+        self.recompiler: keras.callbacks.Callback | None = None
 
     def __iter__(self) -> Iterator[keras.callbacks.Callback]:
         for callback in super().__iter__():
-            before = self.model.stop_training
+            was_stopping, function = self.model.stop_training, self.model.train_function
             yield callback
-            if self.model.stop_training and not before:
+            if self.model.stop_training and not was_stopping:
                 self.stopper = callback
+            if self.model.train_function is not function:
+                self.recompiler = callback
 
 
 class FitCall(Call):
@@ -130,23 +154,21 @@ class FitCall(Call):
     Owning the loop gives a real `try` around the whole run, and stretches of any length.
     """
 
-    def __init__(self) -> None:
-        super().__init__("fit")
+    def __init__(self, wrapped: Sequence[HookBase]) -> None:
+        super().__init__("fit", wrapped)
         for name in _FIT_LOCALS:
             if name not in self._locals:
                 raise privates.unsupported(f"{name} in Model.fit")
         privates.require(self.model, "_initial_epoch", "_should_eval")
         self.epochs: int = self._locals["epochs"]
         self.initial_epoch: int = self.model._initial_epoch or self._locals["initial_epoch"]
-        self._watched = _Watched(self.callbacks.callbacks, self.model)
+        self.steps_per_execution = int(self.epoch_iterator.steps_per_execution)
+        #: Keras 3.8 gives `on_train_batch_end` the first batch of a group.
+        self.names_a_group_by_its_end = "end_step" in inspect.unwrap(keras.Model.fit).__code__.co_varnames
+        self.watched = _Watched(self.callbacks.callbacks, self.model)
 
-    def watching_for_stops(self) -> contextlib.AbstractContextManager[None]:
-        return patches.patched(self.callbacks, "callbacks", self._watched)
-
-    @property
-    def stopper(self) -> keras.callbacks.Callback | None:
-        """The Keras callback that set `stop_training`."""
-        return self._watched.stopper
+    def watching_callbacks(self) -> contextlib.AbstractContextManager[None]:
+        return patches.patched(self.callbacks, "callbacks", self.watched)
 
     def has_batch_callbacks(self) -> bool:
         """Whether anyone needs each batch's logs copied to the host."""
@@ -156,8 +178,23 @@ class FitCall(Call):
             for method in _BATCH_METHODS
         )
 
-    def warn_about_validation(self) -> None:
-        """Says where a resume will not bring the validation data back as it would have been."""
+    def settings(self) -> dict[str, Setting]:
+        """Returns those of the call's own that a restart can change."""
+        class_weight = self._locals.get("class_weight")
+        schedulers = [one for one in members(self.callbacks) if isinstance(one, keras.callbacks.LearningRateScheduler)]
+        return {
+            "class_weight": class_weight and str({str(key): float(one) for key, one in sorted(class_weight.items())}),
+            "LearningRateScheduler": ", ".join(settings.described(one.schedule) for one in schedulers) or None,
+        }
+
+    def warn_of_inexact_resumes(self) -> None:
+        """Says where a resume will not bring the data back as it would have been."""
+        builds_early = self.model._distribute_strategy is not None and "_maybe_symbolic_build" not in vars(self.model)
+        if builds_early and self.input.is_generator:
+            log.warn(
+                "A resume will not give the same bits: under a strategy, Keras drops some of a generator's first "
+                "batches, and not the same number each time. Call tf_hooks.prepare_multi_worker(model) before fit."
+            )
         reshuffles = Pipeline(self._locals["validation_data"]).reshuffles
         if reshuffles & self.input.pipeline.reshuffles:
             log.warn(

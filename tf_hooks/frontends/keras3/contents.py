@@ -112,9 +112,7 @@ def inventory_of(found: Contents, metrics: Iterable[keras.Metric], root_name: st
         seeds={**found.seeds, **naming.seeds_of(layers), **hidden.seeds},
         metric_variables=naming.metric_variables(metrics),
         tables={**found.tables, **hidden.tables},
-        vocabularies={
-            path: vocabularies.Vocabulary(one) for path, one in layers.items() if vocabularies.has_vocabulary(one)
-        },
+        vocabularies=vocabularies.among(layers),
         others={name: one for name, one in unlisted.items() if not one.trainable and models.has_value(one)},
         found_in_modules=frozenset(weights.keys() - listed),
         stems=naming.automatic_stems(layers.values()),

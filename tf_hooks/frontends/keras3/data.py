@@ -34,6 +34,7 @@ class Input:
         self.steps_per_epoch: int | None = epoch_iterator.steps_per_epoch
         self.num_batches: int | None = self._adapter.num_batches
         self.kind = _KINDS.get(type(self._adapter).__name__, "python")
+        self.is_generator = type(self._adapter).__name__ == "GeneratorDataAdapter"
         self.batch_size: int | None = self._adapter.batch_size if self.kind == "arrays" else self.pipeline.batch_size
         # A distributed dataset has this as a property.
         cardinality = self.dataset.cardinality

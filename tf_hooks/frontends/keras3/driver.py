@@ -8,10 +8,11 @@ from typing import Any
 
 import keras
 
+from tf_hooks.core.api.hook import HookBase
 from tf_hooks.core.loop.opening import Setup
 from tf_hooks.core.loop.run import Run
 from tf_hooks.core.step.adapter import Mode
-from tf_hooks.frontends.keras3 import adapter, calls, evaluation, fit, passes, privates, queries
+from tf_hooks.frontends.keras3 import adapter, calls, evaluation, fit, functions, passes, privates, queries
 
 
 class _Driver(keras.callbacks.Callback):
@@ -19,16 +20,33 @@ class _Driver(keras.callbacks.Callback):
 
     _training: Run | None = None
 
+    def __init__(self) -> None:
+        super().__init__()
+        #: The hooks that have been called through the list, perhaps by a callback that wraps them.
+        self._called: dict[int, HookBase] = {}
+
+    def note(self, hook: HookBase) -> None:
+        # During training, only an evaluator's hooks are new.
+        if self._training is None:
+            self._called[id(hook)] = hook
+
+    def _is_in_charge(self) -> bool:
+        """A list that is inside another may have been given a driver before it was put there."""
+        callbacks = calls.calling_list()
+        return callbacks is None or self in callbacks.callbacks
+
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+        if not self._is_in_charge():
+            return
         try:
-            with fit.opening(calls.FitCall()) as opened:
+            with fit.opening(calls.FitCall(list(self._called.values()))) as opened:
                 self._training = opened.run
                 opened.train()
         finally:
             self._training = None
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        if self._training is None:
+        if self._training is None and self._is_in_charge():
             raise calls.outside_any_run("fit")
 
     def on_test_begin(self, logs: dict[str, Any] | None = None) -> None:
@@ -38,7 +56,12 @@ class _Driver(keras.callbacks.Callback):
         self._stand_in("predict", "predict")
 
     def _stand_in(self, method: str, mode: Mode) -> None:
-        call = calls.Call(method)
+        if not self._is_in_charge():
+            return
+        call = calls.Call(method, list(self._called.values()))
+        if self._training is not None and not functions.is_keras_own(call.model, mode):
+            return
+        functions.require_keras_own(call.model, mode)
         setup = Setup(
             adapter.program_of(call.model, mode, call.input.dataset.element_spec),
             call.hooks,
@@ -54,18 +77,24 @@ class _Driver(keras.callbacks.Callback):
         passes.stand_in(call, setup)
 
 
-def attach() -> None:
+def attach(hook: HookBase | None = None) -> None:
     """Adds a driver to the callback list that is calling, if there is one and it has none."""
     callbacks = calls.calling_list()
-    if callbacks is not None and not any(isinstance(callback, _Driver) for callback in callbacks.callbacks):
-        callbacks.callbacks.append(_Driver())
+    if callbacks is None:
+        return
+    driver = next((callback for callback in callbacks.callbacks if isinstance(callback, _Driver)), None)
+    if driver is None:
+        driver = _Driver()
+        callbacks.callbacks.append(driver)
+    if hook is not None:
+        driver.note(hook)
 
 
-def join_call(method: str) -> None:
+def join_call(hook: HookBase, method: str) -> None:
     """Does the same for a hook that is told that one of the model's methods has begun."""
     if calls.calling_list() is None:
         raise calls.outside_any_run(method)
-    attach()
+    attach(hook)
 
 
 def prepare_multi_worker(model: keras.Model) -> keras.Model:

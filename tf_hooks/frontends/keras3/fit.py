@@ -3,34 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
+from tf_hooks.common import log
+from tf_hooks.core.api.hook import StopReason
 from tf_hooks.core.api.state import Values
-from tf_hooks.core.api.values import Nest
 from tf_hooks.core.loop.opening import Setup, open_run
 from tf_hooks.core.loop.run import Run
 from tf_hooks.core.runtime import iterators
 from tf_hooks.core.state.cursor import DataCursor
-from tf_hooks.frontends.keras3 import adapter, calls, evaluation, optimizers, privates, queries
+from tf_hooks.frontends.keras3 import adapter, calls, evaluation, functions, optimizers, privates, queries
 from tf_hooks.frontends.keras3 import callbacks as keras_state
+from tf_hooks.frontends.keras3.groups import BatchGroups
+from tf_hooks.frontends.keras3.steering import Steering
 
 Logs = dict[str, Any]
-
-
-class _BatchCallbacks:
-    """Tells Keras' callbacks of each stretch."""
-
-    def __init__(self, callbacks: keras.callbacks.CallbackList) -> None:
-        self._callbacks = callbacks
-
-    def before_stretch(self, first_batch: int) -> None:
-        self._callbacks.on_train_batch_begin(first_batch)
-
-    def after_stretch(self, last_batch: int, results: Nest) -> None:
-        self._callbacks.on_train_batch_end(last_batch, results)
 
 
 class _EpochMetrics:
@@ -50,65 +41,73 @@ class _EpochMetrics:
         self._closed = None
 
 
+class _Parts(NamedTuple):
+    cursor: DataCursor
+    metrics: _EpochMetrics
+    steering: Steering
+    groups: BatchGroups
+
+
 @contextlib.contextmanager
 def opening(call: calls.FitCall) -> Iterator[Fit]:
     """Yields a `fit` that is ready to train, and afterwards has Keras' own loop do nothing."""
     model = call.model
-    cursor, metrics = DataCursor(call.input, call.initial_epoch, call.epochs), _EpochMetrics(model)
+    functions.require_keras_own(model, "train")
+    cursor, steering = DataCursor(call.input, call.initial_epoch, call.epochs), Steering(call)
+    parts = _Parts(cursor, _EpochMetrics(model), steering, BatchGroups(call, cursor, steering))
     setup = Setup(
         adapter.program_of(model, "train", call.input.dataset.element_spec),
         call.hooks,
         evaluation.ModelEvaluator(),
         cursor,
-        stateful=keras_state.stateful_among(call.callbacks.callbacks),
-        listener=_BatchCallbacks(call.callbacks) if call.has_batch_callbacks() else None,
-        metrics=metrics,
+        stateful=[steering, *keras_state.stateful_among(calls.members(call.callbacks))],
+        listener=parts.groups if call.has_batch_callbacks() else None,
+        settings=call.settings(),
+        metrics=parts.metrics,
         end_line=call.end_progress_line,
     )
-    memo = privates.memo(model)
-    memo[queries.STOP_REASON] = None
+    privates.memo(model)[queries.STOP_REASON] = None
     with open_run(setup) as run:
         run.cleanup.enter_context(iterators.safe_to_drop(call.input.dataset))
         run.cleanup.enter_context(call.synchronous_callbacks())
-        run.cleanup.enter_context(call.watching_for_stops())
+        run.cleanup.enter_context(call.watching_callbacks())
         run.cleanup.callback(call.drop_validation_data)
-        run.cleanup.callback(lambda: memo.update({queries.STOP_REASON: run.stopping.reason}))
-        yield Fit(call, run, cursor, metrics)
+        run.cleanup.callback(lambda: privates.memo(model).update({queries.STOP_REASON: run.stopping.reason}))
+        yield Fit(call, run, parts)
     if run.stopping.interrupted:
         run.stopping.signals.deliver()
     call.skip_the_rest()
 
 
 class Fit:
-    """Trains as Keras' own loop would, and tells Keras' callbacks the same things.
+    """Trains as Keras' own loop would, and tells Keras' callbacks the same things."""
 
-    Args:
-        call: The user's call of `fit`.
-        run: The run of its hooks.
-        cursor: The position in its data.
-        metrics: What hooks read the metrics from.
-    """
-
-    def __init__(self, call: calls.FitCall, run: Run, cursor: DataCursor, metrics: _EpochMetrics) -> None:
+    def __init__(self, call: calls.FitCall, run: Run, parts: _Parts) -> None:
         self.run = run
         self._call = call
         self._model = call.model
-        self._cursor = cursor
-        self._metrics = metrics
+        self._cursor, self._metrics, self._groups = parts.cursor, parts.metrics, parts.groups
+        self._steering, self._tell_callbacks = parts.steering, parts.steering.tell_callbacks
+        self._has_listeners = call.has_batch_callbacks()
+        #: Whether a callback on this worker is why the run is stopping.
+        self._callback_stops = False
 
     def train(self) -> None:
         run, logs = self.run, None
         run.start()
         if run.saves:
-            self._call.warn_about_validation()
+            self._call.warn_of_inexact_resumes()
         with self._turn():
-            self._stop_if_patience_was_spent()
+            self._stop_where_the_resumed_run_had()
         while self._cursor.epoch < self._call.epochs and not run.stopping.halted:
             logs = self._train_epoch()
         self._before_stop()
-        run.finish()
+        run.finish(functools.partial(self._end_as_keras_does, logs))
+
+    def _end_as_keras_does(self, logs: Logs | None) -> None:
         self._finalize_weights()
-        with run.turn():
+        self._call.drop_validation_data()
+        with self.run.turn():
             self._call.callbacks.on_train_end(logs)
 
     @contextlib.contextmanager
@@ -119,40 +118,75 @@ class Fit:
             self._notice_stop_training()
 
     def _notice_stop_training(self) -> None:
-        if self._model.stop_training:
-            stopper = self._call.stopper
+        if self._model.stop_training and self.run.stopping.reason is None:
+            stopper = self._call.watched.stopper
             reason = keras_state.out_of_patience(stopper) or "it set model.stop_training"
-            self.run.session.request_stop(reason, by=stopper)
+            self.run.stopping.ask(StopReason(stopper, self.run.clock.step, reason), firmly=False)
+            self._callback_stops = True
 
-    def _stop_if_patience_was_spent(self) -> None:
-        """A job that an `EarlyStopping` ended takes no further step when it is resumed."""
-        for callback in self._call.callbacks.callbacks:
+    def _go_on_if_stop_training_was_cleared(self, *, was_cut_short: bool) -> None:
+        """In Keras, that is how a callback ends one epoch and not the run."""
+        run = self.run
+        if run.peers.anyone(run.stopping.is_firm or (self._callback_stops and self._model.stop_training)):
+            return
+        run.take_back_stop()
+        self._model.stop_training = self._callback_stops = False
+        if was_cut_short:
+            self._cursor.end_epoch(early=True)
+
+    def _stop_where_the_resumed_run_had(self) -> None:
+        """A job that a callback has ended takes no further step when it is resumed."""
+        for callback in calls.members(self._call.callbacks):
             reason = keras_state.out_of_patience(callback)
             if reason is not None:
                 self.run.session.request_stop(reason, by=callback)
+        if self._steering.was_stopped:
+            with self.run.session.progress.done_before():
+                self._steering.ask_again_whether_to_stop()
 
     def _train_epoch(self) -> Logs:
         run, cursor, epoch = self.run, self._cursor, self._cursor.epoch
         with run.session.progress.all_or_nothing():
             self._begin_epoch()
-        while run.advance(cursor).batches:
-            self._notice_stop_training()
+        self._train_batches()
         if run.stopping.halted:
             self._before_stop()
         is_cut_short = run.stopping.halted
         with run.session.progress.all_or_nothing():
+            self._end_last_group(is_stopped=is_cut_short)
             logs = self._logs_with_validation(epoch)
             if not is_cut_short:
                 cursor.end_epoch()
             raw_weights = self._raw_weights()
             with self._turn():
-                self._call.callbacks.on_epoch_end(epoch, logs)
+                self._tell_callbacks("on_epoch_end", epoch, logs)
         run.session.progress.save_instead(raw_weights)
+        if run.stopping.halted:
+            self._go_on_if_stop_training_was_cleared(was_cut_short=is_cut_short)
         return logs
+
+    def _train_batches(self) -> None:
+        try:
+            while self.run.advance(self._cursor).batches:
+                if not self._groups.is_open:
+                    self._notice_stop_training()
+        except Exception:
+            if self.run.saves and self._groups.is_ending:
+                log.event(
+                    "This step is saved, though not every callback has finished its on_train_batch_end. "
+                    "A resume does not call that again."
+                )
+            raise
+
+    def _end_last_group(self, *, is_stopped: bool) -> None:
+        results = self.run.stepper.results or self._model.get_metrics_result()
+        with self._turn():
+            if self._has_listeners:
+                self._groups.end_epoch(results, is_stopped=is_stopped)
 
     def _raw_weights(self) -> Values:
         """Returns the values that a callback is about to swap for their moving averages, and those averages."""
-        if not any(map(keras_state.swaps_in_averages, self._call.callbacks.callbacks)):
+        if not any(map(keras_state.swaps_in_averages, calls.members(self._call.callbacks))):
             return {}
         entries = self.run.session.state.entries
         swapped = [
@@ -170,11 +204,16 @@ class Fit:
                 # A resumed epoch has had its beginning: its metrics stand, and a schedule must not act on it twice.
                 stack.enter_context(progress.done_before())
             self._model.reset_metrics()
-            self._call.callbacks.on_epoch_begin(cursor.epoch)
+            self._tell_callbacks("on_epoch_begin", cursor.epoch)
         progress.save_instead({})
         self._call.show_progress_from(cursor.position)
         self.run.clock.reread()
+        is_resumed = cursor.in_epoch
         cursor.begin_epoch()
+        if is_resumed:
+            with self.run.turn():
+                if self._has_listeners:
+                    self._groups.reopen(progress.done_before())
 
     def _logs_with_validation(self, epoch: int) -> Logs:
         run = self.run
@@ -200,5 +239,5 @@ class Fit:
         if not isinstance(optimizer, keras.Optimizer) or self._call.epochs == 0:
             return
         # Before the first update the moving averages are zeros, which Keras would copy into the weights.
-        if any(optimizers.averages(part) for part in self.run.session.state.optimizers.values()):
+        if all(optimizers.averages(part) or not part.use_ema for part in optimizers.workers_of(optimizer)):
             optimizer.finalize_variable_values(self._model.trainable_weights)

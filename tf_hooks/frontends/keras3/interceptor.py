@@ -54,16 +54,28 @@ class _Interceptor:
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Iterable[Gradient | None], trainable_variables: Sequence[Variable] | None = None) -> Any:
-        given, scale = list(grads), self._loss_scale()
-        applied = given
+        everything = list(grads)
+        if trainable_variables is not None:
+            trainable_variables = list(trainable_variables)
+        variables = optimizers.trained_variables(self.optimizer) if trainable_variables is None else trainable_variables
+        # What a float8 layer sends back for its scales are their new values, which Keras neither sums nor clips.
+        count = min(len(everything), len(variables))
+        places = [place for place in range(count) if not optimizers.is_overwritten_by_gradient(variables[place])]
+        prepared = self._prepared([everything[place] for place in places], [variables[place] for place in places])
+        for place, gradient in zip(places, prepared, strict=True):
+            everything[place] = gradient
+        return self.original(everything, trainable_variables)
+
+    def _prepared(self, given: Gradients, variables: Sequence[Variable]) -> Gradients:
+        applied, scale = given, self._loss_scale()
         if self.clips_first:
             applied = self._clipped(applied, scale)
         if self.reduces:
             applied = _summed_over_replicas(applied)
         # Hooks see gradients before clipping.
         shows_sum = self.reduces and not self.clips_first
-        self._show(applied if shows_sum else given, trainable_variables, scale, reduced=shows_sum)
-        return self.original(applied, trainable_variables)
+        self._show(applied if shows_sum else given, variables, scale, reduced=shows_sum)
+        return applied
 
     def _loss_scale(self) -> tf.Tensor | float | None:
         if not optimizers.scales_loss(self.optimizer):
@@ -80,13 +92,11 @@ class _Interceptor:
         return _times(clipped, scale + nan_on_overflow)
 
     def _show(
-        self, shown: Gradients, variables: Sequence[Variable] | None, scale: tf.Tensor | float | None, *, reduced: bool
+        self, shown: Gradients, variables: Sequence[Variable], scale: tf.Tensor | float | None, *, reduced: bool
     ) -> None:
         active = recording.current()
         if active is None or not active.in_step_graph():
             return
-        if variables is None:
-            variables = optimizers.trained_variables(self.optimizer)
         if scale is not None:
             shown = _times(shown, 1 / scale)
         pairs = zip(shown, variables, strict=False)

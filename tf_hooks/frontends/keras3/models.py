@@ -29,6 +29,33 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
+def forward_method(layer: keras.Layer) -> str:
+    """Returns the name of the method that computes a layer's output."""
+    return "call" if getattr(layer, "quantization_mode", None) is None else "quantized_call"
+
+
+def keys_in_keras_files(layer: keras.Layer) -> dict[int, str]:
+    """Returns the key under which Keras saves each of a layer's own weights, by its id."""
+    if not type(layer).save_own_variables.__module__.startswith("keras."):
+        return {id(weight): str(index) for index, weight in enumerate(own_weights(layer))}
+    store: dict[str, Any] = {}
+    with without_lora(layer):
+        layer.save_own_variables(store)
+    return {id(variable): key for key, variable in store.items() if isinstance(variable, keras.Variable)}
+
+
+def without_lora(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    """Has a layer save its kernel itself, and not a copy with the LoRA factors merged in."""
+    return patches.patched(layer, "lora_enabled", False)
+
+
+def lora_factors(layer: keras.Layer) -> list[keras.Variable]:
+    """Returns the two that `enable_lora` has added, or none. The second starts as zeros."""
+    if not getattr(layer, "lora_enabled", False):
+        return []
+    return [weight for weight in own_weights(layer) if weight.name.startswith("lora_")]
+
+
 def own_seeds(layer: keras.Layer) -> list[keras.Variable]:
     return [generator.state for generator in layer._seed_generators]
 
@@ -125,5 +152,8 @@ def positions_in_keras_files(layer: keras.Layer) -> dict[int, str]:
         def make(self, path: str, metadata: Any = None) -> dict[str, Any]:
             return stores.setdefault(path.replace("\\", "/"), {})
 
-    saving_lib._save_state(layer, Recorder(), None, "", set())
+    with contextlib.ExitStack() as stack:
+        for inner in all_layers(layer):
+            stack.enter_context(without_lora(inner))
+        saving_lib._save_state(layer, Recorder(), None, "", set())
     return {id(v): f"{path}/vars/{key}".lstrip("/") for path, store in stores.items() for key, v in store.items()}

@@ -28,7 +28,7 @@ def layers_and_optimizers(state: TrainingState) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for path, layer in state.layers.items():
             key = Key(Kind.LAYER, state.layers.portable[path])
-            stack.enter_context(_observed(layer, "call", functools.partial(_note_output, key)))
+            stack.enter_context(_observed(layer, models.forward_method(layer), functools.partial(_note_output, key)))
         if isinstance(state.model, keras.Layer):
             stack.enter_context(_observed(state.model, "call", functools.partial(_note_output, fetches.PREDICTIONS)))
         for optimizer in optimizers.outermost(state.optimizers.values()):

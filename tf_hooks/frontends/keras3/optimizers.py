@@ -125,6 +125,10 @@ def averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Var
     return [(weight, average) for weight, average in pairs if average is not None]
 
 
+def is_overwritten_by_gradient(variable: object) -> bool:
+    return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
 def clips(optimizer: keras.Optimizer) -> bool:
     return any(part.clipnorm or part.global_clipnorm or part.clipvalue for part in workers_of(optimizer))
 

@@ -64,7 +64,7 @@ class _Functions:
         self._model.stop_predicting |= run.stopping.halted
         if not outputs:
             raise ValueError(f"predict has nothing to return. {run.stopping.reason}")
-        return joining.join_nests(outputs, joining.Reduce.CONCAT)
+        return joining.join_nests(outputs, joining.Reduce.EVERY_ROW)
 
     def _use_up(self, feed: IteratorFeed) -> int:
         start = feed.position

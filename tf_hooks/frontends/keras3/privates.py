@@ -54,7 +54,11 @@ def remake_functions(model: keras.Model) -> None:
         if function is not None and not inspect.ismethod(function):
             getattr(type(model), f"make_{mode}_function")(model, force=True)
     if notes:
-        vars(model.train_function)["_tf_hooks"] = notes
+        keep_memo(model, notes)
+
+
+def keep_memo(model: keras.Model, notes: dict[str, Any]) -> None:
+    vars(model.train_function)["_tf_hooks"] = notes
 
 
 def memo(model: keras.Model, *, create: bool = True) -> dict[str, Any]:

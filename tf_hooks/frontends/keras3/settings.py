@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import inspect
 import json
+import zlib
+from types import FunctionType
 
 import keras
 import tensorflow as tf
@@ -22,11 +26,15 @@ def settings_of(model: Foreign, inventory: Inventory) -> dict[str, Setting]:
         found.update({f"{name}/{key}": value for key, value in _of_optimizer(optimizers.inner(optimizer)).items()})
     for path, layer in inventory.layers.items():
         found.update({f"{path}/{key}": value for key, value in _of_layer(layer).items()})
+    layers = [layer for layer in inventory.layers.values() if not isinstance(layer, keras.layers.InputLayer)]
+    counts = collections.Counter(type(layer).__name__ for layer in layers)
+    found["layers"] = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
+    found["compute_dtype"] = ", ".join(sorted({str(layer.compute_dtype) for layer in layers}))
     if isinstance(model, keras.Model) and model.compiled:
         losses = tf.nest.flatten(vars(model).get("loss"))
-        found["loss"] = ", ".join(map(_described, losses))
+        found["loss"] = ", ".join(map(described, losses))
         weights = getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
-        found["loss_weights"] = ", ".join(map(_described, tf.nest.flatten(weights)))
+        found["loss_weights"] = ", ".join(map(described, tf.nest.flatten(weights)))
     return found
 
 
@@ -38,7 +46,7 @@ def _of_optimizer(optimizer: keras.Optimizer) -> dict[str, Setting]:
         if schedule is None:
             found["learning_rate"] = float(optimizers.learning_rate(optimizer))
         else:
-            found["learning_rate"] = _described(schedule)
+            found["learning_rate"] = described(schedule)
         found["gradient_accumulation_steps"] = optimizers.calls_per_update(optimizer)
     return found
 
@@ -51,7 +59,7 @@ def _of_layer(layer: keras.Layer) -> dict[str, Setting]:
         if is_of_keras and isinstance(value, float) and not name.startswith("_"):
             found[name] = value
         elif name == "activation" or name.endswith("_regularizer"):
-            found[name] = _described(value)
+            found[name] = described(value)
     return found
 
 
@@ -63,13 +71,32 @@ def _plain_config(thing: Foreign) -> dict[str, Setting]:
     return {key: value for key, value in config.items() if key not in _NOT_SETTINGS and isinstance(value, Setting)}
 
 
-def _described(thing: Foreign) -> str:
+def described(thing: Foreign) -> str:
     """Returns a function, a schedule, a loss or a regularizer in words that are the same in any process."""
     if isinstance(thing, Setting):
         return str(thing)
+    if inspect.isfunction(thing) and not thing.__module__.startswith(("keras.", "tensorflow.")):
+        return _own_function(thing)
     if hasattr(thing, "__name__"):
         return str(thing.__name__)
     config: dict[str, object] = dict(_plain_config(thing))
     if isinstance(thing, keras.optimizers.schedules.PiecewiseConstantDecay):
         config = {"boundaries": list(map(float, thing.boundaries)), "values": list(map(float, thing.values))}
     return f"{type(thing).__name__}({json.dumps(config, sort_keys=True)})"
+
+
+def _own_function(function: FunctionType) -> str:
+    """Returns its name, a checksum of its code, and the numbers that it has been made with."""
+    code = function.__code__
+    # Bytecode differs between versions of Python, and the names and numbers in it do not.
+    constants = [constant for constant in code.co_consts if isinstance(constant, float)]
+    checksum = zlib.crc32(repr([code.co_names, constants]).encode())
+    numbers = {}
+    # A cell is empty until its variable has been assigned.
+    with contextlib.suppress(ValueError):
+        numbers = {name: one for name, one in inspect.getclosurevars(function).nonlocals.items() if _is_number(one)}
+    return f"{function.__name__} {checksum:08x}{f' with {numbers}' if numbers else ''}"
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import keras
 import numpy as np
@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_hooks.common import log
 from tf_hooks.core.api.state import Value
 from tf_hooks.core.runtime import variables
+from tf_hooks.core.state.subject import Contents
 from tf_hooks.frontends.keras3 import derived
 
 _read: weakref.WeakKeyDictionary[object, list[Value]] = weakref.WeakKeyDictionary()
@@ -26,8 +27,8 @@ def has_vocabulary(layer: keras.Layer) -> bool:
 class Vocabulary:
     """A layer's tokens in the order of their indices, and its idf weights if it has any."""
 
-    def __init__(self, layer: keras.Layer) -> None:
-        self._layer = layer
+    def __init__(self, layer: keras.Layer, path: str = "") -> None:
+        self._layer, self._path = layer, path
 
     def read(self) -> list[Value]:
         # A layer replaces its table and never changes it, so each is read once.
@@ -44,7 +45,7 @@ class Vocabulary:
         layer = self._layer
         if not len(contents[0]) or _is_same(self.read(), contents):
             return
-        log.event(f"The layer {layer.name!r} gets the checkpoint's vocabulary in place of the script's.")
+        log.event(f"{self._path} gets the checkpoint's vocabulary in place of the script's.")
         tokens = [token.decode() if isinstance(token, bytes) else token for token in np.asarray(contents[0]).tolist()]
         idf_weights = np.asarray(contents[1]) if len(contents) > 1 else None
         replaced = layer.lookup_table
@@ -54,6 +55,36 @@ class Vocabulary:
             variables.refill_static_table(replaced, like=layer.lookup_table)
             _replaced.setdefault(layer, []).append(replaced)
         derived.note_change([layer])
+
+
+class Boundaries:
+    """Those of a `Discretization`, which are to its numbers what a vocabulary is to tokens."""
+
+    def __init__(self, layer: keras.Layer, path: str) -> None:
+        self._layer, self._path = layer, path
+
+    def read(self) -> list[Value]:
+        boundaries = self._layer.bin_boundaries
+        return [np.array([] if boundaries is None else boundaries, np.float64)]
+
+    def assign(self, contents: Sequence[Value]) -> None:
+        if len(contents[0]) and not _is_same(self.read(), contents):
+            log.event(
+                f"{self._path} gets the checkpoint's boundaries in place of the script's. A dataset that maps it "
+                "keeps the script's."
+            )
+            self._layer.bin_boundaries = np.asarray(contents[0]).tolist()
+            derived.note_change([self._layer])
+
+
+def among(layers: Mapping[str, keras.Layer]) -> dict[str, Contents]:
+    found: dict[str, Contents] = {}
+    for path, layer in layers.items():
+        if has_vocabulary(layer):
+            found[path] = Vocabulary(layer, path)
+        elif isinstance(layer, keras.layers.Discretization):
+            found[path] = Boundaries(layer, path)
+    return found
 
 
 def _is_same(ours: Sequence[Value], theirs: Sequence[Value]) -> bool:

@@ -68,6 +68,12 @@ class FunctionAdapter:
     def after_build(self) -> None:
         """Nothing is left to do."""
 
+    def has_changed(self) -> bool:
+        return False
+
+    def accept_change(self) -> None:
+        """A function stays as it is."""
+
     def counter(self, state: TrainingState, applied: Callable[[], list[Foreign] | None]) -> None:
         return None
 

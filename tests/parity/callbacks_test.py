@@ -1,0 +1,115 @@
+"""Each of Keras' callbacks, and callbacks of the user's that steer the run."""
+
+from unittest import mock
+
+import keras
+from absl.testing import absltest
+from keras import callbacks
+
+from tests.parity import harness
+from tests.parity.harness import Case
+
+EXCUSED = {"OrbaxCheckpoint": "It needs Orbax."}
+
+
+def validated(x, y):
+    return {**harness.arrays(x, y), "validation_data": tuple(part[:6] for part in harness.rows()), "epochs": 3}
+
+
+def with_callback(make, model=harness.compiled, **facts):
+    return Case(model, validated, lambda folder: [make(folder)], **facts)
+
+
+def averaged():
+    return harness.compiled(optimizer=keras.optimizers.SGD(0.05, use_ema=True, ema_momentum=0.5))
+
+
+def frozen():
+    model = harness.network()
+    model.get_layer("hidden").trainable = False
+    return harness.compiled(model)
+
+
+class Unfreezing(callbacks.Callback):
+    """Compiles the model anew in one call of one of its methods."""
+
+    def __init__(self, method, number):
+        super().__init__()
+        setattr(self, method, lambda given, logs=None: given == number and self.unfreeze())
+
+    def unfreeze(self):
+        if not self.model.get_layer("hidden").trainable:
+            self.model.get_layer("hidden").trainable = True
+            with self.model.distribute_strategy.scope():
+                harness.compiled(self.model, keras.optimizers.RMSprop(0.02))
+            self.model.make_train_function(force=True)
+
+
+class WarmingUp(callbacks.Callback):
+    batches = 0
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.batches += 1
+        self.model.optimizer.learning_rate = 0.001 * self.batches
+
+    def get_state(self):
+        return self.batches
+
+    def set_state(self, state):
+        self.batches = state
+
+
+class EndingEpochsEarly(callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        self.model.stop_training = batch == 4
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.model.stop_training = False
+
+
+def in_threes():
+    return harness.compiled(steps_per_execution=3)
+
+
+CASES = {
+    "BackupAndRestore": with_callback(lambda folder: callbacks.BackupAndRestore(folder / "backup", save_freq=5)),
+    "CSVLogger": with_callback(lambda folder: callbacks.CSVLogger(folder / "log.csv")),
+    "Callback": with_callback(lambda _: WarmingUp(), keeps_order=False),
+    "CallbackList": with_callback(
+        lambda _: callbacks.CallbackList([callbacks.ReduceLROnPlateau(patience=1, min_delta=9)])
+    ),
+    "EarlyStopping": with_callback(lambda _: callbacks.EarlyStopping(min_delta=9.0, restore_best_weights=True)),
+    "History": with_callback(lambda _: callbacks.History()),
+    "LambdaCallback": with_callback(lambda _: callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(a=1))),
+    "LearningRateScheduler": with_callback(lambda _: callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)),
+    "ModelCheckpoint": with_callback(lambda folder: callbacks.ModelCheckpoint(folder / "{epoch}.keras", save_freq=5)),
+    "ProgbarLogger": with_callback(lambda _: callbacks.ProgbarLogger()),
+    "ReduceLROnPlateau": with_callback(lambda _: callbacks.ReduceLROnPlateau(patience=1, min_delta=9.0)),
+    "RemoteMonitor": with_callback(lambda _: callbacks.RemoteMonitor("http://127.0.0.1:9")),
+    "SwapEMAWeights": with_callback(lambda _: callbacks.SwapEMAWeights(swap_on_epoch=True), averaged),
+    "SwapEMAWeights_to_validate": with_callback(lambda _: callbacks.SwapEMAWeights(), averaged),
+    "TensorBoard": with_callback(lambda folder: callbacks.TensorBoard(folder / "board", 1, update_freq=2)),
+    "TerminateOnNaN": with_callback(lambda _: callbacks.TerminateOnNaN()),
+    "recompiles_as_an_epoch_begins": with_callback(lambda _: Unfreezing("on_epoch_begin", 1), frozen),
+    "recompiles_as_an_epoch_ends": with_callback(lambda _: Unfreezing("on_epoch_end", 0), frozen),
+    "recompiles_before_a_batch": with_callback(lambda _: Unfreezing("on_train_batch_begin", 1), frozen),
+    "ends_epochs_early": with_callback(lambda _: EndingEpochsEarly(), keeps_order=False),
+    "counts_groups_of_batches": with_callback(
+        lambda _: WarmingUp(), in_threes, keeps_order=False, not_on_two_replicas="Keras fails on steps_per_execution."
+    ),
+}
+
+
+class CallbacksTest(harness.ParityTest):
+    def test_none_is_left_out(self):
+        self.assert_all_are_known(harness.public(callbacks, callbacks.Callback), CASES, EXCUSED)
+
+    @harness.each_of(CASES, "recompiles_as_an_epoch_begins", "counts_groups_of_batches")
+    def test(self, case):
+        # RemoteMonitor's server.
+        with mock.patch("requests.post"):
+            self.check(case)
+
+
+if __name__ == "__main__":
+    absltest.main()
