@@ -6,6 +6,7 @@ import keras
 from absl.testing import absltest
 from keras import callbacks
 
+from tests import helpers
 from tests.parity import harness
 from tests.parity.harness import Case
 
@@ -13,11 +14,11 @@ EXCUSED = {"OrbaxCheckpoint": "It needs Orbax."}
 
 
 def validated(x, y):
-    return {**harness.arrays(x, y), "validation_data": tuple(part[:6] for part in harness.rows()), "epochs": 3}
+    return {"x": harness.batched(x, y), "validation_data": harness.batched(*harness.rows()).take(2), "epochs": 3}
 
 
-def with_callback(make, model=harness.compiled, **facts):
-    return Case(model, validated, lambda folder: [make(folder)], **facts)
+def with_callback(make, model=harness.compiled, data=harness.dataset, **facts):
+    return Case(model, data, lambda folder: [make(folder)], **facts)
 
 
 def averaged():
@@ -67,32 +68,47 @@ class EndingEpochsEarly(callbacks.Callback):
         self.model.stop_training = False
 
 
+def unfreezing(method, number):
+    reason = "Keras fails on the variables that the new step makes."
+    return with_callback(lambda _: Unfreezing(method, number), frozen, not_on_two_replicas=reason)
+
+
 def in_threes():
     return harness.compiled(steps_per_execution=3)
 
 
+#: Those that leave the weights alone share a case.
+ONLOOKERS = {
+    "BackupAndRestore": lambda folder: callbacks.BackupAndRestore(folder / "backup", save_freq=5),
+    "CSVLogger": lambda folder: callbacks.CSVLogger(folder / "log.csv"),
+    "History": lambda _: callbacks.History(),
+    "LambdaCallback": lambda _: callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(added=1.0)),
+    "ModelCheckpoint": lambda folder: callbacks.ModelCheckpoint(folder / "{epoch}.keras", save_freq=5),
+    "ProgbarLogger": lambda _: callbacks.ProgbarLogger(),
+    "RemoteMonitor": lambda _: callbacks.RemoteMonitor("http://127.0.0.1:9"),
+    "TensorBoard": lambda folder: callbacks.TensorBoard(folder / "board", 1, write_graph=False, update_freq=2),
+    "TerminateOnNaN": lambda _: callbacks.TerminateOnNaN(),
+}
+STEERSMEN = {
+    "EarlyStopping": lambda _: callbacks.EarlyStopping(min_delta=9.0, patience=2, restore_best_weights=True),
+    "LearningRateScheduler": lambda _: callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.9),
+    "ReduceLROnPlateau": lambda _: callbacks.ReduceLROnPlateau(patience=1, min_delta=9.0),
+}
+
+
+def together(makers, folder):
+    return [make(folder) for make in makers.values()]
+
+
 CASES = {
-    "BackupAndRestore": with_callback(lambda folder: callbacks.BackupAndRestore(folder / "backup", save_freq=5)),
-    "CSVLogger": with_callback(lambda folder: callbacks.CSVLogger(folder / "log.csv")),
+    "onlookers": Case(data=validated, callbacks=lambda folder: together(ONLOOKERS, folder)),
+    "CallbackList": with_callback(lambda folder: callbacks.CallbackList(together(STEERSMEN, folder)), data=validated),
     "Callback": with_callback(lambda _: WarmingUp(), keeps_order=False),
-    "CallbackList": with_callback(
-        lambda _: callbacks.CallbackList([callbacks.ReduceLROnPlateau(patience=1, min_delta=9)])
-    ),
-    "EarlyStopping": with_callback(lambda _: callbacks.EarlyStopping(min_delta=9.0, restore_best_weights=True)),
-    "History": with_callback(lambda _: callbacks.History()),
-    "LambdaCallback": with_callback(lambda _: callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(a=1))),
-    "LearningRateScheduler": with_callback(lambda _: callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)),
-    "ModelCheckpoint": with_callback(lambda folder: callbacks.ModelCheckpoint(folder / "{epoch}.keras", save_freq=5)),
-    "ProgbarLogger": with_callback(lambda _: callbacks.ProgbarLogger()),
-    "ReduceLROnPlateau": with_callback(lambda _: callbacks.ReduceLROnPlateau(patience=1, min_delta=9.0)),
-    "RemoteMonitor": with_callback(lambda _: callbacks.RemoteMonitor("http://127.0.0.1:9")),
     "SwapEMAWeights": with_callback(lambda _: callbacks.SwapEMAWeights(swap_on_epoch=True), averaged),
-    "SwapEMAWeights_to_validate": with_callback(lambda _: callbacks.SwapEMAWeights(), averaged),
-    "TensorBoard": with_callback(lambda folder: callbacks.TensorBoard(folder / "board", 1, update_freq=2)),
-    "TerminateOnNaN": with_callback(lambda _: callbacks.TerminateOnNaN()),
-    "recompiles_as_an_epoch_begins": with_callback(lambda _: Unfreezing("on_epoch_begin", 1), frozen),
-    "recompiles_as_an_epoch_ends": with_callback(lambda _: Unfreezing("on_epoch_end", 0), frozen),
-    "recompiles_before_a_batch": with_callback(lambda _: Unfreezing("on_train_batch_begin", 1), frozen),
+    "SwapEMAWeights_to_validate": with_callback(lambda _: callbacks.SwapEMAWeights(), averaged, validated),
+    "recompiles_as_an_epoch_begins": unfreezing("on_epoch_begin", 1),
+    "recompiles_as_an_epoch_ends": unfreezing("on_epoch_end", 0),
+    "recompiles_before_a_batch": unfreezing("on_train_batch_begin", 1),
     "ends_epochs_early": with_callback(lambda _: EndingEpochsEarly(), keeps_order=False),
     "counts_groups_of_batches": with_callback(
         lambda _: WarmingUp(), in_threes, keeps_order=False, not_on_two_replicas="Keras fails on steps_per_execution."
@@ -102,7 +118,15 @@ CASES = {
 
 class CallbacksTest(harness.ParityTest):
     def test_none_is_left_out(self):
-        self.assert_all_are_known(harness.public(callbacks, callbacks.Callback), CASES, EXCUSED)
+        self.assert_all_are_known(
+            harness.public(callbacks, callbacks.Callback), {*CASES, *ONLOOKERS, *STEERSMEN}, EXCUSED
+        )
+
+    @helpers.long
+    def test_a_recompile_on_two_replicas_equals_one_on_one(self):
+        case = CASES["recompiles_as_an_epoch_ends"]
+        on_two = self.fit(case, "two", harness.observers(self.dir), model=self.make(case, "mirrored"))
+        self.assert_same_weights(on_two.model, self.fit(case, "one").model, atol=1e-5)
 
     @harness.each_of(CASES, "recompiles_as_an_epoch_begins", "counts_groups_of_batches")
     def test(self, case):

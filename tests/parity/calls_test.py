@@ -67,7 +67,8 @@ def sparse(x):
 
 
 def with_features(features, model):
-    return Case(model, lambda x, y: {"x": batched(features(x), y)}, features=features)
+    reason = "Keras' build before the callbacks fails on such a batch."
+    return Case(model, lambda x, y: {"x": batched(features(x), y)}, features=features, not_on_two_replicas=reason)
 
 
 def with_arguments(**facts):
@@ -80,13 +81,12 @@ def held_out():
 
 
 INPUTS = {
-    "arrays": Case(),
+    "arrays": Case(data=arrays),
     "tensors": Case(data=lambda x, y: arrays(tf.constant(x), tf.constant(y))),
     "dict": Case(on_a_dict, lambda x, y: arrays(in_a_dict(x), y), features=in_a_dict),
     "pandas": Case(data=lambda x, y: arrays(pd.DataFrame(x), pd.Series(y[:, 0]))),
     "ragged": with_features(ragged, lambda: compiled(Densified())),
     "sparse": with_features(sparse, lambda: compiled(Densified())),
-    "dataset": Case(data=lambda x, y: {"x": batched(x, y)}),
     "shuffled_dataset": Case(data=lambda x, y: {"x": batched(x, y).shuffle(9, seed=1)}, keeps_order=False),
     "generator": Case(
         data=lambda x, y: {"x": endless(x, y), "steps_per_epoch": len(slices(x, y))}, not_on_two_replicas=DROPS_BATCHES
@@ -100,30 +100,29 @@ if not helpers.OLD_KERAS:  # That counts an update when such data ends.
         lambda: compiled(steps_per_execution=4), INPUTS["unknown_length"].data, not_on_two_replicas=NO_STRETCHES
     )
 
+#: Arguments that do not get in each other's way share a case.
+SEVERAL = {
+    "validation": {"validation_data": held_out(), "validation_steps": 2, "validation_batch_size": 2, "verbose": 1},
+    "epochs": {"initial_epoch": 1, "epochs": 3, "validation_data": held_out(), "validation_freq": [2]},
+}
 ARGUMENTS = {
-    "epochs": with_arguments(epochs=3),
-    "verbose": with_arguments(verbose=1),
+    **{name: with_arguments(**arguments) for name, arguments in SEVERAL.items()},
     "validation_split": with_arguments(validation_split=0.2, keeps_order=False),
-    "validation_data": with_arguments(validation_data=held_out()),
     "shuffle": with_arguments(shuffle=True, keeps_order=False),
-    "class_weight": Case(data=lambda x, y: {**arrays(x, y), "class_weight": {0: 0.5, 1: 2.0}}),
+    "class_weight": Case(data=lambda x, y: {**arrays(x, np.sign(y).clip(0)), "class_weight": {0: 0.5, 1: 2.0}}),
     "sample_weight": Case(data=lambda x, y: {**arrays(x, y), "sample_weight": np.abs(x[:, 0])}),
-    "initial_epoch": with_arguments(initial_epoch=1, epochs=3),
     "steps_per_epoch": Case(
         data=lambda x, y: {"x": batched(x, y).repeat(), "steps_per_epoch": 5, "epochs": 3}, keeps_order=False
     ),
-    "validation_steps": with_arguments(validation_data=held_out(), validation_steps=2),
-    "validation_batch_size": with_arguments(validation_data=held_out(), validation_batch_size=6),
-    "validation_freq": with_arguments(validation_data=held_out(), validation_freq=[2]),
     "run_eagerly": Case(lambda: compiled(run_eagerly=True)),
     "run_eagerly_in_fours": Case(
         lambda: compiled(run_eagerly=True, steps_per_execution=4), not_on_two_replicas=NO_STRETCHES
     ),
     "steps_per_execution": Case(lambda: compiled(steps_per_execution=4), not_on_two_replicas=NO_STRETCHES),
     "jit_compile": Case(lambda: compiled(jit_compile=True), not_on_two_replicas="Keras turns XLA off there."),
-    "loss_weights": Case(lambda: compiled(loss_weights=0.5)),
-    "weighted_metrics": Case(lambda: compiled(weighted_metrics=["mse"])),
+    "loss_weights": Case(lambda: compiled(loss_weights=0.5, weighted_metrics=["mse"])),
 }
+IN_OTHER_CASES = {*SEVERAL["validation"], *SEVERAL["epochs"], "weighted_metrics"}
 IN_EVERY_CASE = {"self", "x", "y", "batch_size", "callbacks", "optimizer", "loss", "metrics", "auto_scale_loss"}
 
 
@@ -147,6 +146,7 @@ class OwnStep(keras.Sequential):
         with tf.GradientTape() as tape:
             loss = self.compute_loss(y=data[1], y_pred=self(data[0], training=True))
         self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        self.compute_metrics(*data, self(data[0]))
         return {"loss": loss, "largest": tf.reduce_max(self.weights[0])}
 
 
@@ -164,17 +164,17 @@ class OwnTestFunction(keras.Sequential):
             self.test_function = lambda iterator: {**inner(iterator), "more": 1.0}
 
 
-def of_class(kind, data=arrays):
+def of_class(kind, data=harness.dataset):
     return Case(lambda: compiled(harness.network(kind=kind)), data)
 
 
 OVERRIDES = {
-    "fit": of_class(OwnFit),
-    "evaluate": of_class(OwnEvaluate, ARGUMENTS["validation_data"].data),
+    "fit": of_class(OwnFit, arrays),
+    "evaluate": of_class(OwnEvaluate, ARGUMENTS["validation"].data),
     "compute_loss": of_class(OwnLoss),
     "train_step": of_class(OwnStep),
     "make_train_function": of_class(OwnMaker),
-    "make_test_function": of_class(OwnTestFunction, ARGUMENTS["validation_data"].data),
+    "make_test_function": of_class(OwnTestFunction, ARGUMENTS["validation"].data),
 }
 #: For `evaluate`; `predict` takes those of them that it knows.
 PASSES = {"plain": {}, "steps": {"steps": 3}, "verbose": {"verbose": 1}, "return_dict": {"return_dict": True}}
@@ -183,7 +183,8 @@ PASSES["sample_weight"] = {"sample_weight": np.abs(harness.rows()[0][:, 0])}
 
 class CallsTest(harness.ParityTest):
     def test_no_argument_is_left_out(self):
-        for method, cases in (("fit", ARGUMENTS), ("compile", ARGUMENTS), ("evaluate", PASSES), ("predict", PASSES)):
+        of_fit = {*ARGUMENTS, *IN_OTHER_CASES}
+        for method, cases in (("fit", of_fit), ("compile", of_fit), ("evaluate", PASSES), ("predict", PASSES)):
             names = inspect.signature(getattr(keras.Model, method)).parameters
             self.assert_all_are_known(names, {*cases, *IN_EVERY_CASE, "kwargs"}, ())
 

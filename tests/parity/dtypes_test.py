@@ -40,7 +40,8 @@ def with_policy(policy):
         if policy == "mixed_float16":
             # It starts too high, so that the first updates are refused.
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer, 2.0**17, dynamic_growth_steps=4)
-        return harness.compiled(harness.network(layers.Dense(8, dtype=policy)), optimizer)
+        stack = [layers.Dense(8, "tanh", dtype=policy), layers.Dense(1, dtype=policy)]
+        return harness.compiled(keras.Sequential([keras.Input((4,)), *stack]), optimizer)
 
     reason = "Keras looks for an overflow on the first replica alone." if policy == "mixed_float16" else ""
     return Case(model, not_on_two_replicas=reason)

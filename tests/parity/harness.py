@@ -36,7 +36,7 @@ def network(*middle, kind=keras.Sequential):
 def compiled(model=None, optimizer=None, **options):
     model = model or network()
     options = {"loss": "mse", "metrics": ["mae"], "jit_compile": False, **options}
-    model.compile(optimizer or keras.optimizers.Adam(0.01), **options)
+    model.compile(optimizer or keras.optimizers.SGD(0.02, momentum=0.5), **options)
     return model
 
 
@@ -48,12 +48,16 @@ def batched(x, y):
     return tf.data.Dataset.from_tensor_slices((x, y)).batch(BATCH)
 
 
+def dataset(x, y):
+    return {"x": batched(x, y)}
+
+
 @dataclasses.dataclass
 class Case:
     #: Returns a compiled model.
     model: Callable = compiled
     #: From features and labels to arguments of `fit`.
-    data: Callable = arrays
+    data: Callable = dataset
     #: From a folder to Keras' callbacks.
     callbacks: Callable = lambda folder: []
     #: From features to what `predict` takes.
@@ -71,7 +75,7 @@ def public(module, base):
 def each_of(cases, *quick):
     """Makes a test of each case under `make test-all`, and otherwise of the quick ones."""
     return parameterized.named_parameters(
-        (name, cases[name]) for name in helpers.sample(cases, *quick) if name in cases
+        (f"_{name}", cases[name]) for name in helpers.sample(cases, *quick) if name in cases
     )
 
 
@@ -107,6 +111,9 @@ class Outcome:
 
 
 class ParityTest(helpers.TestCase):
+    #: How far a prediction may move when LoRA factors are merged into their kernel.
+    merging_error = 0
+
     def make(self, case, strategy="default"):
         keras.utils.set_random_seed(0)
         with testing.get_strategy(strategy).scope():
@@ -158,15 +165,15 @@ class ParityTest(helpers.TestCase):
             loaded, from_theirs = self.make(case), self.make(case)
             loaded.load_weights(theirs)
             tf_hooks.warm_start(from_theirs, theirs)
-        features = case.features(rows()[0][:BATCH])
-        np.testing.assert_array_equal(from_theirs(features), loaded(features))
-        np.testing.assert_allclose(old(features), loaded(features), atol=self.merging_error)
-        self.assertFalse(np.array_equal(old(features), self.make(case)(features)))
+        # Each predicts once, since that moves the seeds of some layers on.
+        started, features = self.make(case), case.features(rows()[0][:BATCH])
+        before, expected, *found = (np.asarray(model(features)) for model in (started, loaded, from_theirs, old))
+        np.testing.assert_array_equal(found[0], expected)
+        np.testing.assert_allclose(found[1], expected, atol=self.merging_error)
+        self.assertFalse(np.array_equal(before, expected))
         # Keras' file has LoRA factors merged into the kernel, so there the measure is the model that it came from.
-        expected = self.fit(case, "loaded", model=old if self.merging_error else loaded)
-        self.assert_same(self.fit(case, "started", [tf_hooks.WarmStartHook(ours)]), expected)
-
-    merging_error = 0
+        trained_on = self.fit(case, "loaded", model=old if self.merging_error else loaded)
+        self.assert_same(self.fit(case, "started", [tf_hooks.WarmStartHook(ours)], model=started), trained_on)
 
     def check_skip(self, case, bare):
         guard = tf_hooks.NumericsGuard("skip")

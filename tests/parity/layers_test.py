@@ -68,6 +68,24 @@ def as_a_cell(cell_class, features):
     return layers.RNN(cell, unroll=True)(Shaped((2, 3))(features))
 
 
+class Holding(keras.Layer):
+    """Some layers give back their very input as their symbolic output, which a functional model takes for a cycle."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def call(self, images):
+        return self.layer(images)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def held(layer_class, features):
+    return Holding(layer_class(**UNIT))(Shaped(IMAGE)(features))
+
+
 def adapted(sample, shape, kind, **options):
     def apply(layer_class, features):
         layer = layer_class(**options)
@@ -156,7 +174,8 @@ GROUPS = {
         "RandomPosterization": on(IMAGE, 4, **UNIT),
         "Solarization": on(IMAGE, 0.2, 0.2, **UNIT),
         "ContrastLimitedAdaptiveHistogramEqualization": on(IMAGE, tile_grid_size=(2, 2), **UNIT),
-        **each("AutoContrast Equalization RandomInvert", IMAGE, **UNIT),
+        **each("AutoContrast RandomInvert", IMAGE, **UNIT),
+        "Equalization": held,
     },
     "geometry": {
         **each("CenterCrop RandomCrop Resizing", IMAGE, 4, 4),

@@ -119,6 +119,8 @@ class Plan:
             candidates = [c for c in candidates if source.tensors[c].shape == tuple(variable.shape)] or candidates[:1]
         if not candidates and name in self._target.lora_factors:
             self._start_without_an_adapter(name, variable)
+        elif not candidates and name in self._target.scratch:
+            self.skipped[name] = "only adapt uses it"
         elif not candidates:
             hint = checks.nearest(renamed or name, source.weights)
             problem = f"{name}{f' (as {renamed})' if renamed else ''} is not in {source.path}. {hint}"

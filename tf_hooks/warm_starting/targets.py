@@ -15,7 +15,7 @@ from tf_hooks.core.api import fetches
 from tf_hooks.core.api.state import RunState
 from tf_hooks.core.api.values import is_variable, stored
 from tf_hooks.core.state.naming import Directory
-from tf_hooks.frontends.keras3 import models, naming, privates
+from tf_hooks.frontends.keras3 import models, naming, privates, vocabularies
 from tf_hooks.frontends.keras3.subject import ModelSubject
 from tf_hooks.warm_starting.report import WarmStartError
 
@@ -54,7 +54,10 @@ class Target:
         factors = [factor for layer in self.layers.values() for factor in models.lora_factors(layer)]
         self.lora_factors = {self.variables.find(factor) for factor in factors}
         #: Those that Keras' own files hold. They lack LoRA factors, and the weights in a `tf.Module`.
-        lacking = {*unlisted, *self.lora_factors}
+        lookups = filter(vocabularies.has_vocabulary, self.layers.values())
+        #: Variables that only `adapt` uses.
+        self.scratch = {self.variables.find(getattr(layer, "num_documents", None)) for layer in lookups}
+        lacking = {*unlisted, *self.lora_factors, *self.scratch}
         self.listed = {name: variable for name, variable in variables.items() if name not in lacking}
 
     def layers_around(self, variables: Iterable[Any]) -> list[keras.Layer]:

@@ -169,6 +169,8 @@ class _Search:
         own, self.found = self.found, Contents()
         self._seen.update(id(weight) for layer in own.layers.values() for weight in models.own_weights(layer))
         for path, layer in own.layers.items():
+            if vocabularies.has_vocabulary(layer):
+                continue  # Its tables serve only `adapt`.
             for attribute, thing in naming.attributes(layer, _HIDDEN):
                 self.visit(_inside(path, attribute.lstrip("_")), thing)
         own.hidden, self.found = self.found, own

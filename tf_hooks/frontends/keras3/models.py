@@ -41,7 +41,9 @@ def keys_in_keras_files(layer: keras.Layer) -> dict[int, str]:
     store: dict[str, Any] = {}
     with without_lora(layer):
         layer.save_own_variables(store)
-    return {id(variable): key for key, variable in store.items() if isinstance(variable, keras.Variable)}
+    # A lookup layer saves the value of an attribute, under that attribute's name.
+    saved = {key: vars(layer).get(key, value) for key, value in store.items()}
+    return {id(variable): key for key, variable in saved.items() if isinstance(variable, (keras.Variable, tf.Variable))}
 
 
 def without_lora(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
