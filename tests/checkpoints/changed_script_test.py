@@ -128,18 +128,12 @@ class ChangedScriptTest(helpers.TestCase):
             script(model := shared_model(), [])
             self.assert_same_weights(model, expected)
 
-    def test_a_callback_that_ended_the_job_is_asked_again(self):
-        def stop_below(limit):
-            def check(epoch, logs):
-                model.stop_training = logs["loss"] < limit
-
-            return keras.callbacks.LambdaCallback(on_epoch_end=check)
-
-        steps = []
-        for limit in (99, 99, 0):
-            self.start(model := shared_model(), [stop_below(limit)], epochs=3)
-            steps.append(tf_hooks.global_step(model))
-        self.assertEqual(steps, [8, 8, 24])
+    def test_a_job_that_a_callback_has_stopped_goes_on_and_says_so(self):
+        one_epoch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: setattr(model, "stop_training", True))
+        with self.logs_about("LambdaCallback had set stop_training") as lines:
+            for _ in range(2):
+                self.start(model := shared_model(), [one_epoch], epochs=3)
+        self.assertEqual((tf_hooks.global_step(model), len(lines)), (16, 1))
 
     def test_the_numbers_in_a_function_are_settings(self):
         def halving(first):

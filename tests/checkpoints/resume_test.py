@@ -90,13 +90,13 @@ class ResumeTest(helpers.TestCase):
 
     @parameterized.named_parameters(
         ("unbuilt", lambda: make_model(rich=True, built=False), 13),
-        ("mirrored", lambda: make_model("mirrored", rich=True), 19),
-        ("scaled_accumulated_averaged", lambda: make_model(optimizer=everything, rich=True), 6),
+        *helpers.sample([("mirrored", lambda: make_model("mirrored", rich=True), 19)]),
+        *helpers.sample([("scaled_accumulated_averaged", lambda: make_model(optimizer=everything, rich=True), 6)]),
         ("gan", helpers.gan, 11),
         ("eager_gan", lambda: helpers.gan(run_eagerly=True), 11),
     )
     def test_models(self, make, stop):
-        self.run_in_parts(make, [stop], SOURCES["arrays"])
+        self.run_in_parts(make, [stop], SOURCES["shuffled"])
 
     def test_a_crash_in_batch_13(self):
         straight = shared_model()
@@ -159,7 +159,9 @@ class ResumeTest(helpers.TestCase):
 
         expected = fit(straight := make("default")).history
         for strategy, last_step in (("mirrored", 3), ("default", 5), ("mirrored", 8)):
-            history = fit(model := make(strategy), [Saver(self.dir, save_steps=99), Stop(last_step=last_step)]).history
+            history = fit(
+                model := make(strategy), [Saver(self.dir, save_steps=99), Stop(last_step=last_step)], dataset()
+            ).history
         self.assert_same_weights(model, straight, atol=1e-5)
         if not helpers.OLD_KERAS:
             self.assertAlmostEqual(history["mae"][0], expected["mae"][0], places=5)

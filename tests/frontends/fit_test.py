@@ -93,7 +93,10 @@ SOURCES = {
 
 
 class SameAsKerasTest(helpers.TestCase):
-    @parameterized.named_parameters(MODELS.items())
+    @parameterized.named_parameters(
+        (name, MODELS[name])
+        for name in helpers.sample(MODELS, "unbuilt", "custom_step", "jit", "mixed", "accumulation")
+    )
     def test_models(self, make):
         x, y = helpers.data()
         arguments = {"source": (x[:-2], y[:-2]), "epochs": 2}

@@ -1,6 +1,5 @@
 import time
 
-import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import absltest, parameterized
@@ -50,12 +49,10 @@ class SummariesTest(helpers.TestCase):
     @parameterized.parameters(1, 4)
     def test_step_rates(self, steps_per_execution):
         clock, slow = self.fake_clock(), helpers.dataset().map(lambda x, y: (x, y))
-        ticking = keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda batch, logs: setattr(clock, "now", 1e9 + batch / 2)
-        )
+        ticking = [helpers.At(step, lambda run: setattr(clock, "now", 1e9 + run.step / 2)) for step in (1, 4, 7)]
         fit(
             shared_model("mirrored", steps_per_execution),
-            [tf_hooks.StepCounterHook(3, output_dir=self.dir), ticking],
+            [*ticking, tf_hooks.StepCounterHook(3, output_dir=self.dir)],
             slow,
         )
         for tag, value in (("global_step/sec", 2), ("examples/sec", 12)):

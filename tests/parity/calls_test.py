@@ -188,7 +188,7 @@ class CallsTest(harness.ParityTest):
             names = inspect.signature(getattr(keras.Model, method)).parameters
             self.assert_all_are_known(names, {*cases, *IN_EVERY_CASE, "kwargs"}, ())
 
-    @harness.each_of(INPUTS, "unknown_length_in_fours", "generator")
+    @harness.each_of(INPUTS, "generator" if helpers.OLD_KERAS else "unknown_length_in_fours")
     def test_input(self, case):
         self.check(case)
 
@@ -196,7 +196,7 @@ class CallsTest(harness.ParityTest):
     def test_argument(self, case):
         self.check(case)
 
-    @harness.each_of(OVERRIDES, "train_step")
+    @harness.each_of(OVERRIDES, "compute_loss")
     def test_override(self, case):
         self.check(case)
 

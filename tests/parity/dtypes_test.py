@@ -63,7 +63,7 @@ def changed(mode=None, lora=False):
             inner.enable_lora(2)
         return harness.compiled(model)
 
-    return Case(model)
+    return Case(model, is_about_replicas=mode == "float8")
 
 
 CASES = {
@@ -82,7 +82,7 @@ class DtypesTest(harness.ParityTest):
     def test(self, case):
         self.check(case)
 
-    @harness.each_of({"alone": changed(lora=True), "int8": changed("int8", lora=True)}, "int8")
+    @harness.each_of({"alone": changed(lora=True), "int8": changed("int8", lora=True)}, "alone")
     def test_lora(self, case):
         self.merging_error = 0.05
         self.check(case)

@@ -66,6 +66,8 @@ class Case:
     keeps_order: bool = True
     #: Why a bare `fit` is no measure on two replicas, if it is not.
     not_on_two_replicas: str = ""
+    #: Whether `make test` too runs it on two replicas.
+    is_about_replicas: bool = False
 
 
 def public(module, base):
@@ -139,7 +141,7 @@ class ParityTest(helpers.TestCase):
         self.check_warm_starts(case, bare)
         self.check_skip(case, bare)
         # Older versions of Keras miscount their metrics there.
-        if not case.not_on_two_replicas and not helpers.OLD_KERAS:
+        if not case.not_on_two_replicas and not helpers.OLD_KERAS and (helpers.EVERYTHING or case.is_about_replicas):
             self.check_observers(case, self.fit(case, "bare on two", model=self.make(case, "mirrored")), "mirrored")
 
     def check_observers(self, case, bare, strategy):

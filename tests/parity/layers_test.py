@@ -103,7 +103,7 @@ GROUPS = {
     "simple": {
         **each("ELU LeakyReLU PReLU ReLU Softmax Identity Flatten UnitNormalization LayerNormalization", VECTOR),
         **each("BatchNormalization RMSNormalization Masking", SEQUENCE),
-        **each("Dropout AlphaDropout GaussianDropout GaussianNoise", VECTOR, 0.3),
+        **each("AlphaDropout GaussianDropout GaussianNoise", VECTOR, 0.3),
         **each("Dense RepeatVector TernaryDense", VECTOR, 2),
         **each("Add Average Concatenate Maximum Minimum Multiply Subtract", VECTOR, inputs=2),
         "Dot": on(VECTOR, 1, inputs=2),
@@ -135,7 +135,7 @@ GROUPS = {
         **in_each_rank("ZeroPadding{}"),
     },
     "recurrent": {
-        **each("SimpleRNN GRU LSTM", (2, 3), 2, dropout=0.2, recurrent_dropout=0.2),
+        **each("SimpleRNN GRU LSTM", (2, 3), 2, dropout=0.2, recurrent_dropout=0.2, unroll=True),
         **dict.fromkeys(["SimpleRNNCell", "GRUCell", "LSTMCell", "StackedRNNCells"], as_a_cell),
         "RNN": on((2, 3), lambda: layers.SimpleRNNCell(2)),
         "Bidirectional": on((2, 3), lambda: layers.GRU(2, unroll=True)),
@@ -150,8 +150,8 @@ GROUPS = {
         **each("Attention AdditiveAttention", SEQUENCE, inputs=2, use_scale=True, dropout=0.2),
         "MultiHeadAttention": on(SEQUENCE, 2, 2, inputs=2, apart=True, dropout=0.2),
         "GroupedQueryAttention": on(SEQUENCE, 2, 2, 1, inputs=2, apart=True, dropout=0.2),
-        **each("Embedding ReversibleEmbedding", (3,), 5, 2, kind="int"),
     },
+    "embeddings": {**each("Embedding ReversibleEmbedding", (3,), 5, 2, kind="int"), "Dropout": on(VECTOR, 0.3)},
     "features": {
         "CategoryEncoding": on((3,), 5, kind="int"),
         "Hashing": on((3,), 3, kind="int"),
@@ -192,15 +192,18 @@ GROUPS = {
 INSTALLED = {kind.__name__: kind for kind in vars(layers).values() if isinstance(kind, type)}
 
 
-def model_of(group):
+def model_of(group, **options):
     features = keras.Input((4,))
     outputs = [apply(INSTALLED[name], features) for name, apply in group.items() if name in INSTALLED]
     flat = [layers.Flatten()(keras.ops.cast(output, "float32")) for output in outputs]
     model = keras.Model(features, layers.Dense(1, name="out")(layers.Concatenate()(flat)))
-    return harness.compiled(model, keras.optimizers.SGD(1e-4))
+    return harness.compiled(model, keras.optimizers.SGD(1e-4), **options)
 
 
 CASES = {name: harness.Case(functools.partial(model_of, group)) for name, group in GROUPS.items()}
+# Tracing these takes minutes.
+for name in ("mixtures", "convolutional_recurrent"):
+    CASES[name] = harness.Case(functools.partial(model_of, GROUPS[name], run_eagerly=True))
 
 
 class LayersTest(harness.ParityTest):
@@ -208,7 +211,7 @@ class LayersTest(harness.ParityTest):
         covered = [name for group in GROUPS.values() for name in group]
         self.assert_all_are_known(harness.public(layers, keras.Layer), covered, EXCUSED)
 
-    @harness.each_of(CASES, "attention")
+    @harness.each_of(CASES, "embeddings")
     def test(self, case):
         self.check(case)
 

@@ -9,7 +9,6 @@ from keras import optimizers
 from tests.parity import harness
 from tests.parity.harness import Case
 
-PLAIN = "Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Muon Nadam RMSprop SGD ScheduleFreeAdamW"
 EXCUSED = {"Optimizer": "It is the base of the others."}
 SCHEDULES = {
     "CosineDecay": (0.05, 9),
@@ -19,16 +18,22 @@ SCHEDULES = {
     "PiecewiseConstantDecay": ([9], [0.05, 0.01]),
     "PolynomialDecay": (0.05, 9),
 }
-OPTIONS = {
-    "weight_decay": 0.1,
-    "clipnorm": 0.1,
-    "clipvalue": 0.1,
-    "global_clipnorm": 0.1,
-    "use_ema": True,
-    "ema_momentum": 0.5,
-    "ema_overwrite_frequency": 5,
-    "loss_scale_factor": 8.0,
-    "gradient_accumulation_steps": 2,
+#: The schedules and the options that all optimizers share are spread over them.
+ARGUMENTS = {
+    "Adadelta": {"schedule": "CosineDecay"},
+    "Adafactor": {"schedule": "CosineDecayRestarts"},
+    "Adagrad": {"schedule": "ExponentialDecay", "clipvalue": 0.1},
+    "Adam": {"gradient_accumulation_steps": 2},
+    "AdamW": {"weight_decay": 0.1, "global_clipnorm": 0.1},
+    "Adamax": {"schedule": "InverseTimeDecay"},
+    "Ftrl": {"schedule": "PiecewiseConstantDecay"},
+    "Lamb": {"schedule": "PolynomialDecay"},
+    "Lion": {"clipnorm": 0.1},
+    "Muon": {},
+    "Nadam": {"loss_scale_factor": 8.0},
+    "RMSprop": {"use_ema": True, "ema_momentum": 0.5},
+    "SGD": {"use_ema": True, "ema_overwrite_frequency": 5},
+    "ScheduleFreeAdamW": {},
 }
 
 
@@ -55,30 +60,21 @@ def build_before_the_first_step(model):
     vars(model)["fit"] = build_and_fit
 
 
-def with_option(name):
-    more = {"use_ema": True} if name.startswith("ema_") else {}
-    reason = "Keras fails in merge_call." if name == "gradient_accumulation_steps" else ""
-    return with_optimizer(lambda: optimizers.Adam(0.01, **{name: OPTIONS[name]}, **more), not_on_two_replicas=reason)
+def with_arguments(name, schedule=None, **options):
+    def make():
+        rate = 0.02 if schedule is None else getattr(optimizers.schedules, schedule)(*SCHEDULES[schedule])
+        return getattr(optimizers, name)(learning_rate=rate, **options)
 
-
-def with_schedule(name):
-    return with_optimizer(lambda: optimizers.SGD(getattr(optimizers.schedules, name)(*SCHEDULES[name]), momentum=0.5))
+    reason = "Keras fails in merge_call." if "gradient_accumulation_steps" in options else ""
+    return with_optimizer(make, not_on_two_replicas=reason)
 
 
 def several():
     return optimizers.MultiOptimizer(optimizers.OptimizerMap(optimizers.Adam(0.01), {".*out/.*": optimizers.Lion()}))
 
 
-CASES = {
-    **{
-        name: with_optimizer(lambda name=name: getattr(optimizers, name)(learning_rate=0.02))
-        for name in PLAIN.split()
-        if hasattr(optimizers, name)
-    },
-    "LossScaleOptimizer": with_optimizer(lambda: optimizers.LossScaleOptimizer(optimizers.Adam(0.01), 8.0, 5)),
-    **{name: with_option(name) for name in OPTIONS},
-    **{name: with_schedule(name) for name in SCHEDULES},
-}
+CASES = {name: with_arguments(name, **ARGUMENTS[name]) for name in ARGUMENTS if hasattr(optimizers, name)}
+CASES["LossScaleOptimizer"] = with_optimizer(lambda: optimizers.LossScaleOptimizer(optimizers.Adam(0.01), 8.0, 5))
 if hasattr(optimizers, "MultiOptimizer"):
     CASES["MultiOptimizer"] = with_optimizer(several)
 
@@ -86,10 +82,12 @@ if hasattr(optimizers, "MultiOptimizer"):
 class OptimizersTest(harness.ParityTest):
     def test_none_is_left_out(self):
         self.assert_all_are_known(harness.public(optimizers, keras.Optimizer), CASES, EXCUSED)
+        used = [arguments for name, arguments in ARGUMENTS.items() if name in CASES]
+        schedules = [arguments.get("schedule") for arguments in used]
         base = optimizers.schedules.LearningRateSchedule
-        self.assert_all_are_known(harness.public(optimizers.schedules, base) - {base.__name__}, CASES, ())
+        self.assert_all_are_known(harness.public(optimizers.schedules, base) - {base.__name__}, schedules, ())
         shared = set(inspect.signature(optimizers.Adam).parameters) & set(inspect.signature(optimizers.SGD).parameters)
-        self.assert_all_are_known(shared - {"learning_rate", "name", "kwargs"}, CASES, ())
+        self.assert_all_are_known(shared - {"learning_rate", "name", "kwargs"}, set().union(*used), ())
 
     @harness.each_of(CASES, "ScheduleFreeAdamW" if "ScheduleFreeAdamW" in CASES else "Lion")
     def test(self, case):

@@ -77,6 +77,43 @@ class SteeringTest(helpers.TestCase):
         history = fit(model, [early, Stop(last_step=6)], epochs=9)
         self.assertEqual((history.epoch, tf_hooks.stop_reason(model).step), ([0, 1, 2], 6))
 
+    def test_a_resume_knows_that_a_callback_had_ended_the_epoch(self):
+        def run(folder, last_step):
+            model = shared_model()
+            early = callbacks.LambdaCallback(
+                on_train_batch_end=lambda batch, logs: setattr(model, "stop_training", batch == 2),
+                on_epoch_end=lambda _, logs: (logs.update(note=None), setattr(model, "stop_training", False)),
+            )
+            history = fit(model, [early, Saver(self.dir / folder, 600), Stop(last_step=last_step)], epochs=3)
+            return history.history, tf_hooks.global_step(model)
+
+        run("parts", 6)
+        self.assertEqual(run("parts", 99), run("whole", 99))
+
+    def test_a_callback_that_adds_weights_is_resumed(self):
+        def run(last_step):
+            def add_factors(epoch, logs):
+                if epoch == 1 and not model.layers[0].lora_enabled:
+                    model.layers[0].enable_lora(2)
+                    model.compile("sgd", "mse")
+
+            model = make_model()
+            fit(
+                model,
+                [callbacks.LambdaCallback(add_factors), Saver(self.dir, 600), Stop(last_step=last_step)],
+                epochs=3,
+            )
+            return model
+
+        self.assert_same_weights(run(19), run(19))
+
+    def test_a_recompile_outside_the_scope_is_explained(self):
+        model = make_model("one_device")
+        outside = callbacks.LambdaCallback(lambda *_: model.compile("sgd", "mse"))
+        self.assertRaisesRegex(
+            ValueError, "not made under the model's strategy", fit, model, [outside, tf_hooks.Hook()]
+        )
+
     @parameterized.parameters("wrapped", "in_a_list", "in_a_list_with_the_model")
     def test_a_hook_behind_another_callback_works(self, how):
         model, hooks = shared_model(), [Saver(self.dir, 600), Stop(3)]
@@ -141,7 +178,7 @@ class SteeringTest(helpers.TestCase):
     def test_a_step_with_two_losses_has_both_logged_and_no_figure_invented(self):
         x, y = helpers.data()
         x[20] = np.nan
-        model, guard = make_model(), tf_hooks.NumericsGuard("skip")
+        model, guard = make_model(metrics=None), tf_hooks.NumericsGuard("skip")
         model.train_step = lambda data: {"d_loss": 5 + 0 * tf.reduce_sum(data[0]), "g_loss": tf.constant(-5.0)}
         with self.logs_about("d_loss = 5") as lines:
             fit(model, [guard, *tf_hooks.standard_hooks(tf_hooks.RunConfig())], (x, y))

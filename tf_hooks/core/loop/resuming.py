@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tf_hooks.common import log
-from tf_hooks.core.api.state import KINDS, DataPosition, Snapshot, Value
+from tf_hooks.core.api.state import KINDS, DataPosition, MismatchError, Snapshot, Value
 from tf_hooks.core.loop import recompiling
 from tf_hooks.core.loop.saving import Saved, per_replica_names
 from tf_hooks.core.loop.team import Team
@@ -56,11 +56,11 @@ class Resumer:
             self._count_on_from(resume.snapshot)
 
     def _assign_variables(self, resume: Resume, *, is_final: bool = True) -> None:
-        """Assigns those that are not in place yet. Unless `is_final`, the optimizer may yet become another."""
+        """Assigns those that are not in place yet. Unless `is_final`, a callback may yet change the model."""
         state, snapshot, is_built = self._state, resume.snapshot, self._run.program.is_built
         match = snapshots.match(state, snapshot, ["metric"] if resume.keep_variables else KINDS)
         # Until the step has made all of its variables, any of the snapshot's may only seem to be left over.
-        pairs = match.checked() if is_built else match.pairs
+        pairs = match.checked() if is_built and is_final else match.pairs
         if not snapshots.has_settings(snapshot):
             settings.warn_of_doubtful_rates(state, snapshot, pairs)
         set_anew = settings.set_anew(state, resume.changes)
@@ -114,7 +114,10 @@ class Resumer:
         recompiling.follow(self._run, self._team)
         if self._resume is not None:
             settings.warn_of_a_lost_recompile(self._state, self._script, self._resume.snapshot, self._resume.changes)
-            self._put_in_place(self._resume, is_final=True)
+            try:
+                self._put_in_place(self._resume, is_final=True)
+            except MismatchError as error:
+                raise MismatchError(f"The checkpoint is of a model that a callback had changed:\n{error}") from None
         if self._peers.size > 1:
             self._follow_chief()
 

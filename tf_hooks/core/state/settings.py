@@ -101,7 +101,7 @@ def warn_of_a_lost_recompile(state: TrainingState, script: Script, snapshot: Sna
     if lost:
         log.warn(
             f"A callback had compiled the model anew, and has not done so again for the resume: {describe(lost)}. "
-            "Give it get_state and set_state, and have set_state compile the model as it was."
+            "Have its set_state compile the model as it was; it needs a get_state too."
         )
 
 

@@ -70,6 +70,11 @@ class ModelAdapter:
 
     def accept_change(self) -> None:
         functions.require_keras_own(self._model, "train")
+        if not optimizers.belongs_to(self._model.optimizer, self._model.distribute_strategy):
+            raise ValueError(
+                "A callback has compiled the model with an optimizer that was not made under the model's strategy. "
+                "Make it, and call compile, inside `with self.model.distribute_strategy.scope():`."
+            )
         self._memo["programs"] = privates.memo(self._model).get("programs", {})
         privates.keep_memo(self._model, self._memo)
         self._function = self._model.train_function

@@ -66,19 +66,19 @@ class _History:
         self._callback = callback
 
     def get_state(self) -> dict[str, Any]:
-        # As arrays, since a run can have many epochs. What a callback has logged and is no number is left out.
         columns = {}
         for name, column in self._callback.history.items():
-            with contextlib.suppress(ValueError, TypeError):
-                array = np.array(column)
-                if array.dtype.kind in "biufU":
-                    columns[name] = array
+            # What no checkpoint can hold is left out.
+            with contextlib.suppress(TypeError):
+                # As an array where it can be, since a run can have many epochs.
+                is_plain = all(type(value) is float for value in column)
+                columns[name] = np.array(column) if is_plain else codec.copied(column)
         return {"epoch": np.array(self._callback.epoch, np.int64), "history": columns}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._callback.epoch = state["epoch"].tolist()
         self._callback.history = {
-            name: column.tolist() if column.ndim == 1 else list(column) for name, column in state["history"].items()
+            name: column if isinstance(column, list) else column.tolist() for name, column in state["history"].items()
         }
 
 

@@ -98,9 +98,11 @@ class Fit:
         if run.saves:
             self._call.warn_of_inexact_resumes()
         with self._turn():
-            self._stop_where_the_resumed_run_had()
+            self._stop_if_patience_was_spent()
+        epoch_was_ended = self._steering.resumes_in_an_ended_epoch(in_epoch=self._cursor.in_epoch)
         while self._cursor.epoch < self._call.epochs and not run.stopping.halted:
-            logs = self._train_epoch()
+            logs = self._train_epoch(was_ended=epoch_was_ended)
+            epoch_was_ended = False
         self._before_stop()
         run.finish(functools.partial(self._end_as_keras_does, logs))
 
@@ -130,24 +132,26 @@ class Fit:
         if run.peers.anyone(run.stopping.is_firm or (self._callback_stops and self._model.stop_training)):
             return
         run.take_back_stop()
+        self._steering.note_cleared_stop()
         self._model.stop_training = self._callback_stops = False
         if was_cut_short:
             self._cursor.end_epoch(early=True)
 
-    def _stop_where_the_resumed_run_had(self) -> None:
-        """A job that a callback has ended takes no further step when it is resumed."""
+    def _stop_if_patience_was_spent(self) -> None:
+        """A job that an `EarlyStopping` ended takes no further step when it is resumed."""
         for callback in calls.members(self._call.callbacks):
             reason = keras_state.out_of_patience(callback)
             if reason is not None:
                 self.run.session.request_stop(reason, by=callback)
-        if self._steering.was_stopped:
-            with self.run.session.progress.done_before():
-                self._steering.ask_again_whether_to_stop()
 
-    def _train_epoch(self) -> Logs:
+    def _train_epoch(self, *, was_ended: bool) -> Logs:
+        """With `was_ended`, a callback had ended this epoch early before the run was resumed."""
         run, cursor, epoch = self.run, self._cursor, self._cursor.epoch
         with run.session.progress.all_or_nothing():
             self._begin_epoch()
+        if was_ended:
+            self._model.stop_training = True
+            self._notice_stop_training()
         self._train_batches()
         if run.stopping.halted:
             self._before_stop()
@@ -207,13 +211,20 @@ class Fit:
             self._tell_callbacks("on_epoch_begin", cursor.epoch)
         progress.save_instead({})
         self._call.show_progress_from(cursor.position)
-        self.run.clock.reread()
+        self._follow_the_optimizers_count()
         is_resumed = cursor.in_epoch
         cursor.begin_epoch()
         if is_resumed:
             with self.run.turn():
                 if self._has_listeners:
                     self._groups.reopen(progress.done_before())
+
+    def _follow_the_optimizers_count(self) -> None:
+        """A callback may have loaded weights, and the optimizer's state with them."""
+        before = self.run.clock.step
+        self.run.clock.reread()
+        if self.run.clock.step < before:
+            log.event(f"A callback has set the optimizer back, and so the global step, to {self.run.clock.step}.")
 
     def _logs_with_validation(self, epoch: int) -> Logs:
         run = self.run

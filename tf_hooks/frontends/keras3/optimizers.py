@@ -108,6 +108,10 @@ def without_strategy(optimizer: keras.Optimizer) -> Iterator[None]:
         yield
 
 
+def belongs_to(optimizer: keras.Optimizer | None, strategy: tf.distribute.Strategy) -> bool:
+    return getattr(optimizer, "_distribution_strategy", strategy) is strategy
+
+
 def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(inner(optimizer)._trainable_variables)
 

@@ -1,7 +1,4 @@
-"""The calls in which a callback has compiled the model anew, or stopped the run.
-
-No checkpoint can hold what a callback did then. So it holds the call, and a resume makes that call again.
-"""
+"""What callbacks have done to a run that no variable shows: compiling the model anew, and `stop_training`."""
 
 from __future__ import annotations
 
@@ -10,6 +7,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from tf_hooks.common import log
 from tf_hooks.frontends.keras3 import calls, privates
 
 _METHODS = ("on_epoch_begin", "on_epoch_end", "on_train_batch_begin", "on_train_batch_end")
@@ -31,11 +29,14 @@ class Steering:
         self._call, self._watched = call, call.watched
         self._memo = privates.memo(call.model)
         self._recompiles: list[_Call] = []
-        self._stop: _Call | None = None
+        #: The callback that set `stop_training` in the last call, if one did.
+        self._stopper: str | None = None
+        #: Whether the callbacks have been seen to clear it again, and so to end only an epoch with it.
+        self._stops_end_epochs = False
 
     def tell_callbacks(self, method: str, number: int, logs: dict[str, Any] | None = None) -> None:
         """Calls one of the four methods of each callback."""
-        self._watched.recompiler = self._stop = None
+        self._watched.recompiler = self._stopper = None
         was_stopping = self._call.model.stop_training
         arguments = [number] if logs is None else [number, logs]
         getattr(self._call.callbacks, method)(*arguments)
@@ -46,27 +47,33 @@ class Steering:
                 self._recompiles.append(recompile)
             self._memo["recompiles"] = self._recompiles
         stopper = self._watched.stopper
-        has_stopped = method == "on_epoch_end" and self._call.model.stop_training and not was_stopping
-        # The state of an EarlyStopping says so by itself.
-        if has_stopped and stopper is not None and not isinstance(stopper, keras.callbacks.EarlyStopping):
-            self._stop = _Call(self._name_of(stopper), method, number, _numbers_in(logs))
+        # The state of an EarlyStopping says by itself that it has stopped.
+        if (
+            self._call.model.stop_training
+            and not was_stopping
+            and not isinstance(stopper, keras.callbacks.EarlyStopping)
+        ):
+            self._stopper = type(stopper).__name__
 
-    @property
-    def was_stopped(self) -> bool:
-        return self._stop is not None
+    def note_cleared_stop(self) -> None:
+        self._stops_end_epochs = True
 
-    def ask_again_whether_to_stop(self) -> None:
-        """A callback that judges by the logs stops the resumed run too. One that watches the clock lets it go on."""
-        if self._stop is not None:
-            self._repeat(self._stop)
+    def resumes_in_an_ended_epoch(self, *, in_epoch: bool) -> bool:
+        """Any other stop of a callback's is forgotten: it may have been a time limit."""
+        if self._stopper is None:
+            return False
+        if in_epoch and self._stops_end_epochs:
+            return True
+        log.event(f"{self._stopper} had set stop_training at this checkpoint. Training goes on from here all the same.")
+        return False
 
     def get_state(self) -> dict[str, Any]:
-        if not self._recompiles and self._stop is None:
-            return {}
-        return {"recompiles": self._recompiles, "stop": self._stop}
+        state = {"recompiles": self._recompiles, "stopper": self._stopper, "stops_end_epochs": self._stops_end_epochs}
+        return state if any(state.values()) else {}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._stop = state["stop"] and _Call(*state["stop"])
+        """No checkpoint can hold what a callback compiled, so that callback is called again as it was then."""
+        self._stopper, self._stops_end_epochs = state["stopper"], state["stops_end_epochs"]
         self._recompiles = [_Call(*saved) for saved in state["recompiles"]]
         # This very model may have been through them.
         if self._memo.get("recompiles", []) != self._recompiles:
