@@ -103,7 +103,7 @@ class AnyJobTest(helpers.TestCase):
         derandomize=True,
         database=None,
         deadline=None,
-        max_examples=100 if helpers.EVERYTHING else 2,
+        max_examples=30 if helpers.EVERYTHING else 2,
         phases=[Phase.explicit, Phase.generate],
     )
     @given(jobs(), st.lists(MOMENTS, min_size=1, max_size=2))

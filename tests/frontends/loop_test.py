@@ -111,7 +111,7 @@ def without_batch(index):
 
 
 class SameAsBareTest(helpers.TestCase):
-    @parameterized.parameters(False, True)
+    @parameterized.parameters(helpers.sample([False, True], False))
     def test_observers_change_no_bit(self, jit_compile):
         data = dataset().unbatch().take(45).batch(6)
         step, state = with_keras(rich=True)

@@ -82,8 +82,8 @@ class Holding(keras.Layer):
         return shape
 
 
-def held(layer_class, features):
-    return Holding(layer_class(**UNIT))(Shaped(IMAGE)(features))
+def held(**options):
+    return lambda layer_class, features: Holding(layer_class(**options))(Shaped(IMAGE)(features))
 
 
 def adapted(sample, shape, kind, **options):
@@ -170,12 +170,12 @@ GROUPS = {
         **each("RandomBrightness RandomContrast RandomHue RandomSaturation RandomSharpness", IMAGE, 0.3, **UNIT),
         "RandomColorDegeneration": on(IMAGE, 0.3, **UNIT),
         "RandomColorJitter": on(IMAGE, brightness_factor=0.2, **UNIT),
-        "RandomGrayscale": on(IMAGE),
+        "RandomGrayscale": held(),
         "RandomPosterization": on(IMAGE, 4, **UNIT),
         "Solarization": on(IMAGE, 0.2, 0.2, **UNIT),
         "ContrastLimitedAdaptiveHistogramEqualization": on(IMAGE, tile_grid_size=(2, 2), **UNIT),
         **each("AutoContrast RandomInvert", IMAGE, **UNIT),
-        "Equalization": held,
+        "Equalization": held(**UNIT),
     },
     "geometry": {
         **each("CenterCrop RandomCrop Resizing", IMAGE, 4, 4),
@@ -204,6 +204,8 @@ CASES = {name: harness.Case(functools.partial(model_of, group)) for name, group 
 # Tracing these takes minutes.
 for name in ("mixtures", "convolutional_recurrent"):
     CASES[name] = harness.Case(functools.partial(model_of, GROUPS[name], run_eagerly=True))
+if helpers.OLD_KERAS:
+    del CASES["mixtures"]  # There RandAugment shuffles a list that all its instances share, so no two fits agree.
 
 
 class LayersTest(harness.ParityTest):
@@ -216,6 +218,7 @@ class LayersTest(harness.ParityTest):
         self.check(case)
 
     @helpers.long
+    @absltest.skipIf(helpers.OLD_KERAS, "this Keras cannot train around one")
     def test_a_saved_model_as_a_layer(self):
         harness.network().export(self.dir / "exported", verbose=False)
 

@@ -62,6 +62,13 @@ class SteeringTest(helpers.TestCase):
         with self.assertWarnsRegex(UserWarning, "has not done so again.*optimizer/class was SGD and is Adam"):
             start(15, recompiles=False)
 
+    def test_a_step_that_makes_variables_is_traced_no_more_often_than_by_keras(self):
+        model, traces = make_model(steps_per_execution=4), []
+        stock = model.train_step
+        model.train_step = lambda data: (traces.append(1), stock(data))[1]
+        fit(model, [tf_hooks.Hook(every_n_steps=3)])
+        self.assertLen(traces, 2)
+
     def test_the_optimizer_finalizes_once(self):
         model, finalized = make_model(), []
         model.optimizer.finalize_variable_values = finalized.append

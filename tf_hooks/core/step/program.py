@@ -268,20 +268,24 @@ class StepProgram:
         return self._trace_step(specs, variant.watched)
 
     def _trace_step(self, specs: list[tf.TensorSpec], watched: Keys) -> _Trace:
-        catalogs = []
-
-        def whole(flat: Flat) -> Outputs:
-            outputs, catalog = running.run(self.adapter, self.state, self.layout.shares(flat), watched)
-            catalogs.append(catalog)
-            return outputs
+        catalogs: list[Catalog] = []
+        known: list[str] = []
 
         def trained_names() -> list[str]:
             return [name for name, entry in self.state.entries.items() if entry.kind in ("weight", "optimizer")]
 
-        before = trained_names()
+        def whole(flat: Flat) -> Outputs:
+            if catalogs:
+                # TensorFlow traces a function a second time if it has made variables.
+                self.state.rediscover()
+            known[:] = trained_names()
+            outputs, catalog = running.run(self.adapter, self.state, self.layout.shares(flat), watched)
+            catalogs.append(catalog)
+            return outputs
+
         traced = Traced(whole, specs)
         self.state.rediscover()
-        if trained_names() != before:
+        if trained_names() != known:
             # A trace that builds the model cannot see its new layers, and holds the loss scale as a constant.
             traced = Traced(whole, specs)
         self.state.note_trace(traced.concrete)
