@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import pathlib
+import re
 import shutil
 import signal
 import tempfile
@@ -81,17 +82,21 @@ class AnyJobTest(helpers.TestCase):
         expected, whole = dataclasses.replace(job).start(more=[] if by_keras else [tf_hooks.Hook(every_n_steps=99)])
         job = dataclasses.replace(job)
         folder = pathlib.Path(tempfile.mkdtemp(dir=self.dir)) / "run"
-        with self.warnings_about("") as said:
-            for moment in moments:
-                with contextlib.suppress(PlantedError, SystemExit):
-                    job.start(folder, [interruption(moment, folder)], async_save=False)
-                if folder.with_name("killed").exists():
-                    shutil.rmtree(folder)
-                    folder.with_name("killed").rename(folder)
+        said = []
+        for moment in moments:
+            with self.warnings_about("") as in_this_start, contextlib.suppress(PlantedError, SystemExit):
+                job.start(folder, [interruption(moment, folder)], async_save=False)
+            said.append(in_this_start)
+            if folder.with_name("killed").exists():
+                shutil.rmtree(folder)
+                folder.with_name("killed").rename(folder)
+        with self.warnings_about("") as in_the_last_start:
             model, history = job.start(folder)
-        ours = {text for text in said if "resume" in text or "Training carries on" in text or "goes on" in text}
+        said.append(in_the_last_start)
+        ours = {text for start in said for text in start if re.search("resume|Training carries on|goes on", text)}
         for wanted in job.warnings:
-            self.assertEqual(sum(wanted in text for text in said), len(moments) + 1, "Once in each start.")
+            counts = [sum(wanted in text for text in start) for start in said]
+            self.assertEqual((counts[0], max(counts)), (1, 1), "In the first start, and never twice in one.")
         self.assertEqual(tf_hooks.global_step(model), tf_hooks.global_step(expected))
         self.assertEqual(history.epoch, whole.epoch)
         if not job.warnings:

@@ -37,6 +37,14 @@ class PositionTest(helpers.TestCase):
         self.assertEqual([*itertools.chain(*parts)], self.labels(80, records(self.dir), model, saves=False))
         self.assertEqual(found, [])
 
+    def test_symbolic_checkpoints_do_not_keep_a_strategys_iterator_from_being_saved(self):
+        options = tf.data.Options()
+        options.experimental_symbolic_checkpoint = True
+        with self.warnings_about("cannot be restored") as found:
+            for last_step in (33, 40):
+                self.labels(last_step, records(self.dir).with_options(options), ("mirrored", 4))
+        self.assertEqual(found, [])
+
     def test_an_iterator_is_not_put_into_another_pipeline(self):
         self.labels(30, records(self.dir))
         found = self.labels(50, records(self.dir, buffer=20), replay_secs=60)

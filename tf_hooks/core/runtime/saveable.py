@@ -79,5 +79,14 @@ def iterator_of(dataset: Nest) -> Iterator[Nest]:
         # There is a pipeline for each replica.
         return iter(dataset)
     with tf.device(dataset._input_workers.worker_devices[0]):
-        source = iter(pipelines[0])
+        source = iter(_without_symbolic_checkpoints(pipelines[0]))
     return SaveableIterator(source, _Distribution(dataset))
+
+
+def _without_symbolic_checkpoints(pipeline: tf.data.Dataset) -> tf.data.Dataset:
+    """The stages that a strategy adds do not support those, so with them nothing could be saved."""
+    if not pipeline.options().experimental_symbolic_checkpoint:
+        return pipeline
+    options = tf.data.Options()
+    options.experimental_symbolic_checkpoint = False
+    return tf.data.Dataset.with_options(pipeline, options).take(-1)
