@@ -178,7 +178,9 @@ GROUPS = {
         "Equalization": held(**UNIT),
     },
     "geometry": {
-        **each("CenterCrop RandomCrop Resizing", IMAGE, 4, 4),
+        **each("CenterCrop Resizing", IMAGE, 4, 4),
+        # Outside training it does not crop, so what follows it must take either size.
+        "RandomCrop": lambda crop, features: layers.GlobalAveragePooling2D()(on(IMAGE, 4, 4)(crop, features)),
         **each("RandomFlip CutMix MixUp Mosaic RandomGaussianBlur RandomPerspective", IMAGE),
         **each("RandomElasticTransform RandomErasing", IMAGE, **UNIT),
         **each("RandomRotation RandomZoom RandomShear", IMAGE, 0.2),
