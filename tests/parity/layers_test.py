@@ -173,6 +173,8 @@ GROUPS = {
         "RandomGrayscale": held(),
         "RandomPosterization": on(IMAGE, 4, **UNIT),
         "Solarization": on(IMAGE, 0.2, 0.2, **UNIT),
+    },
+    "histograms": {
         "ContrastLimitedAdaptiveHistogramEqualization": on(IMAGE, tile_grid_size=(2, 2), **UNIT),
         **each("AutoContrast RandomInvert", IMAGE, **UNIT),
         "Equalization": held(**UNIT),
