@@ -244,13 +244,15 @@ class ClusterTest(helpers.TestCase):
         self.assertEqual(tf_hooks.latest_step(self.dir / "a"), 6)
         tasks = run("a", 13, signal.SIGKILL, "chief")
         self.assertEqual((tasks["chief-0"].status, tasks["worker-0"].status != 0), (137, True))
-        tasks = run("a", 19, signal.SIGKILL)
-        self.assertEqual((tasks["chief-0"].status != 0, tasks["worker-0"].status), (True, 137))
+        if helpers.EVERYTHING:
+            tasks = run("a", 19, signal.SIGKILL)
+            self.assertEqual((tasks["chief-0"].status != 0, tasks["worker-0"].status), (True, 137))
         resumed, straight = run("a"), run("b")
         for name, task in resumed.items():
             self.assert_same_weights(task.value[0], straight[name].value[0])
             self.assertEqual(task.value[1], straight[name].value[1])
 
+    @helpers.long
     def test_workers_with_several_devices_equal_one_process(self):
         tasks = testing.run_cluster(on_two_devices_each, [str(self.dir / "cluster")], timeout_secs=200)
         with mock.patch.object(tf_hooks, "prepare_multi_worker", lambda model: model):
