@@ -19,6 +19,8 @@ class PositionTest(helpers.TestCase):
     def setUp(self):
         super().setUp()
         write_shards(self.dir)
+        # Making a model sets this too, and a shuffle goes by it.
+        keras.utils.set_random_seed(0)
 
     def labels(self, last_step, data, model=("default", 1), **saver):
         """Returns those of every tenth step of one start."""
