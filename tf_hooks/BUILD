@@ -22,6 +22,7 @@ FOLDERS = [
     "stopping",
     "testing",
     "warm_starting",
+    "watching",
 ]
 
 # The names in __init__.py are imported on first use, so it depends on no folder.

@@ -7,21 +7,23 @@ __version__ = "0.1.0"
 
 # Names are imported on first use, so that asking for a role does not cost an import of TensorFlow.
 _MODULES = {
-    "checkpoints.bundles": ("FormatVersionError",),
     "checkpoints.listing": ("latest_step",),
     "checkpoints.saver": ("CheckpointSaverHook", "CheckpointSaverListener"),
     "cluster.run_config": ("RunConfig", "is_chief"),
     "cluster.strategies": ("make_strategy",),
     "cluster.tf_config": ("TFConfigError",),
+    "common.versions": ("FormatVersionError",),
+    "core.api.activity": ("Whereabouts",),
     "core.api.cadence": ("SecondOrStepTimer",),
     "core.api.faults": ("Fault", "StepRecord"),
     "core.api.finite": ("FiniteCheck",),
     "core.api.hook": ("RunContext", "RunValues", "SessionRunArgs", "StopReason"),
+    "core.api.monitor": ("Monitor", "Glance", "StallError", "current_monitor"),
     "core.api.replay": ("Replayer",),
     "core.api.session": ("Session",),
     "core.api.state": ("MismatchError", "Progress", "RunState", "Snapshot"),
     "core.step.recording": ("tap",),
-    "core.workers.agreement": ("WorkerError",),
+    "core.workers.messages": ("WorkerError",),
     "dumps.budget": ("DumpLimitError",),
     "dumps.hook": ("DumpingDebugHook",),
     "dumps.reader": ("DebugDumpDir",),
@@ -48,6 +50,7 @@ _MODULES = {
     "monitoring.profiler": ("ProfilerHook",),
     "monitoring.step_counter": ("StepCounterHook",),
     "monitoring.summaries": ("SummarySaverHook",),
+    "monitoring.tracker": ("TrackerHook",),
     "numerics.guard": ("NumericsGuard",),
     "numerics.nan_hook": ("NanTensorHook", "NanLossDuringTrainingError"),
     "numerics.report": ("FaultReport", "NumericsError"),
@@ -65,6 +68,9 @@ _MODULES = {
     "warm_starting.report": ("WarmStartError", "WarmStartReport"),
     "warm_starting.settings": ("WarmStartSettings",),
     "warm_starting.vocabularies": ("VocabInfo",),
+    "watching.reading": ("read_status",),
+    "watching.status_hook": ("StatusHook",),
+    "watching.watchdog": ("WatchdogHook",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
@@ -86,6 +92,7 @@ __all__ = [
     "FinalOpsHook",
     "FiniteCheck",
     "FormatVersionError",
+    "Glance",
     "GlobalStepWaiterHook",
     "HealthPill",
     "HealthPillHook",
@@ -94,6 +101,7 @@ __all__ = [
     "LatestExporter",
     "LoggingTensorHook",
     "MismatchError",
+    "Monitor",
     "MonitoredSession",
     "MonitoredTrainingSession",
     "NanLossDuringTrainingError",
@@ -114,6 +122,8 @@ __all__ = [
     "SessionRunArgs",
     "SessionRunHook",
     "Snapshot",
+    "StallError",
+    "StatusHook",
     "StepCounterHook",
     "StepRecord",
     "StopAtCheckpointStepHook",
@@ -122,14 +132,18 @@ __all__ = [
     "StopReason",
     "SummarySaverHook",
     "TFConfigError",
+    "TrackerHook",
     "TrainSpec",
     "VocabInfo",
     "WarmStartError",
     "WarmStartHook",
     "WarmStartReport",
     "WarmStartSettings",
+    "WatchdogHook",
+    "Whereabouts",
     "WorkerError",
     "chief_only",
+    "current_monitor",
     "global_step",
     "health_pill",
     "is_chief",
@@ -140,6 +154,7 @@ __all__ = [
     "make_strategy",
     "prepare_multi_worker",
     "read_eval_metrics",
+    "read_status",
     "select_hooks",
     "standard_hooks",
     "stop_if_higher_hook",
@@ -153,21 +168,23 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from tf_hooks.checkpoints.bundles import FormatVersionError
     from tf_hooks.checkpoints.listing import latest_step
     from tf_hooks.checkpoints.saver import CheckpointSaverHook, CheckpointSaverListener
     from tf_hooks.cluster.run_config import RunConfig, is_chief
     from tf_hooks.cluster.strategies import make_strategy
     from tf_hooks.cluster.tf_config import TFConfigError
+    from tf_hooks.common.versions import FormatVersionError
+    from tf_hooks.core.api.activity import Whereabouts
     from tf_hooks.core.api.cadence import SecondOrStepTimer
     from tf_hooks.core.api.faults import Fault, StepRecord
     from tf_hooks.core.api.finite import FiniteCheck
     from tf_hooks.core.api.hook import RunContext, RunValues, SessionRunArgs, StopReason
+    from tf_hooks.core.api.monitor import Glance, Monitor, StallError, current_monitor
     from tf_hooks.core.api.replay import Replayer
     from tf_hooks.core.api.session import Session
     from tf_hooks.core.api.state import MismatchError, Progress, RunState, Snapshot
     from tf_hooks.core.step.recording import tap
-    from tf_hooks.core.workers.agreement import WorkerError
+    from tf_hooks.core.workers.messages import WorkerError
     from tf_hooks.dumps.budget import DumpLimitError
     from tf_hooks.dumps.hook import DumpingDebugHook
     from tf_hooks.dumps.reader import DebugDumpDir
@@ -194,6 +211,7 @@ if TYPE_CHECKING:
     from tf_hooks.monitoring.profiler import ProfilerHook
     from tf_hooks.monitoring.step_counter import StepCounterHook
     from tf_hooks.monitoring.summaries import SummarySaverHook
+    from tf_hooks.monitoring.tracker import TrackerHook
     from tf_hooks.numerics.guard import NumericsGuard
     from tf_hooks.numerics.nan_hook import NanLossDuringTrainingError, NanTensorHook
     from tf_hooks.numerics.report import FaultReport, NumericsError
@@ -215,6 +233,9 @@ if TYPE_CHECKING:
     from tf_hooks.warm_starting.report import WarmStartError, WarmStartReport
     from tf_hooks.warm_starting.settings import WarmStartSettings
     from tf_hooks.warm_starting.vocabularies import VocabInfo
+    from tf_hooks.watching.reading import read_status
+    from tf_hooks.watching.status_hook import StatusHook
+    from tf_hooks.watching.watchdog import WatchdogHook
 else:
 
     def __getattr__(name: str) -> Any:

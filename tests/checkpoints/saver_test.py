@@ -191,7 +191,7 @@ class SaverTest(helpers.TestCase):
         np.testing.assert_array_equal(model.weights[0], tf.train.load_variable(str(self.dir), "hidden/kernel"))
         self.assertEqual(tf_hooks.global_step(self.save(5)), 5)
         with mock.patch.object(bundles, "VERSION", 0):
-            self.assertRaisesRegex(bundles.FormatVersionError, "Upgrade", self.save)
+            self.assertRaisesRegex(tf_hooks.FormatVersionError, "Upgrade", self.save)
 
     @parameterized.parameters(
         ({}, "exactly one of save_steps and save_secs"),

@@ -129,6 +129,7 @@ class Mailbox:
 
     def __init__(self, rank, size, shared):
         self.rank, self.size, self._shared, self._rounds = rank, size, shared, itertools.count()
+        self.names = [f"worker {other}" for other in range(size)]
 
     def next_round(self):
         return next(self._rounds)
@@ -146,9 +147,6 @@ class Mailbox:
     def delete(self, key):
         self._shared.texts.pop(key, None)
 
-    def name_of(self, rank):
-        return f"worker {rank}"
-
     def is_gone(self, rank):
         return rank in self._shared.gone
 
@@ -159,7 +157,7 @@ class AgreementTest(helpers.TestCase):
 
         def worker(rank):
             try:
-                return work(Agreement(Mailbox(rank, 3, self.shared)))
+                return work(Agreement(Mailbox(rank, 3, self.shared), name="fit"))
             except tf_hooks.WorkerError as error:
                 return str(error)
             finally:
@@ -191,14 +189,15 @@ class AgreementTest(helpers.TestCase):
                     peers.exchange()
                 error = raised.exception
             peers.announce(error)
-            peers.leave_word(peers.rank)
-            return peers.last_words()
+            peers.leave_word("topic", peers.rank)
+            return peers.last_words("topic")
 
         self.assertEqual(self.on_three_workers(work), [[0, 1, 2]] * 3)
 
-    def test_a_worker_that_is_gone_is_named(self):
-        found = self.on_three_workers(lambda peers: peers.rank == 2 or peers.exchange())
-        self.assertEqual(found, ["worker 2 is gone. Restart all tasks to resume."] * 2 + [True])
+    def test_workers_at_different_stages_all_raise(self):
+        found = self.on_three_workers(lambda peers: peers.exchange(stage="late" if peers.rank == 2 else "early"))
+        self.assertLen(set(found), 1)
+        self.assertIn("worker 0 is early of fit, and worker 2 is late of fit", found[0])
 
 
 def cursor_on(dataset, epochs=3, **facts):

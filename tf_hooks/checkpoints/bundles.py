@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tf_hooks.checkpoints.reader import INDEX, Reader, open_bundle
 from tf_hooks.common import codec, files
+from tf_hooks.common.versions import check_version
 from tf_hooks.core.api.state import Snapshot
 
 VERSION = 2
@@ -17,17 +18,6 @@ DATA = ".data-00000-of-00001"
 STEP_KEY, META_KEY = "global_step", ".tf_hooks/meta"
 #: What reading raises for a checkpoint whose files are wrong: a `DamageError`, or the effects of a strange meta.
 DAMAGE = (ValueError, LookupError, TypeError)
-
-
-class FormatVersionError(Exception):
-    """A file comes from a later release. It is no `ValueError`, so that nothing takes it for damage."""
-
-
-def check_version(found: Any, supported: int, path: str) -> None:
-    if found > supported:
-        raise FormatVersionError(
-            f"{path} has format version {found}, and this release reads up to {supported}. Upgrade tf_hooks."
-        )
 
 
 def tensor_key(name: str, replica: int = 0) -> str:

@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,10 +17,14 @@ from tf_hooks.core.api import signals as signal_names
 from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.finite import FiniteCheck
 from tf_hooks.core.api.hook import RunContext, RunValues
+from tf_hooks.core.api.monitor import current_monitor
 from tf_hooks.core.api.session import Session
 from tf_hooks.core.api.state import DATA_POSITIONS, DataPosition, MismatchError, RunState, Snapshot
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.frontends.hook import Hook
+
+# How often the chief checks that its folder is still there.
+_LOOK_SECS = 1.0
 
 
 class _NotFiniteError(Exception):
@@ -60,7 +65,8 @@ class CheckpointSaverHook(Hook):
     `keep_every_n_hours`. Writes run behind training, unless `async_save` is False or is None with listeners.
     `data_position` is "auto", "iterator", "replay" or "restart", or a function from the steps done to the data
     from there on; a replay gives up after `replay_secs`. `state` names more to save, such as augmentation layers.
-    Each of `signals` saves and then exits; add "SIGUSR1" for Slurm's warning. State that is not finite is not saved.
+    Each of `signals` saves and then exits, within `signal_grace_secs` (None: no limit) even if the run is stuck; add
+    "SIGUSR1" for Slurm's warning. State that is not finite is not saved.
 
     ```python
     model.fit(x, y, epochs=2, callbacks=[tf_hooks.CheckpointSaverHook("runs/a", save_secs=600)])
@@ -85,6 +91,7 @@ class CheckpointSaverHook(Hook):
         data_position: DataPosition = "auto",
         replay_secs: float = 300,
         signals: Iterable[str | int] = signal_names.DEFAULT,
+        signal_grace_secs: float | None = signal_names.GRACE_SECS,
         state: Mapping[str, Foreign] | None = None,
     ) -> None:
         super().__init__()
@@ -108,6 +115,7 @@ class CheckpointSaverHook(Hook):
         self._state = dict(state or {})
         self._replay_secs = checks.number("replay_secs", replay_secs)
         self._signals = signal_names.numbers_of(signals)
+        self._grace_secs = signal_names.grace_of("signal_grace_secs", signal_grace_secs)
         self._store: store.Store | None = None
         self._write: tuple[int, concurrent.futures.Future[str]] | None = None
         self._session: Session | None = None
@@ -132,11 +140,13 @@ class CheckpointSaverHook(Hook):
         return not self._listeners if self._async_save is None else self._async_save
 
     def begin(self) -> None:
+        self._monitor = current_monitor()
         self._timer.reset()
+        self._look_at_the_folder_at = 0.0
         self._saved_step: int | None = None
         self._on_disk: int | None = None
         self._resumed_at: int | None = None
-        self._started = self._write_failed = False
+        self._started = self._write_failed = self._has_warned_of_the_grace = False
         #: Whether the latest save is one that the cadence, or the end of the run, called for.
         self._planned = False
         self._finite = FiniteCheck()
@@ -182,10 +192,15 @@ class CheckpointSaverHook(Hook):
             for bad in damaged:
                 self._store.set_aside(bad)
         self._on_disk = self._resumed_at = snapshot.step
+        self._monitor.news["resumed"] = True
+        self._tell_of(checkpoint.prefix, snapshot.step, checkpoint.stamp["time"])
         log.info(f"Resumed from {checkpoint.prefix}.")
 
+    def _tell_of(self, prefix: str, step: int, written_at: float) -> None:
+        self._monitor.news["checkpoint"] = {"step": step, "time": written_at, "path": prefix}
+
     def after_create_session(self, session: Session, coord: Session) -> None:
-        session.hold_signals(self._signals)
+        session.hold_signals(self._signals, self._grace_secs)
         if self._store is not None:
             self._finite.accept(session.state)
         if self._timer.last_triggered_step() is None:
@@ -197,10 +212,18 @@ class CheckpointSaverHook(Hook):
     def next_step(self, step: int) -> int | None:
         if self._write is not None and self._write[1].done():
             self._wait()
-        return None if self._store is None else self._timer.next_step(step)
+        if self._store is None:
+            return None
+        if time.monotonic() > self._look_at_the_folder_at:
+            self._look_at_the_folder_at = time.monotonic() + _LOOK_SECS
+            if self._write is None and self._store.is_local and self._store.was_deleted():
+                self._saved_step = self._on_disk = None
+                return step + 1
+        return self._timer.next_step(step)
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
-        self._timer.update_last_triggered_step(run_context.step)
+        if self._timer.should_trigger_for_step(run_context.step):
+            self._timer.update_last_triggered_step(run_context.step)
         self._save(run_context.session)
 
     def after_fault(self, run_context: RunContext, fault: Fault) -> None:
@@ -269,7 +292,8 @@ class CheckpointSaverHook(Hook):
             return
         self._planned = not session.interrupted
         try:
-            self._start_writing(session.state, session.progress.snapshot(self._data_position))
+            with self._monitor.doing("save"):
+                self._start_writing(session.state, session.progress.snapshot(self._data_position))
         finally:
             self._planned = False
         self._saved_step = step
@@ -281,7 +305,11 @@ class CheckpointSaverHook(Hook):
             problem = self._finite.problem(state, snapshot.values)
             if problem is not None:
                 raise _NotFiniteError(problem)
-            return target.save(snapshot)
+            started = time.monotonic()
+            prefix = target.save(snapshot)
+            self._tell_of(prefix, snapshot.step, time.time())
+            self._write_secs = time.monotonic() - started
+            return prefix
 
         assert self._store is not None
         self._write = snapshot.step, self._thread.submit(write, self._store)
@@ -296,7 +324,9 @@ class CheckpointSaverHook(Hook):
         if self._write is None:
             return None
         step, future = self._write
-        concurrent.futures.wait([future])
+        if not future.done():
+            with self._monitor.doing("save", f"the save of step {step} to {self._directory}"):
+                concurrent.futures.wait([future])
         self._write = None
         try:
             log.info(f"Saved {future.result()}.")
@@ -313,7 +343,16 @@ class CheckpointSaverHook(Hook):
                 "The earlier ones are intact. Make room, or mend the permissions or the store, and restart."
             ) from error
         self._on_disk = step
+        self._warn_if_too_slow_for_a_signal()
         return step
+
+    def _warn_if_too_slow_for_a_signal(self) -> None:
+        if self._signals and self._write_secs > self._grace_secs and not self._has_warned_of_the_grace:
+            self._has_warned_of_the_grace = True
+            log.warn(
+                f"A save has taken {self._write_secs:.0f} s, and after a signal the process ends within "
+                f"signal_grace_secs={self._grace_secs:g}, saved or not. Raise that, and the scheduler's own limit."
+            )
 
     def _what_stays(self) -> str:
         if self._on_disk is None:

@@ -62,19 +62,38 @@ class Store:
         self._keep_every_secs = keep_every_secs
         self._token = uuid.uuid4().hex.encode()
         self._lock = contextlib.ExitStack()
-        files.make_folder(directory)
+        self.is_local = files.is_local(directory)
+        self._claim()
+
+    def _claim(self) -> None:
+        files.make_folder(self._directory)
         try:
-            if files.is_local(directory):
+            if self.is_local:
                 self._lock.enter_context(locks.locked(self._path(_LOCK), wait=False))
             files.write_atomically(self._path(_OWNER), self._token)
             self._recover()
             entries = self._entries()
-            self._found = [*self._without_an_index(entries), *listing.among(directory, entries)]
+            self._found = [*self._without_an_index(entries), *listing.among(self._directory, entries)]
         except BaseException as error:
             self.close()
             if isinstance(error, BlockingIOError):
                 raise self._taken() from None
             raise
+
+    def was_deleted(self) -> bool:
+        """A folder that cannot be looked at has not been deleted."""
+        with contextlib.suppress(files.StorageError):
+            return not files.exists(self._path(_OWNER))
+        return False
+
+    def _claim_again(self) -> None:
+        had = len(self._good())
+        self.close()
+        self._claim()
+        log.warn(
+            f"{self._directory} was deleted or emptied during the run, and {had - len(self._good())} checkpoints with "
+            "it. It has been made again, and gets a new checkpoint now."
+        )
 
     def close(self) -> None:
         self._lock.close()
@@ -154,8 +173,19 @@ class Store:
     def save(self, snapshot: Snapshot) -> str:
         """Writes a checkpoint durably, prunes, and returns its prefix."""
         # Where there are no locks, the job that started later wins, and this one finds out here.
-        if files.read_if_there(self._path(_OWNER)) not in (None, self._token):
+        owner = files.read_if_there(self._path(_OWNER))
+        if owner not in (None, self._token):
             raise self._taken()
+        if owner is not None:
+            try:
+                return self._save(snapshot)
+            except OSError:
+                if not self.was_deleted():
+                    raise
+        self._claim_again()
+        return self._save(snapshot)
+
+    def _save(self, snapshot: Snapshot) -> str:
         foreign = {c.name for c in self._found if not c.ours and not c.damage}
         name = f"model.ckpt-{snapshot.step}"
         name = f"tf_hooks.ckpt-{snapshot.step}" if name in foreign else name

@@ -12,5 +12,6 @@ py_library(
         "//tf_hooks/health",
         "//tf_hooks/numerics",
         "//tf_hooks/warm_starting",
+        "//tf_hooks/watching",
     ],
 )

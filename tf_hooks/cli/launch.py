@@ -15,6 +15,7 @@ from tf_hooks.common import checks
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+_REMINDER_SECS = 60
 
 
 class _Launcher:
@@ -59,8 +60,12 @@ class _Launcher:
                 name, status = next(iter(failed.items()))
                 print(f"tf-hooks launch: {name} ended with status {status}, so all tasks end.", file=sys.stderr)
                 cluster.send(signal.SIGTERM)
-            # After a signal the tasks may be saving, which takes as long as it takes.
-            cluster.wait(None if self.ending else arguments.grace_secs)
+            if not self.ending:
+                cluster.wait(arguments.grace_secs)
+            # After a signal the tasks may be saving, for which they have a limit of their own.
+            while self.ending and not cluster.wait(_REMINDER_SECS):
+                running = ", ".join(name for name, status in cluster.statuses().items() if status is None)
+                print(f"tf-hooks launch: waiting for {running} to end.", file=sys.stderr)
         return next(iter(failed.values()), 0)
 
 

@@ -16,7 +16,7 @@ import tf_hooks
 from tf_hooks.common.tables import printable
 
 BAD_INPUT = 2
-_WITHOUT_TENSORFLOW = ("role", "launch")
+_WITHOUT_TENSORFLOW = ("role", "launch", "status")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="tf-hooks", description="Look into the roles, checkpoints, dumps and faults of Keras jobs.")
+    parser = _Parser(prog="tf-hooks", description="Look into the status, checkpoints, dumps and faults of Keras jobs.")
     parser.add_argument("--version", action="version", version=f"tf-hooks {tf_hooks.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -37,6 +37,10 @@ def _parser() -> argparse.ArgumentParser:
 
     role = command("role", "show what TF_CONFIG makes of this process")
     role.add_argument("--is-chief", action="store_true", help="print nothing; status 0 on the chief, else 1")
+
+    status = command("status", "show how a job is doing; status 1 unless it is running or has finished")
+    status.add_argument("directory", metavar="DIR")
+    status.add_argument("--watch", action="store_true", help="show it again and again, until the job has ended")
 
     inspect = command("inspect", "list the tensors of anything that warm_start reads")
     inspect.add_argument("path", metavar="PATH")

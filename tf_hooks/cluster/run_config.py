@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from tf_hooks.cluster import ranks
 from tf_hooks.cluster import tf_config as parser
-from tf_hooks.common import checks
+from tf_hooks.common import checks, log
 
 
 class ClusterSpec(dict[str, Any]):
@@ -67,6 +70,23 @@ class RunConfig:
         self.cluster_timeout_secs = cluster_timeout_secs
         self._check_settings()
 
+    @classmethod
+    def from_ranks(cls, model_dir: checks.PathLike | None = None, **options: Any) -> RunConfig:
+        """Returns a config whose role is the rank from Horovod, Open MPI, PMI or Slurm. Rank 0 is the chief.
+
+        Ranks come with no addresses, so `make_strategy` does not join them: Horovod or your own step does. With none of
+        those launchers, it is the same as `RunConfig(model_dir)`. `options` are the other settings.
+        """
+        for name in ("tf_config", "cluster_resolver"):
+            if options.get(name) is not None:
+                raise ValueError(f"from_ranks takes the role from the rank. Leave out {name}, or use RunConfig(...).")
+        rank = ranks.of_this_process()
+        if rank is None:
+            return cls(model_dir, **options)
+        config = cls(model_dir, **{**options, "tf_config": {}})
+        config._task = parser.Task({}, "worker", rank.number, rank.number == 0, None, ranks=rank.size)
+        return config
+
     def _check_settings(self) -> None:
         for name, check in _SETTINGS.items():
             setattr(self, name, check(name, getattr(self, name)))
@@ -92,6 +112,8 @@ class RunConfig:
 
     @property
     def is_chief(self) -> bool:
+        if self._task.ignored_rank:
+            _warn_once_of(self._task.ignored_rank)
         return self._task.is_chief
 
     @property
@@ -105,7 +127,9 @@ class RunConfig:
     @property
     def num_worker_replicas(self) -> int:
         """The tasks that train, the chief included; 0 on an evaluator."""
-        return self._count(*parser.CHIEF_TYPES, "worker") if self._task.jobs else int(self.task_type != "evaluator")
+        if self._task.jobs:
+            return self._count(*parser.CHIEF_TYPES, "worker")
+        return 0 if self.task_type == "evaluator" else self._task.ranks
 
     @property
     def num_ps_replicas(self) -> int:
@@ -163,9 +187,28 @@ _SETTINGS: dict[str, Any] = {
 }
 
 
+def _task_in_the_environment() -> parser.Task:
+    task = parser.parse(os.environ.get("TF_CONFIG"))
+    with contextlib.suppress(ValueError):
+        rank = ranks.of_this_process()
+        if not task.jobs and rank is not None and rank.number > 0:
+            return task._replace(ignored_rank=f"rank {rank.number} of {rank.size} by {rank.variable}")
+    return task
+
+
+@functools.cache
+def _warn_once_of(ignored_rank: str) -> None:
+    log.warn(
+        f"This process is {ignored_rank} and has no TF_CONFIG, so it takes itself for the chief, as every rank does. "
+        "If the ranks train one model, use RunConfig.from_ranks(model_dir)."
+    )
+
+
 def _read_task(tf_config: Any, resolver: Any) -> parser.Task:
+    if resolver is None and tf_config is None:
+        return _task_in_the_environment()
     if resolver is None:
-        return parser.parse(os.environ.get("TF_CONFIG") if tf_config is None else tf_config)
+        return parser.parse(tf_config)
     if tf_config is not None:
         raise parser.TFConfigError("Give tf_config or cluster_resolver, not both.")
     if not hasattr(resolver, "cluster_spec"):
@@ -193,8 +236,10 @@ def model_dir_of(config: RunConfig, needed_by: str) -> str:
 
 def task_name(config: RunConfig) -> str:
     """Returns a name such as `worker-1`; empty where the process is alone."""
-    alone = sum(map(len, config.cluster_spec.values())) <= 1 and config.task_type != "evaluator"
-    return "" if alone else f"{config.task_type}-{config.task_id}"
+    tasks = max(sum(map(len, config.cluster_spec.values())), config.num_worker_replicas)
+    if tasks <= 1 and config.task_type != "evaluator":
+        return ""
+    return f"{config.task_type}-{config.task_id}"
 
 
 def is_chief(config: RunConfig | None = None) -> bool:

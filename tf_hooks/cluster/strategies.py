@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.cluster.tf_config import TFConfigError
-from tf_hooks.common import log
+from tf_hooks.common import log, threads
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -48,6 +48,12 @@ def make_strategy(
     together = config.num_worker_replicas > 1 or (
         config.task_type == "worker" and not config.is_chief and config.master
     )
+    if together and not config.cluster_spec:
+        together = False
+        log.warn(
+            "A config from from_ranks has no addresses, so this strategy does not join the ranks, and each trains "
+            "alone unless its step averages the gradients. To join them, give RunConfig a cluster_resolver."
+        )
     strategy = _multi_worker(config, communication_options) if together else _local(config)
     apply_seed(config)
     return strategy
@@ -113,7 +119,11 @@ def _multi_worker(config: RunConfig, options: Any) -> tf.distribute.Strategy:
         with log.context(run_config.task_name(config)):
             _meet(addresses, f"{role} {config.task_id}", config.cluster_timeout_secs)
         resolver = Resolver(cluster, role, config.task_id)
-        _made[key] = tf.distribute.MultiWorkerMirroredStrategy(resolver, communication_options=options)
+        reminders = threads.Repeating("make_strategy", 60, lambda: log.info("Waiting for the other workers to join."))
+        try:
+            _made[key] = tf.distribute.MultiWorkerMirroredStrategy(resolver, communication_options=options)
+        finally:
+            reminders.stop()
         _options[key] = vars(options or tf.distribute.experimental.CommunicationOptions())
     elif options is not None and vars(options) != _options[key]:
         raise ValueError(

@@ -36,6 +36,10 @@ class Task(NamedTuple):
     id: int
     is_chief: bool
     model_dir: str | None
+    #: Where there is no cluster: how many processes another launcher has started for this job.
+    ranks: int = 1
+    #: Words for a rank above 0 that such a launcher has set, and that the role takes no notice of.
+    ignored_rank: str = ""
 
 
 def parse(source: str | bytes | Mapping[str, Any] | None) -> Task:
@@ -52,6 +56,9 @@ def parse(source: str | bytes | Mapping[str, Any] | None) -> Task:
         _check_local(task)
         return Task({}, "worker", 0, True, model_dir)
     kind, index = _role(task.get("type")), _index("task index", task.get("index"))
+    if sparse and list(jobs.get(kind, ())) == [0] and kind not in CHIEF_TYPES:
+        # In a list, a task of a sparse cluster finds only its own address, whatever its index.
+        jobs[kind] = {index: jobs[kind][0]}
     _check_member(jobs, kind, index, sparse)
     return Task(jobs, kind, index, _is_chief(jobs, kind, index, sparse), model_dir)
 

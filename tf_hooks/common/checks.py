@@ -40,6 +40,13 @@ def optional_number(name: str, value: Any, minimum: float = 0.0) -> float | None
     return None if value is None else number(name, value, minimum)
 
 
+def positive(name: str, value: Any) -> float:
+    """Returns `value` as a float above 0."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ValueError(f"{name} must be a number above 0. Received: {name}={value!r}.")
+    return float(value)
+
+
 def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}. Received: {name}={value!r}.")

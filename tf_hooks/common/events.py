@@ -6,7 +6,7 @@ import functools
 import socket
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import tensorflow as tf
 from tensorflow.core.framework.summary_pb2 import Summary
 from tensorflow.core.util.event_pb2 import Event
 
-from tf_hooks.common import checks, files
+from tf_hooks.common import checks, files, log
 from tf_hooks.common.best_effort import BestEffort
 
 KINDS = ("scalar", "histogram", "image")
@@ -35,10 +35,19 @@ class EventWriter:
         resumed_at: The step that the run started from. Readers then drop what earlier runs wrote about later
             steps, so a curve never doubles back.
         started: When the run started, if that was before now.
+        publish: Gets the step and the scalars of each event that is given to `write_event`.
     """
 
-    def __init__(self, directory: str, resumed_at: int | None = None, started: float | None = None) -> None:
+    def __init__(
+        self,
+        directory: str,
+        resumed_at: int | None = None,
+        started: float | None = None,
+        publish: Callable[[int, dict[str, float]], None] = lambda step, scalars: None,
+    ) -> None:
         self._directory = directory
+        self._publish = publish
+        self._path = ""
         self._best_effort = BestEffort(f"summaries to {directory}")
         self._records: tf.io.TFRecordWriter | None = None
         self._restart: Event | None = None
@@ -48,14 +57,18 @@ class EventWriter:
 
     def write_event(self, event: Event) -> None:
         """Writes and flushes an `Event` proto."""
+        self._publish(event.step, scalars_among(event.summary.value))
         self._write([event])
 
     def write_values(self, step: int, values: list[Any]) -> None:
         """Writes and flushes `Summary.Value` protos."""
-        self.write_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
+        self._write([Event(wall_time=time.time(), step=step, summary=Summary(value=values))])
 
     def _write(self, events: list[Event]) -> None:
         with self._best_effort:
+            if self._records is not None and files.is_local(self._path) and not files.exists(self._path):
+                log.warn(f"The summaries in {self._directory} were deleted during the run. They go on in a new file.")
+                self.close()
             if self._records is None:
                 self._start_file(events)
             else:
@@ -69,7 +82,7 @@ class EventWriter:
         # Readers go by the order of file names, so a later file must sort later even within a second.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{socket.gethostname()}.{uuid.uuid4().hex[:6]}"
-        path = files.join(self._directory, name)
+        path = self._path = files.join(self._directory, name)
         head = [Event(wall_time=time.time(), file_version="brain.Event:2")]
         if self._restart is not None:
             head.append(self._restart)
@@ -108,6 +121,18 @@ def summary_values(name: str, value: Any, kind: str | None = None) -> list[Any]:
     if array.size != 1:
         raise ValueError(f"The scalar summary {name!r} has shape {array.shape}. Write it as a histogram.")
     return [Summary.Value(tag=name, simple_value=float(array.item()), node_name=SUMMARY_MARK)]
+
+
+def _is_scalar(value: Summary.Value) -> bool:
+    return bool(value.HasField("simple_value") or value.metadata.plugin_data.plugin_name == "scalars")
+
+
+def _number(value: Summary.Value) -> float:
+    return float(value.simple_value if value.HasField("simple_value") else tf.make_ndarray(value.tensor))
+
+
+def scalars_among(values: Iterable[Summary.Value]) -> dict[str, float]:
+    return {value.tag: _number(value) for value in values if _is_scalar(value)}
 
 
 def _histogram(array: np.ndarray) -> Any:
@@ -187,14 +212,11 @@ def read_scalars(directory: str) -> dict[int, dict[str, float]]:
         if event.session_log.status == _START:
             # An older file can belong to the run that started here, such as that of a writer of the user's.
             kept = [(old, value) for old, value in kept if old.step < event.step or old.wall_time > event.wall_time]
-        for value in event.summary.value:
-            if value.HasField("simple_value") or value.metadata.plugin_data.plugin_name == "scalars":
-                kept.append((event, value))
+        kept += [(event, value) for value in event.summary.value if _is_scalar(value)]
     results = {value.tag for _, value in kept if value.node_name != SUMMARY_MARK}
     scalars: dict[int, dict[str, float]] = {}
     for event, value in kept:
         if value.node_name == SUMMARY_MARK and value.tag in results:
             continue
-        number = value.simple_value if value.HasField("simple_value") else float(tf.make_ndarray(value.tensor))
-        scalars.setdefault(event.step, {})[value.tag] = number
+        scalars.setdefault(event.step, {})[value.tag] = _number(value)
     return dict(sorted(scalars.items()))

@@ -30,3 +30,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     cells = [list(header), *([printable(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def duration(secs: float) -> str:
+    """Returns a length of time in the units that a person would use."""
+    if secs < 9.95:
+        return f"{secs:.1f} s"
+    if secs < 119.5:
+        return f"{secs:.0f} s"
+    hours, minutes = divmod(round(secs / 60), 60)
+    if hours == 0:
+        return f"{minutes} min"
+    if hours < 48:
+        return f"{hours} h {minutes} min"
+    return f"{hours // 24} d {hours % 24} h"

@@ -6,7 +6,6 @@ py_library(
     name = "dumps",
     srcs = glob(["**/*.py"]),
     deps = [
-        "//tf_hooks/checkpoints",
         "//tf_hooks/cluster",
         "//tf_hooks/common",
         "//tf_hooks/core/api",

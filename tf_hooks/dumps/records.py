@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tf_hooks.checkpoints.bundles import check_version
 from tf_hooks.common import codec
+from tf_hooks.common.versions import check_version
 from tf_hooks.health import pills
 
 VERSION = 1

@@ -21,6 +21,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tf_hooks.common import checks, files, log
 from tf_hooks.common.files import gfile
+from tf_hooks.core.api.activity import Doing
 from tf_hooks.core.api.finite import FiniteCheck
 from tf_hooks.core.api.hook import listed
 from tf_hooks.core.api.state import RunState, Values
@@ -70,7 +71,8 @@ class Exporter:
         latest = newest and {**newest["metrics"], "global_step": newest["step"]}
         if repeated or not self._wants({**metrics, "global_step": step}, latest, final):
             return None
-        path = folder.add(functools.partial(self._write, state), step, scalars)
+        with Doing("save", f"an export to {export_dir}"):
+            path = folder.add(functools.partial(self._write, state), step, scalars)
         if self._keep is not None:
             for old in sorted(earlier, reverse=True)[self._keep - 1 :]:
                 folder.delete(old)

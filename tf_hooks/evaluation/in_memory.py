@@ -104,6 +104,7 @@ class InMemoryEvaluatorHook(Timed, Hook):
         self.results[step], self._evaluated_at = metrics, step
         self._triggered(step)
         results.record(self._writer, self._name, step, metrics)
+        results.publish(session.monitor, self._name, step, metrics)
         self._export(session, final=False)
 
     def _export(self, session: Session, *, final: bool) -> None:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from tf_hooks.common import checks, events, files, log
+from tf_hooks.core.api.monitor import Monitor
 
 
 def eval_dir_in(model_dir: str, name: str | None = None) -> str:
-    return files.join(model_dir, f"eval_{name}" if name else "eval")
+    return files.join(model_dir, _folder(name))
+
+
+def _folder(name: str | None) -> str:
+    return f"eval_{name}" if name else "eval"
 
 
 def read_eval_metrics(eval_dir: checks.PathLike) -> dict[int, dict[str, float]]:
@@ -25,10 +31,25 @@ def read_eval_metrics(eval_dir: checks.PathLike) -> dict[int, dict[str, float]]:
 
 def record(writer: events.EventWriter | None, name: str | None, step: int, metrics: Mapping[str, Any]) -> None:
     """Logs the results of the evaluation called `name`, and writes them if there is a writer."""
-    scalars = {metric: value for metric, value in metrics.items() if isinstance(value, float)}
+    scalars = _scalars(metrics)
     label = f"evaluation {name}" if name else "evaluation"
     log.info(f"step {step}: {label}: " + ", ".join(f"{metric} = {value:.5g}" for metric, value in scalars.items()))
     if writer is not None:
         writer.write_values(
             step, [events.Summary.Value(tag=metric, simple_value=value) for metric, value in scalars.items()]
         )
+
+
+def as_news(step: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the "evaluation" that a status shows."""
+    return {"step": step, "time": time.time(), "metrics": _scalars(metrics)}
+
+
+def publish(monitor: Monitor, name: str | None, step: int, metrics: Mapping[str, Any]) -> None:
+    """Tells the run's other hooks. A tracker has no folders, so each name starts with that of the results' folder."""
+    monitor.news["evaluation"] = as_news(step, metrics)
+    monitor.publish_scalars(step, {f"{_folder(name)}/{metric}": value for metric, value in _scalars(metrics).items()})
+
+
+def _scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {metric: value for metric, value in metrics.items() if isinstance(value, float)}

@@ -21,5 +21,6 @@ py_library(
         "//tf_hooks/monitoring",
         "//tf_hooks/numerics",
         "//tf_hooks/stopping",
+        "//tf_hooks/watching",
     ],
 )

@@ -6,6 +6,7 @@ import contextlib
 import json
 import math
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -13,9 +14,11 @@ import keras
 from tf_hooks.checkpoints import bundles, listing
 from tf_hooks.checkpoints.saver import CheckpointSaverListener
 from tf_hooks.cluster.run_config import RunConfig
-from tf_hooks.common import events, files, log
+from tf_hooks.common import events, files, log, threads
+from tf_hooks.common.tables import duration
 from tf_hooks.core.api.session import Session
 from tf_hooks.core.api.state import RunState, Snapshot
+from tf_hooks.core.loop import lookout
 from tf_hooks.core.loop.session import Evaluation
 from tf_hooks.core.loop.signals import Signals
 from tf_hooks.core.state import snapshots
@@ -25,8 +28,11 @@ from tf_hooks.frontends.keras3 import data, evaluation, models, optimizers
 from tf_hooks.frontends.keras3.subject import ModelSubject
 from tf_hooks.frontends.plain import inputs
 from tf_hooks.jobs.specs import EvalSpec
+from tf_hooks.watching import status_hook, writing
+from tf_hooks.watching.records import Record
 
 _POLL_SECS = 0.5
+_WAITING = "a wait for the next checkpoint"
 _FINISHED = ".tf_hooks-finished"
 # How long a mark that was there before the evaluator must stand: a restarted chief is about to remove it.
 _STALE_MARK_SECS = 20.0
@@ -58,6 +64,8 @@ class Outcome:
         self.metrics: dict[str, Any] | None = None
         self.exports: list[str | None] = [None] * len(spec.exporters)
         self.time = -math.inf
+        #: The last evaluation, as a status shows it.
+        self.news: dict[str, Any] | None = None
         self.exporters = exporters.ExporterSet(spec.exporters)
 
     def add(
@@ -65,6 +73,7 @@ class Outcome:
     ) -> None:
         if metrics is not None:
             self.step, self.metrics, self.time = step, metrics, time.time()
+            self.news = results.as_news(step, metrics)
             results.record(writer, self.spec.name, step, metrics)
             self.export(state, final=False)
 
@@ -106,13 +115,38 @@ class EvaluateOnSave(CheckpointSaverListener):
     def _evaluate(self, session: Session) -> None:
         spec = self._outcome.spec
         metrics = session.evaluate(spec.data, spec.steps, spec.hooks)
+        if metrics is not None:
+            results.publish(session.monitor, spec.name, session.global_step, metrics)
         self._outcome.add(session.event_writer(self._outcome.eval_dir), session.state, session.global_step, metrics)
 
 
 def follow(model: keras.Model, config: RunConfig, outcome: Outcome, max_steps: int | None) -> None:
     """Evaluates the latest checkpoint as they come, until the final one or the timeout."""
     with contextlib.closing(events.EventWriter(outcome.eval_dir)) as writer:
-        _Follower(model, config, outcome, writer).follow(max_steps)
+        follower = _Follower(model, config, outcome, writer)
+        with _with_a_status(config, outcome, lambda: follower.place):
+            follower.follow(max_steps)
+
+
+@contextlib.contextmanager
+def _with_a_status(config: RunConfig, outcome: Outcome, place: Callable[[], str]) -> Iterator[None]:
+    file = writing.StatusFile(outcome.model_dir, config, status_hook.EVERY_SECS)
+
+    def record(**fields: str) -> Record:
+        return file.record(step=outcome.step or 0, evaluation=outcome.news, **fields)
+
+    thread = threads.Repeating(
+        "the status", file.every_secs, lambda: file.write(lambda: record(place=place())), at_once=True
+    )
+    ending = {"state": "finished"}
+    try:
+        yield
+    except BaseException as error:
+        ending = {"state": "failed", "reason": writing.why_it_failed(error)}
+        raise
+    finally:
+        thread.stop()
+        file.close(lambda: record(**ending))
 
 
 class _Follower:
@@ -123,6 +157,7 @@ class _Follower:
         self._outcome, self._spec = outcome, outcome.spec
         self._writer = writer
         self._started = time.time()
+        self.place = _WAITING
         self._old_mark = _finished_mark(outcome.model_dir)
         self._evaluator = evaluation.ModelEvaluator()
         self._state = TrainingState(ModelSubject(model))
@@ -148,14 +183,16 @@ class _Follower:
         outcome, spec, seen = self._outcome, self._spec, None
         if spec.start_delay_secs:
             time.sleep(spec.start_delay_secs)
-        news = time.time()
+        news = reminded = time.time()
         while True:
             mark, latest = _finished_mark(outcome.model_dir), listing.latest(outcome.model_dir)
             if latest is not None and latest.ours:
                 final = self._is_final(latest, mark, max_steps)
                 if latest.stamp != seen and (final or time.time() >= outcome.time + spec.throttle_secs):
                     seen = latest.stamp
+                    self.place = f"the evaluation of step {latest.step}"
                     self._evaluate(latest, final=final)
+                    self.place = _WAITING
                 if final and outcome.step == latest.step:
                     outcome.export(self._state, final=True)
                     return
@@ -166,6 +203,9 @@ class _Follower:
                     f"No new checkpoint in {outcome.model_dir} for {spec.timeout_secs:g} s, so the evaluator ends."
                 )
                 return
+            if time.time() > max(news, reminded) + lookout.REMINDER_SECS:
+                reminded = time.time()
+                log.info(f"Waiting for a new checkpoint in {outcome.model_dir}, for {duration(reminded - news)} now.")
             time.sleep(_POLL_SECS)
 
     def _is_final(self, checkpoint: listing.Checkpoint, mark: dict[str, Any] | None, max_steps: int | None) -> bool:

@@ -21,6 +21,7 @@ from tf_hooks.monitoring.logging_tensor import LoggingTensorHook
 from tf_hooks.monitoring.step_counter import StepCounterHook
 from tf_hooks.monitoring.summaries import SummarySaverHook
 from tf_hooks.numerics.nan_hook import NanTensorHook
+from tf_hooks.watching.status_hook import StatusHook
 
 _SAVE_SECS = 600
 
@@ -30,7 +31,8 @@ def standard_hooks(
 ) -> list[keras.callbacks.Callback]:
     """Returns what Estimator added by itself: a NaN check, the loss, the step rate, summaries and checkpoints.
 
-    The last two need `config.model_dir`; checkpoints come every 600 seconds unless the config says otherwise.
+    The last two need `config.model_dir`, and with that there is also a `StatusHook`. Checkpoints come every 600
+    seconds unless the config says otherwise.
     It also applies `config.tf_random_seed`.
 
     ```python
@@ -47,6 +49,7 @@ def standard_hooks(
     if config.model_dir and config.save_summary_steps:
         on_chief.append(SummarySaverHook(config.save_summary_steps))
     if config.model_dir:
+        everywhere.append(StatusHook())
         steps, secs = config.save_checkpoints_steps, config.save_checkpoints_secs
         # On every task, since each resumes. Only the chief writes.
         everywhere.append(

@@ -22,13 +22,14 @@ class Sink:
         self._best_effort = BestEffort("summaries with the summary_writer that was given")
 
     def exists(self, session: Session) -> bool:
-        return bool(self._writer or self._directory or session.config.model_dir)
+        return bool(self._writer or self._directory or session.config.model_dir or session.monitor.has_scalar_listeners)
 
     def write(self, session: Session, name: str, value: Any, kind: str | None = None) -> None:
         if self._writer is None:
             session.write_summary(name, value, kind=kind, directory=self._directory)
         elif session.writes_summaries:
             summary = events.Summary(value=events.summary_values(name, value, kind))
+            session.monitor.publish_scalars(session.global_step, events.scalars_among(summary.value))
             with self._best_effort, self._writer.as_default():
                 tf.summary.experimental.write_raw_pb(summary.SerializeToString(), step=session.global_step)
                 self._writer.flush()

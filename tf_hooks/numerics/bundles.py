@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.checkpoints.bundles import check_version
 from tf_hooks.common import codec, files, log
+from tf_hooks.common.versions import check_version
 from tf_hooks.core.api.state import MismatchError, RunState, Snapshot
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.dumps import budget, records

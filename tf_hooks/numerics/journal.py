@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tf_hooks.checkpoints.bundles import check_version
+from tf_hooks.common.versions import check_version
 from tf_hooks.core.api.faults import StepRecord
 
 VERSION = 1

@@ -28,6 +28,8 @@ class StepLimit(Hook):
     def after_create_session(self, session: Session, coord: Session) -> None:
         if self._num_steps is not None:
             self._last_step = session.global_step + self._num_steps
+        news = session.monitor.news
+        news["last_step"] = min(self._last_step, news.get("last_step", self._last_step))
         self._stop_if_there(session)
 
     def next_step(self, step: int) -> int | None:
@@ -70,7 +72,8 @@ class StopAtSecsHook(Hook):
         self._deadline = time.time() + self._secs
 
     def after_create_session(self, session: Session, coord: Session) -> None:
-        self._session = session
+        self._session, news = session, session.monitor.news
+        news["last_time"] = min(self._deadline, news.get("last_time", self._deadline))
 
     def next_step(self, step: int) -> int | None:
         if time.time() >= self._deadline:

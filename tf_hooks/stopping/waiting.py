@@ -32,7 +32,8 @@ def _wait_for_checkpoint(
             shown = found
             log.info(f"Waiting for a checkpoint at step {step} in {model_dir}; {state}.")
         pause = poll_secs if timeout_secs is None else min(poll_secs, timeout_secs - waited)
-        time.sleep(pause)
+        with session.monitor.doing("hooks", f"a pause until {model_dir} has a checkpoint at step {step}"):
+            time.sleep(pause)
         slept += pause
 
 

@@ -139,7 +139,7 @@ class HookBase:
         """Called after `end`, once Keras has put the averaged or the best weights in place, if it is to."""
 
     def on_error(self, error: BaseException) -> None:
-        """Called instead of `end` when the run raises."""
+        """Called instead of `end` when the run raises; on another thread, with a `StallError`, if it is given up."""
 
     @property
     def state_key(self) -> str:

@@ -10,6 +10,7 @@ from tf_hooks.common import checks, events
 from tf_hooks.core.api import signals as signal_names
 from tf_hooks.core.api.faults import StepRecord
 from tf_hooks.core.api.fetches import Fetch, Watch
+from tf_hooks.core.api.monitor import Monitor
 from tf_hooks.core.api.replay import Replayer
 from tf_hooks.core.api.state import Progress, RunState
 from tf_hooks.core.api.values import Foreign, Nest
@@ -77,6 +78,10 @@ class Session(Protocol):
     @property
     def replayer(self) -> Replayer:
         """Runs a batch again, op by op."""
+
+    @property
+    def monitor(self) -> Monitor:
+        """Shows the run to other threads, and passes news and scalars between hooks."""
 
     def run(self, fetches: Nest, *, again: bool = False) -> Nest:
         """Returns the values of any nest of fetches, as they are now.
@@ -151,10 +156,13 @@ class Session(Protocol):
     def recent_steps(self) -> list[StepRecord]:
         """The `.step`, `.loss` and `.gradient_norm` of the latest good batches, under `check_numerics`."""
 
-    def hold_signals(self, signals: Iterable[str | int] = signal_names.DEFAULT) -> None:
+    def hold_signals(
+        self, signals: Iterable[str | int] = signal_names.DEFAULT, grace_secs: float | None = signal_names.GRACE_SECS
+    ) -> None:
         """Holds these signals back until the step is over and `before_stop` has been called, and then exits.
 
-        An exit that your own handler of any other signal asks for waits in the same way.
+        An exit that your own handler of any other signal asks for waits in the same way. A run that would not
+        end within `grace_secs` is abandoned, as by `Monitor.abandon`.
         """
 
     @property

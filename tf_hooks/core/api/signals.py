@@ -1,11 +1,16 @@
-"""The argument `signals`."""
+"""The arguments `signals` and `signal_grace_secs`."""
 
 from __future__ import annotations
 
+import math
 import signal
 from collections.abc import Iterable
 
+from tf_hooks.common import checks
+
 DEFAULT = ("SIGTERM", "SIGINT")
+# Kubernetes and Slurm kill a job 30 seconds after SIGTERM.
+GRACE_SECS = 25
 _CATCHABLE = {
     name: int(number) for name, number in signal.Signals.__members__.items() if name not in ("SIGKILL", "SIGSTOP")
 }
@@ -29,3 +34,8 @@ def numbers_of(signals: Iterable[str | int] | str | int) -> list[int]:
                 f"Received: signals={signals!r}."
             )
     return numbers
+
+
+def grace_of(name: str, secs: float | None) -> float:
+    """None is no limit."""
+    return math.inf if secs is None else checks.positive(name, secs)

@@ -102,8 +102,14 @@ class HookSet:
             member.hook.end(session)
             self._begun.remove(member)
 
-    def fail(self, error: BaseException) -> None:
-        """Tells each hook that has begun and not ended; what they raise does not hide `error`."""
+    def fail(self, error: BaseException, *, last: HookBase | None = None) -> None:
+        """Tells each hook that has begun and not ended; what they raise does not hide `error`.
+
+        Args:
+            error: What has ended the run.
+            last: One that may be stuck, and must not keep the others waiting.
+        """
+        self._begun.sort(key=lambda member: member.hook is last)
         while self._begun:
             member = self._begun.pop(0)
             self.current = member.hook
@@ -111,13 +117,14 @@ class HookSet:
                 member.hook.on_error(error)
             except Exception as second:
                 log.event(f"{member.name}.on_error raised {type(second).__name__}: {second}")
+        self.current = None
 
     # The phases of a step.
 
     def deadline(self, step: int) -> int | None:
         """Polls the hooks, and returns the earliest step that one must surround."""
         earliest = None
-        for member in self._members:
+        for member in self._each():
             if member.request is None:
                 self._poll(member, step)
             if member.deadline is not None and (earliest is None or member.deadline < earliest):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tf_hooks.core.api.values import Nest
+from tf_hooks.core.runtime import gate
 
 
 class IteratorFeed:
@@ -30,7 +31,7 @@ class IteratorFeed:
         return self._source if hasattr(self._source, "get_next_as_optional") else None
 
     def pull(self) -> Nest | None:
-        return next(self._source, None)
+        return gate.next_batch(self._source)
 
     def advance(self, batches: int, *, ran_out: bool = False, failed: bool = False) -> None:
         self.position += batches

@@ -15,8 +15,10 @@ from tf_hooks.cluster import run_config, strategies
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import log
 from tf_hooks.core.api.hook import HookBase
+from tf_hooks.core.loop import lookout as lookouts
 from tf_hooks.core.loop import team as teams
 from tf_hooks.core.loop.dispatch import HookSet, Stateful
+from tf_hooks.core.loop.monitor import LiveMonitor, StackReader, Steps
 from tf_hooks.core.loop.progress import RunProgress
 from tf_hooks.core.loop.reading import FetchReader
 from tf_hooks.core.loop.requests import StandingRequests
@@ -26,7 +28,6 @@ from tf_hooks.core.loop.session import Evaluator, LiveSession, Parts
 from tf_hooks.core.loop.signals import Signals
 from tf_hooks.core.loop.stopping import Stopping
 from tf_hooks.core.loop.summaries import EventWriters
-from tf_hooks.core.runtime import coordination
 from tf_hooks.core.state.cursor import DataCursor
 from tf_hooks.core.state.subject import Setting
 from tf_hooks.core.step.clock import StepClock
@@ -44,9 +45,10 @@ class Setup:
     evaluator: Evaluator
     #: A training run has a position in its data.
     cursor: DataCursor | None = None
-    #: Any other run has a function that returns the global step, and a name for errors, such as "evaluate".
+    #: Any other run has a function that returns the global step.
     global_step: Callable[[], int] = int
-    name: str = ""
+    #: For errors, as in "evaluate".
+    name: str = "training"
     #: By default that of the hooks, the strategy or the environment.
     config: RunConfig | None = None
     #: Those of the run around this one.
@@ -60,6 +62,7 @@ class Setup:
     metrics: Callable[[], dict[str, Any]] | None = None
     #: Is called before each line of the log.
     end_line: Callable[[], None] = lambda: None
+    read_stack: StackReader = lambda frames: None
 
 
 @contextlib.contextmanager
@@ -70,27 +73,39 @@ def open_run(setup: Setup) -> Iterator[Run]:
     if setup.cursor is None:
         hooks.refuse_training_only(setup.name)
     config = setup.config or hooks.config() or strategies.config_of(adapter.subject.strategy)
-    peers = Agreement(coordination.Mailbox(adapter.subject.strategy))
-    progress = None
+    task = run_config.task_name(config)
     with contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(log.context(run_config.task_name(config), setup.end_line))
+        cleanup.enter_context(log.context(task, setup.end_line))
+        lookout = cleanup.enter_context(lookouts.shared(task))
+        monitor = LiveMonitor(config, lookout, hooks, setup.signals or Signals(), setup.read_stack)
+        cleanup.enter_context(monitor.watching(is_training=setup.cursor is not None))
+        link = cleanup.enter_context(lookout.linked(adapter.subject.strategy))
+        peers = Agreement(None if link is None else link.mailbox, lookout.alarm, setup.name)
+        progress = None
         try:
-            chief = teams.find_chief(peers, config.is_chief)
             hooks.begin()
+            chief = teams.find_chief(peers, config.is_chief)
             setup.program.build()
-            parts = _assemble(setup, hooks, config, peers, chief)
+            parts = _assemble(setup, hooks, monitor, peers, chief)
             progress = parts.progress
             for part in (parts.writers, parts.team, parts.stopping, progress):
                 if part is not None:
                     cleanup.callback(part.close)
+            monitor.follow(Steps(parts.stepper, parts.clock, setup.cursor, progress))
             yield Run(parts, LiveSession(parts, setup.evaluator), cleanup, setup.listener)
-            peers.close()
-        except BaseException as error:
+            if link is not None and lookout.is_last_on_the_link:
+                link.part()
+        except BaseException as raised:
+            error = (link and link.cause_of(raised)) or raised
             peers.announce(error)
+            if link is not None and lookout.is_last_on_the_link:
+                link.tell_of(error)
             if progress is not None:
                 progress.note_failure()
             hooks.fail(error)
             _explain_a_stale_lock(error)
+            if error is not raised:
+                raise error from raised
             raise
 
 
@@ -106,7 +121,7 @@ def _explain_a_stale_lock(error: BaseException) -> None:
         raise tf.errors.AlreadyExistsError(None, None, message) from error
 
 
-def _assemble(setup: Setup, hooks: HookSet, config: RunConfig, peers: Agreement, chief: int) -> Parts:
+def _assemble(setup: Setup, hooks: HookSet, monitor: LiveMonitor, peers: Agreement, chief: int) -> Parts:
     program, subject = setup.program, setup.program.adapter.subject
     if setup.cursor is None:
         clock = StepClock(None, {})
@@ -117,9 +132,12 @@ def _assemble(setup: Setup, hooks: HookSet, config: RunConfig, peers: Agreement,
     stepper = Stepper(program, clock, peers)
     reader = FetchReader(program, stepper, clock, peers, global_step, setup.metrics or subject.metric_results)
     requests = StandingRequests()
-    stopping = Stopping(setup.signals or Signals())
+    stopping = Stopping(monitor.signals)
     team = teams.Team(peers, chief, stopping, program)
     progress = None
     if setup.cursor is not None:
         progress = RunProgress(Saved(program, stepper, clock, setup.cursor, hooks), setup.settings, requests, team)
-    return Parts(config, program, hooks, clock, stepper, reader, requests, stopping, team, EventWriters(), progress)
+    writers = EventWriters(monitor.publish_scalars)
+    return Parts(
+        monitor.config, program, hooks, clock, stepper, reader, requests, stopping, team, writers, monitor, progress
+    )

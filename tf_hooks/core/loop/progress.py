@@ -17,6 +17,7 @@ from tf_hooks.core.loop.saving import Saved, Snapshotter
 from tf_hooks.core.loop.team import Team
 from tf_hooks.core.state import randomness, settings
 from tf_hooks.core.state.subject import Setting
+from tf_hooks.core.workers import shares
 
 
 class RunProgress(Progress):
@@ -118,6 +119,12 @@ class RunProgress(Progress):
             return self._snapshotter.all_or_nothing()
         return contextlib.nullcontext()
 
+    def kept_for_a_rescue(self) -> contextlib.AbstractContextManager[None]:
+        """Lets another thread save the run as it is now, while the block has changed it for a time."""
+        if self._requests.saves:
+            return self._snapshotter.kept_for_a_rescue()
+        return contextlib.nullcontext()
+
     def note_failure(self) -> None:
         if self._requests.saves:
             self._snapshotter.note_failure()
@@ -152,6 +159,7 @@ class RunProgress(Progress):
     def settle(self) -> None:
         """Ends `initialize_state`: all workers take up the chief's variables, position and hook state."""
         self._settled = True
+        shares.warn_of_lost_rows(self._peers, self._run.cursor.input)
         self._resumed |= self._resumer.settle()
 
     def take_in_late_variables(self) -> None:

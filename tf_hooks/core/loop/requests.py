@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from tf_hooks.core.api.fetches import Fetch, Key
@@ -23,6 +24,7 @@ class StandingRequests:
         #: Whether some hook saves when the run is interrupted or fails, and the signals to hold back for that.
         self.saves = False
         self.signals: set[int] = set()
+        self.grace_secs = math.inf
 
     def check_numerics(self, *, refuse: bool) -> None:
         if not self._numerics or (refuse and not self.refuse):
@@ -35,11 +37,11 @@ class StandingRequests:
             self._must_be_in_time("watch_for_nan")
         self._nan_fetches.setdefault(key, []).append(fetch)
 
-    def hold_signals(self, numbers: Iterable[int]) -> None:
+    def hold_signals(self, numbers: Iterable[int], grace_secs: float) -> None:
         wanted = self.signals.union(numbers)
         if not self.saves or wanted != self.signals:
             self._must_be_in_time("hold_signals")
-        self.saves, self.signals = True, wanted
+        self.saves, self.signals, self.grace_secs = True, wanted, min(self.grace_secs, grace_secs)
 
     def _must_be_in_time(self, method: str) -> None:
         if self._fixed:
@@ -47,12 +49,13 @@ class StandingRequests:
 
     def fix(self, peers: Agreement) -> None:
         """Adds what the other workers' hooks have asked."""
-        mine = [self._numerics, self.refuse, self.saves, sorted(self.signals), list(self._nan_fetches)]
-        for numerics, refuse, saves, signals, nan_keys in peers.exchange(mine):
+        mine = [self._numerics, self.refuse, self.saves, sorted(self.signals), self.grace_secs, list(self._nan_fetches)]
+        for numerics, refuse, saves, signals, grace_secs, nan_keys in peers.exchange(mine):
             self._numerics |= numerics
             self.refuse |= refuse
             self.saves |= saves
             self.signals.update(signals)
+            self.grace_secs = min(self.grace_secs, grace_secs)
             for key in map(Key.from_message, nan_keys):
                 self._nan_fetches.setdefault(key, [key])
         self.checks = Checks(self._numerics, tuple(sorted(self._nan_fetches)))

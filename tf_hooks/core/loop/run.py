@@ -13,7 +13,6 @@ from tf_hooks.core.api.values import Nest
 from tf_hooks.core.loop import scheduler
 from tf_hooks.core.loop.session import LiveSession, Parts
 from tf_hooks.core.loop.team import Plan
-from tf_hooks.core.step import stretches
 from tf_hooks.core.step.adapter import Adapter
 from tf_hooks.core.step.batches import Flat
 from tf_hooks.core.step.checks import Status
@@ -97,7 +96,7 @@ class Run:
         self._anyone_listens = self.peers.anyone(self._listener is not None)
         self._anyone_surrounds_input = self.peers.anyone(self._hooks.any_surrounds_input)
         if progress is not None and self._requests.saves:
-            self.cleanup.enter_context(self.stopping.signals.held_back(self._requests.signals))
+            self._parts.monitor.hold_signals(self._requests.signals, self._requests.grace_secs)
 
     def before_stop(self) -> None:
         """Lets the hooks save, once, and ends the process if a signal is why."""
@@ -106,7 +105,7 @@ class Run:
             with self.turn():
                 self._hooks.call("before_stop", self.session)
         if self.stopping.agreed_signal is not None:
-            self.peers.close()
+            self._parts.monitor.part_from_the_workers()
             self.stopping.signals.deliver()
 
     def take_back_stop(self) -> None:
@@ -120,6 +119,8 @@ class Run:
         Args:
             put_final_weights: Makes the weights those that the user is left with, where the front end does so.
         """
+        if self.stopping.reason is not None:
+            self._parts.monitor.news["stop"] = str(self.stopping.reason)
         with self.turn():
             self._hooks.end(self.session)
         with contextlib.ExitStack() as stack:
@@ -138,7 +139,7 @@ class Run:
         runs no batch, or else `end_turn`.
         """
         deadline = self._hooks.deadline(self.clock.highest_possible_step)
-        plan = self._team.after_turn(Plan(deadline, feed.left))
+        plan = self._team.after_turn(Plan(deadline, feed.left), stage="about to take a step")
         if self.stopping.halted:
             return Advance()
         stretch = self._next_stretch(plan, feed.position)
@@ -208,24 +209,19 @@ class Run:
 
     def _run_stretch(self, feed: Feed, stretch: scheduler.Stretch, flat: Flat | None, keys: tuple[Key, ...]) -> Ran:
         """Runs the batch `flat`, or else the stretch from the feed's iterator, and counts the batches used."""
-        checks, ran_out = self._requests.checks, False
+        checks = self._requests.checks
         if self.stepper.batch is None:
             self._parts.program.align_optimizers()
         self.stepper.begin_step()
         if flat is not None:
             ran = self.stepper.run_batch(flat, keys, checks)
         else:
-            try:
-                ran = self.stepper.run_stretch(feed, stretch.batches, checks)
-            except stretches.InputError as failure:
-                feed.advance(failure.batches, failed=True)
-                self.stepper.end_step()
-                raise failure.error from None
-            ran_out = ran.batches < stretch.batches and ran.failure is None
+            ran = self.stepper.run_stretch(feed, stretch.batches, checks)
         if ran.failure is not None and ran.failure.symptoms and not self._requests.refuse:
-            ran = Ran(ran.batches, self._let_through(ran.failure, keys))
-        feed.advance(ran.batches, ran_out=ran_out)
+            ran = ran._replace(failure=self._let_through(ran.failure, keys))
+        feed.advance(ran.batches, ran_out=ran.ran_out)
         self.stepper.end_step()
+        self._parts.monitor.note_step()
         return ran
 
     def _let_through(self, failure: Status, keys: tuple[Key, ...]) -> Status | None:

@@ -52,6 +52,7 @@ class Snapshotter:
         self._bookmarker = Bookmarker(run.cursor)
         self._last_whole: Snapshot | None = None
         self._raw_weights: Values = {}
+        self._has_failed = False
         peers.offer("own part", self._own_part)
 
     def close(self) -> None:
@@ -114,9 +115,21 @@ class Snapshotter:
         yield
         self._last_whole = None
 
+    @contextlib.contextmanager
+    def kept_for_a_rescue(self) -> Iterator[None]:
+        before = self._last_whole
+        self._last_whole = before or self._of_this_worker("replay")
+        try:
+            yield
+        finally:
+            self._last_whole = before
+
     def note_failure(self) -> None:
-        """Works out what can still be saved, and tells the other workers."""
-        if self._last_whole is None and not self._run.stepper.is_in_step:
+        """Works out what can still be saved, and tells the other workers. Only the first call counts."""
+        if self._has_failed:
+            return
+        self._has_failed = True
+        if self._last_whole is None and not self._run.stepper.is_in_step and not self._state.is_disturbed:
             # The error may be that of a get_state.
             with contextlib.suppress(Exception):
                 self._last_whole = self._of_this_worker("replay")
@@ -124,12 +137,13 @@ class Snapshotter:
             return
         whole = self._last_whole
         if whole is None:
-            self._peers.leave_word(None)
+            self._peers.leave_word("whole", None)
             return
         if self._run.cursor.reader.saves_iterators:
             self._add_iterator(whole, "auto")
         own_values = [whole.values[name] for name in per_replica_names(self._state)]
-        self._peers.leave_word([_place(whole), _Part(own_values, whole.progress["data"], whole.progress["random"])])
+        own_part = _Part(own_values, whole.progress["data"], whole.progress["random"])
+        self._peers.leave_word("whole", [_place(whole), own_part])
 
     def last_whole_step(self, method: str) -> Snapshot | None:
         whole = self._last_whole
@@ -138,7 +152,7 @@ class Snapshotter:
         if self._peers.size == 1:
             self._add_iterator(whole, method)
             return whole
-        words = self._peers.last_words()
+        words = self._peers.last_words("whole")
         if words is None or any(word is None or word[0] != _place(whole) for word in words):
             return None
         self._join_workers(whole, [part for _, part in words])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
@@ -10,12 +11,14 @@ from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import checks, events
 from tf_hooks.core.api import fetches
 from tf_hooks.core.api import signals as signal_names
+from tf_hooks.core.api.activity import Doing
 from tf_hooks.core.api.faults import StepRecord
 from tf_hooks.core.api.fetches import Fetch, Kind
 from tf_hooks.core.api.hook import HookBase, StopReason
 from tf_hooks.core.api.session import BatchFunction, Data, Results, Session
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.loop.dispatch import HookSet
+from tf_hooks.core.loop.monitor import LiveMonitor
 from tf_hooks.core.loop.progress import RunProgress
 from tf_hooks.core.loop.reading import FetchReader
 from tf_hooks.core.loop.requests import StandingRequests
@@ -65,6 +68,7 @@ class Parts:
     stopping: Stopping
     team: Team
     writers: EventWriters
+    monitor: LiveMonitor
     #: Only a training run has progress.
     progress: RunProgress | None
 
@@ -108,6 +112,10 @@ class LiveSession(Session):
     def replayer(self) -> EagerReplayer:
         return EagerReplayer(self._parts.program)
 
+    @property
+    def monitor(self) -> LiveMonitor:
+        return self._parts.monitor
+
     def run(self, fetches: Nest, *, again: bool = False) -> Nest:
         return self._parts.reader.read(fetches, again=again)
 
@@ -131,11 +139,14 @@ class LiveSession(Session):
 
     def write_summary(self, name: str, value: Any, *, kind: str | None = None, directory: str | None = None) -> None:
         directory = checks.optional_path("directory", directory) or self.config.model_dir
-        if directory is None:
+        if directory is None and not self._parts.monitor.has_scalar_listeners:
             raise ValueError(f"The summary {name!r} has no folder. Pass one, or a RunConfig with a model_dir.")
-        writer = self.event_writer(directory)
-        if writer is not None:
-            writer.write_values(self.global_step, events.summary_values(name, value, kind))
+        if not self.writes_summaries:
+            return
+        summaries = events.summary_values(name, value, kind)
+        self._parts.monitor.publish_scalars(self.global_step, events.scalars_among(summaries))
+        if directory is not None:
+            self._parts.writers.of(directory).write_values(self.global_step, summaries)
 
     def event_writer(self, directory: checks.PathLike) -> events.EventWriter | None:
         if not self.writes_summaries:
@@ -152,10 +163,10 @@ class LiveSession(Session):
     ) -> Results | None:
         self._parts.program.find_state()
         own_hooks = [hook for hook in hooks if isinstance(hook, HookBase)]
-        signals = self._parts.stopping.signals
-        return self._evaluator(
-            Evaluation(self.state, data, steps, own_hooks, self.config, self.global_step, signals, eval_fn)
-        )
+        signals, progress = self._parts.stopping.signals, self._parts.progress
+        evaluation = Evaluation(self.state, data, steps, own_hooks, self.config, self.global_step, signals, eval_fn)
+        with Doing("evaluation"), contextlib.nullcontext() if progress is None else progress.kept_for_a_rescue():
+            return self._evaluator(evaluation)
 
     def input_totals(self) -> tuple[int, float]:
         return self._parts.reader.input_totals()
@@ -181,8 +192,11 @@ class LiveSession(Session):
     def recent_steps(self) -> list[StepRecord]:
         return list(self._parts.stepper.recent)
 
-    def hold_signals(self, signals: Iterable[str | int] = signal_names.DEFAULT) -> None:
-        self._parts.requests.hold_signals(signal_names.numbers_of(signals))
+    def hold_signals(
+        self, signals: Iterable[str | int] = signal_names.DEFAULT, grace_secs: float | None = signal_names.GRACE_SECS
+    ) -> None:
+        grace_secs = signal_names.grace_of("grace_secs", grace_secs)
+        self._parts.requests.hold_signals(signal_names.numbers_of(signals), grace_secs)
 
     @property
     def interrupted(self) -> bool:

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
 from tf_hooks.common import log
 
-Handler = Callable[[int, FrameType | None], Any]
+#: Those whose handlers are installed, the innermost last.
+_holding: list[Signals] = []
 
 
 class Signals:
     def __init__(self) -> None:
         #: The signal that this worker, or by agreement another, has received.
         self.pending: int | None = None
+        self.is_in_the_users_handler = False
+        #: Is set when a second SIGINT has been raised as KeyboardInterrupt.
+        self.second_interrupt = threading.Event()
         self._previous: dict[int, Any] = {}
         self._received: tuple[int, FrameType | None] | None = None
         self._exit: BaseException | None = None
@@ -40,26 +45,31 @@ class Signals:
             yield
             return
         with contextlib.ExitStack() as stack:
+            _holding.append(self)
+            stack.callback(self.let_go)
+            stack.callback(_holding.remove, self)
             for number in signal.valid_signals():
                 previous = signal.getsignal(number)
                 # None is a handler that Python did not install, and cannot put back.
                 if number in numbers and previous not in (signal.SIG_IGN, None):
-                    stack.enter_context(self._handled_by(number, self._hold))
+                    self._previous[number] = signal.signal(number, self._hold)
                 elif callable(previous) and previous is not signal.default_int_handler:
-                    stack.enter_context(self._handled_by(number, self._hold_its_exit))
+                    self._previous[number] = signal.signal(number, self._hold_its_exit)
             yield
 
-    @contextlib.contextmanager
-    def _handled_by(self, number: int, handler: Handler) -> Iterator[None]:
-        self._previous[number] = signal.signal(number, handler)
-        try:
-            yield
-        finally:
-            if signal.getsignal(number) == handler:
-                signal.signal(number, self._previous[number])
+    def is_holding(self, number: int) -> bool:
+        """False for a signal that is ignored, or whose handler has been replaced since."""
+        return bool(signal.getsignal(number) == self._hold)
+
+    def let_go(self) -> None:
+        """Puts the earlier handlers back."""
+        for number, previous in self._previous.items():
+            if signal.getsignal(number) in (self._hold, self._hold_its_exit):
+                signal.signal(number, previous)
 
     def _hold(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and self._received is not None:
+            self.second_interrupt.set()
             raise KeyboardInterrupt
         self.pending, self._received = number, (number, frame)
 
@@ -78,7 +88,23 @@ class Signals:
         if self._received is not None:
             previous = self._previous[self._received[0]]
             if callable(previous):
-                previous(*self._received)
+                self.is_in_the_users_handler = True
+                try:
+                    previous(*self._received)
+                finally:
+                    self.is_in_the_users_handler = False
         if self.pending == signal.SIGINT:
             raise KeyboardInterrupt
         raise SystemExit(128 + (self.pending or signal.SIGTERM))
+
+
+def _let_go_in_a_child() -> None:
+    """A forked data loader must die of SIGTERM as usual, and must not report its signals as its parent's."""
+    if _holding:
+        signal.set_wakeup_fd(-1)
+    for signals in reversed(_holding):
+        signals.let_go()
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_let_go_in_a_child)

@@ -6,10 +6,14 @@ import os
 import time
 
 from tf_hooks.common import events, files
+from tf_hooks.core.api.monitor import ScalarListener
 
 
 class EventWriters:
-    def __init__(self) -> None:
+    """`publish` gets the scalars in any event that a hook has made itself."""
+
+    def __init__(self, publish: ScalarListener) -> None:
+        self._publish = publish
         self._writers: dict[str, events.EventWriter] = {}
         self._start_time = time.time()
         self._first_step: int | None = None
@@ -21,7 +25,7 @@ class EventWriters:
     def of(self, directory: str) -> events.EventWriter:
         key = os.path.realpath(directory) if files.is_local(directory) else directory.rstrip("/")
         if key not in self._writers:
-            self._writers[key] = events.EventWriter(directory, self._first_step, self._start_time)
+            self._writers[key] = events.EventWriter(directory, self._first_step, self._start_time, self._publish)
         return self._writers[key]
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tf_hooks.core.api.fetches import Key
 from tf_hooks.core.loop.stopping import Stopping, Wish
 from tf_hooks.core.step.program import StepProgram
-from tf_hooks.core.workers.agreement import Agreement
+from tf_hooks.core.workers.agreement import BETWEEN_STEPS, Agreement
 from tf_hooks.core.workers.mirror import Mirror
 
 
@@ -64,15 +64,17 @@ class Team:
     def close(self) -> None:
         self._mirror.close()
 
-    def after_turn(self, plan: Plan = NO_PLAN, *, in_step: bool = False) -> Plan:
+    def after_turn(self, plan: Plan = NO_PLAN, *, in_step: bool = False, stage: str = BETWEEN_STEPS) -> Plan:
         """Holds the round that ends a turn of the hooks, and returns the plan that suits every worker."""
         if self.peers.size == 1:
+            # This may be an evaluation on one worker, while another has failed.
+            self.peers.raise_if_alarmed()
             self._stopping.agree([self._stopping.wish()], may_halt=not in_step)
             if self._program.is_stale:
                 self._program.trace_again()
             return plan
         mine = _Statement(plan, self._stopping.wish(), self._mirror.take_assigned(), self._program.is_stale)
-        heard = [_Statement(*statement) for statement in self.peers.exchange(mine)]
+        heard = [_Statement(*statement) for statement in self.peers.exchange(mine, stage)]
         self._stopping.agree([Wish(*statement.wish) for statement in heard], may_halt=not in_step)
         assigned = {place for statement in heard for place in statement.assigned}
         if assigned:
@@ -111,7 +113,7 @@ def find_chief(peers: Agreement, is_chief: bool) -> int:
     """Returns the rank of the one worker that takes itself for the chief."""
     if peers.size == 1:
         return 0
-    chiefs = [rank for rank, claim in enumerate(peers.exchange(bool(is_chief))) if claim]
+    chiefs = [rank for rank, claim in enumerate(peers.exchange(bool(is_chief), "at the start")) if claim]
     if len(chiefs) != 1:
         raise ValueError(
             f"{len(chiefs)} of {peers.size} workers take themselves for the chief, and exactly one must. "

@@ -73,6 +73,19 @@ class Pipeline:
         return next((size for size in sizes if size is not None), None)
 
     @property
+    def is_cut_for_the_workers(self) -> bool:
+        """Whether `tf.distribute` gives each worker only a part of it, as it does unless it is told otherwise."""
+        if self._is_by_replica or not self.stages:
+            return not self._is_by_replica
+        policy = self.stages[0].options().experimental_distribute.auto_shard_policy
+        return policy not in (tf.data.experimental.AutoShardPolicy.OFF, tf.data.experimental.AutoShardPolicy.HINT)
+
+    @property
+    def shard_indices(self) -> list[int | None]:
+        """Those that it has been given in calls of `shard`."""
+        return [_size(stage, "_index") for stage in self.stages if hasattr(stage, "_num_shards")]
+
+    @property
     def outline(self) -> str:
         """Changes when the pipeline does so in a way that a saved iterator would not survive."""
         parts = []

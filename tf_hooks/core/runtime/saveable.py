@@ -34,10 +34,10 @@ class _Distribution:
     """How a dataset is distributed. To a `tf.function`, two that are of the same kind need no new trace."""
 
     def __init__(self, dataset: tf.distribute.DistributedDataset) -> None:
-        self._workers, self._strategy = dataset._input_workers, dataset._strategy
+        self._workers, self.strategy = dataset._input_workers, dataset._strategy
         self._cardinality, self._may_be_short = dataset._cardinality, dataset._enable_get_next_as_optional
         self._order, self._spec = dataset._replica_order, dataset.element_spec
-        self._kind = id(self._strategy), min(int(self._cardinality), 1), self._may_be_short, repr(self._spec)
+        self._kind = id(self.strategy), min(int(self._cardinality), 1), self._may_be_short, repr(self._spec)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Distribution) and self._kind == other._kind
@@ -51,7 +51,7 @@ class _Distribution:
     def around(self, source: tf.data.Iterator) -> input_lib.DistributedIteratorBase:
         replicas = _Replicas(source, len(self._workers.compute_devices_for_worker(0)))
         iterator = input_lib.DistributedIteratorBase(
-            self._workers, [replicas], self._strategy, self._cardinality, self._may_be_short, self._order
+            self._workers, [replicas], self.strategy, self._cardinality, self._may_be_short, self._order
         )
         iterator._element_spec = self._spec
         return iterator

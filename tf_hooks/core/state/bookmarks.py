@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.common import log
+from tf_hooks.core.api.activity import Doing
 from tf_hooks.core.runtime import iterators
 from tf_hooks.core.state import randomness, skipping
 from tf_hooks.core.state.cursor import DataCursor
@@ -71,6 +72,8 @@ class Bookmarker:
     def __init__(self, cursor: DataCursor) -> None:
         self._cursor, self._reader, self._input = cursor, cursor.reader, cursor.input
         self._has_outside_state = self._is_dear = self._is_too_large = False
+        #: Reading an iterator's state waits for any batch that it is making, and so hangs if that does.
+        self._is_reading = False
 
     def take(self, method: str, last_batch: list[tf.Tensor] | None) -> Bookmark:
         cursor, reader = self._cursor, self._reader
@@ -106,7 +109,12 @@ class Bookmarker:
         has_moved = (bookmark.iterators_made, bookmark.consumed) != (self._reader.iterators_made, self._cursor.consumed)
         if has_moved or self._cursor.has_read_ahead or not bookmark.consumed or not self._wants_iterator(method):
             return bookmark
-        state, variables, is_at_rest = self._read_iterator_and_variables()
+        if self._is_reading:
+            return bookmark
+        self._is_reading = True
+        with Doing("hooks", "the input, whose position is being saved"):
+            state, variables, is_at_rest = self._read_iterator_and_variables()
+        self._is_reading = False
         if state is None:
             if method == "iterator":
                 log.warn("data_position='iterator' cannot save this input's iterator, so a resume will replay it.")

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_hooks.common import log
 from tf_hooks.core.api.values import Nest
+from tf_hooks.core.runtime import gate
 from tf_hooks.core.state import randomness
 from tf_hooks.core.state.reader import Input, Reader
 
@@ -55,6 +56,13 @@ class DataCursor:
         return min((max(0, limit - count) for limit, count in limits if limit), default=None)
 
     @property
+    def left_in_all_epochs(self) -> int | None:
+        per_epoch = self.input.steps_per_epoch or self.input.num_batches
+        if not per_epoch:
+            return None
+        return max(0, (self.epochs - self.epoch) * per_epoch - self.position)
+
+    @property
     def has_run_out(self) -> bool:
         """Whether the iterator has been found at its end."""
         return self._ran_out
@@ -62,16 +70,18 @@ class DataCursor:
     @property
     def iterator(self) -> tf.data.Iterator | None:
         """The iterator, if a graph can take the next batch from it."""
-        if self._peeked is None and hasattr(self.reader.iterator, "get_next_as_optional"):
-            return self.reader.iterator
-        return None
+        iterator = self.reader.iterator
+        # In a cluster the host takes the first, which shows whether every worker has any data.
+        if self._peeked is not None or (self.consumed == 0 and gate.is_shared(iterator)):
+            return None
+        return iterator if hasattr(iterator, "get_next_as_optional") else None
 
     def peek(self) -> Nest | None:
         """Returns the batch that `pull` will; None at the end of the data."""
         if self._peeked is None and not self._ran_out:
             assert self.reader.iterator is not None
             self.has_read_ahead = True
-            self._peeked = next(self.reader.iterator, None)
+            self._peeked = gate.next_batch(self.reader.iterator, all_need_one=self.consumed == 0)
             if self._peeked is None:
                 self._ran_out, self.has_read_ahead = True, False
         return self._peeked

@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_hooks.core.api import activity
 from tf_hooks.core.api.values import Nest
 
 _CHUNK = 200
@@ -39,6 +40,7 @@ def skip(iterator: Iterator[Nest], wanted: int, gives_up: Callable[[int, float],
             # The first call has paid for filling buffers, which says nothing of the rest.
             started = time.monotonic()
         done += skipped
+        activity.note_progress()
         if skipped < count:
             return done, True
         if done < wanted and gives_up(done, time.monotonic() - started):

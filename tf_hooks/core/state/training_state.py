@@ -95,6 +95,8 @@ class TrainingState(RunState):
         self.subject = subject
         self._written: set[int] | None = None
         self._weights_are_final = False
+        #: Whether the variables hold other values for a time, which must not be saved.
+        self.is_disturbed = False
         #: The variables and tables that the step uses and the subject does not hold.
         self._captured: list[Foreign] = []
         #: The handles whose owners have been looked for, by their ids.
@@ -246,14 +248,25 @@ class TrainingState(RunState):
     @contextlib.contextmanager
     def preserved(self, kinds: Collection[str] = KINDS) -> Iterator[None]:
         before = self.snapshot(kinds)
+        with self._disturbed():
+            try:
+                yield
+            finally:
+                self.restore(before)
+
+    @contextlib.contextmanager
+    def localized(self, *, averaged: bool = False, detached: bool = False) -> Iterator[None]:
+        averaged = averaged and not self._weights_are_final
+        with self._disturbed(), self.subject.localized(self._inventory, averaged=averaged, detached=detached):
+            yield
+
+    @contextlib.contextmanager
+    def _disturbed(self) -> Iterator[None]:
+        before, self.is_disturbed = self.is_disturbed, True
         try:
             yield
         finally:
-            self.restore(before)
-
-    def localized(self, *, averaged: bool = False, detached: bool = False) -> contextlib.AbstractContextManager[None]:
-        averaged = averaged and not self._weights_are_final
-        return self.subject.localized(self._inventory, averaged=averaged, detached=detached)
+            self.is_disturbed = before
 
 
 def _entries_of(found: Inventory) -> dict[str, AnyEntry]:

@@ -70,6 +70,8 @@ class StepProgram:
         self._eager_catalog: Catalog | None = None
         self._eager_usage: resources.Usage | None = None
         self._built = False
+        #: Counts the times that the traces were dropped.
+        self.generation = 0
         #: Whether the step has changed in the middle of a run.
         self.was_rebuilt = False
         self.followers: followers.Followers = {}
@@ -105,6 +107,7 @@ class StepProgram:
         """Drops the traces. All workers call this together."""
         self._revision = self.adapter.subject.revision()
         self._traces.clear()
+        self.generation += 1
         if self._built and not self._alone and not self.adapter.settings.eager:
             self._trace(_Variant())
 
@@ -126,6 +129,7 @@ class StepProgram:
         """Follows a change of the adapter's step. All workers call this together."""
         self.adapter.accept_change()
         self._traces.clear()
+        self.generation += 1
         self._eager_catalog = self._eager_usage = None
         self._built, self.was_rebuilt = False, True
         self.state.forget_the_step()
@@ -215,17 +219,14 @@ class StepProgram:
         the_rest = self._cut(self._trace(_Variant(shapes, checks=checks)), keys - interior)(flat)
         return {**seen, **the_rest}, source.catalog
 
-    def run_stretch(
-        self, iterator: tf.data.Iterator, count: int, checks: Checks, totals: tf.Tensor
-    ) -> tuple[stretches.Carried, Outputs]:
-        """Runs up to `count` batches in the graph, and returns the loop's end and the last step's outputs."""
+    def graph_loop(self, checks: Checks) -> stretches.GraphLoop:
+        """Returns the loop that runs the step on several batches in one call."""
         trace = self._trace(_Variant(checks=checks))
-        plain = self._cut(trace, frozenset())
         deterministic = graphs.ops_are_deterministic()
         if deterministic not in trace.loops:
+            plain = self._cut(trace, frozenset())
             trace.loops[deterministic] = stretches.GraphLoop(plain, self.layout, checks.status_width)
-        end = trace.loops[deterministic](iterator, count, totals)
-        return end, plain.pack(end.outputs)
+        return trace.loops[deterministic]
 
     def _run_eagerly(
         self, flat: Flat, wanted: Collection[Key], watched: Keys, checks: Checks

@@ -5,15 +5,17 @@ from __future__ import annotations
 import collections
 import contextlib
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
+from tf_hooks.core.api import fetches
+from tf_hooks.core.api.activity import Doing
 from tf_hooks.core.api.faults import StepRecord
 from tf_hooks.core.api.fetches import Key
 from tf_hooks.core.api.values import Nest
-from tf_hooks.core.step import batches, running, stretches
+from tf_hooks.core.step import batches, recording, running, stretches
 from tf_hooks.core.step.batches import Flat, Shapes
 from tf_hooks.core.step.checks import NO_CHECKS, Checks, Status
 from tf_hooks.core.step.clock import StepClock
@@ -55,6 +57,15 @@ class Ran(NamedTuple):
     batches: int
     #: The last batch's, if it failed a check.
     failure: Status | None = None
+    #: Whether the data ended before the stretch did.
+    ran_out: bool = False
+
+
+class InFlight(NamedTuple):
+    """A stretch that is running in the graph."""
+
+    loop: stretches.GraphLoop
+    feed: Feed
 
 
 class Stepper:
@@ -69,8 +80,13 @@ class Stepper:
         self._device_totals = tf.zeros(2, tf.float64)
         #: Whether the variables may be in the middle of an update, or the batches used may be uncounted.
         self.is_in_step = False
+        self.in_flight: InFlight | None = None
+        #: The batches that this run has applied.
+        self.batches_applied = 0
         #: What the last good step returned.
         self.results: Nest = {}
+        self._loss: tf.Tensor | None = None
+        self._have_run: set[Hashable] = set()
         self.batch: Flat | None = None
         self.values = StepValues()
         self.recent: collections.deque[StepRecord] = collections.deque(maxlen=_RECENT_STEPS)
@@ -89,6 +105,16 @@ class Stepper:
         """Returns the examples that this worker has seen, and the seconds that it has waited for them."""
         examples, waited = self._device_totals.numpy()
         return int(examples) + self._host_examples, float(waited) + self._host_waited
+
+    def seconds_of_input_in_the_graph(self) -> float:
+        return float(self._device_totals.numpy()[1])
+
+    def losses(self) -> dict[str, float]:
+        """Returns those of the last good step. Any thread may call it."""
+        loss, results = self._loss, self.results
+        if loss is not None:
+            return {"loss": float(loss.numpy().mean())}
+        return {name: float(results[name].numpy().mean()) for name in recording.names_of_losses(results)}
 
     @contextlib.contextmanager
     def waiting_for_input(self) -> Iterator[None]:
@@ -113,14 +139,17 @@ class Stepper:
     def end_step(self) -> None:
         self.is_in_step = False
 
-    def run_batch(self, flat: Flat, keys: Collection[Key], checks: Checks) -> Ran:
+    def run_batch(self, flat: Flat, keys: tuple[Key, ...], checks: Checks) -> Ran:
         """Runs one batch, and keeps the values of `keys`."""
         per_step = self._clock.calls_per_step
         if per_step == 1 or self._clock.exact_calls % per_step == 0:
             self.values = StepValues()
-        outputs, catalog = self._program.run(flat, keys, checks, static=self._is_static(flat))
+        shapes = self._shapes_if_static(flat)
+        compiled_for = batches.shapes_of(flat) if self._program.adapter.settings.jit_compile else shapes
+        with self._running(("batch", keys, checks, compiled_for)):
+            outputs, catalog = self._program.run(flat, keys, checks, static=shapes is not None)
+            rows = [outputs[running.STATUS].numpy().tolist()] if checks else []
         self.batch = flat
-        rows = [outputs[running.STATUS].numpy().tolist()] if checks else []
         failure = self._account(1, outputs, rows, checks)
         if keys and not _undid(failure):
             self.values.add(keys, outputs, catalog, self._program.layout.shares(flat), self._peers)
@@ -129,41 +158,64 @@ class Stepper:
     def run_stretch(self, feed: Feed, count: int, checks: Checks) -> Ran:
         """Runs up to `count` batches in the graph."""
         try:
-            end, outputs = self._program.run_stretch(feed.iterator, count, checks, self._device_totals)
-        except stretches.InputError as error:
-            if error.batches:
-                self._clock.advance(error.batches)
-                self.batch = None
-            raise
+            with self._running(("stretch", checks)):
+                loop = self._program.graph_loop(checks)
+                self.in_flight = InFlight(loop, feed)
+                end = loop(feed.iterator, count, self._device_totals)
+        except stretches.InputError as failure:
+            self.end_before_the_input(feed, failure.batches)
+            raise failure.error from None
+        finally:
+            self.in_flight = None
         self._device_totals = end.totals
-        rows = []
+        rows, done = [], count
         if checks:
             rows = end.statuses.numpy().tolist()
-            count = len(rows)
-        elif not feed.dependable or self._peers.size > 1:
-            count = int(end.done)
-        if count == 0:
-            return Ran(0)
+            done = len(rows)
+        elif not feed.dependable or self._peers.size > 1 or loop.may_have_been_cut_short:
+            done = int(end.done)
+        ran_out = done < count and bool(end.ran_out)
+        if done == 0:
+            return Ran(0, ran_out=ran_out)
         self.batch, self.values = list(end.batch), StepValues()
-        return Ran(count, self._account(count, outputs, rows, checks))
+        return Ran(done, self._account(done, loop.outputs_of(end), rows, checks), ran_out)
+
+    def end_before_the_input(self, feed: Feed, done: int) -> None:
+        """Counts the whole steps of a stretch whose input then raised or hung."""
+        if done:
+            self._clock.advance(done)
+            self.batches_applied += done
+            self.batch = None
+        feed.advance(done, failed=True)
+        self.in_flight = None
+        self.end_step()
 
     def run_again(self, keys: Collection[Key]) -> StepValues:
         """Computes values on the last batch without changing any variable."""
         assert self.batch is not None
+        static = self._shapes_if_static(self.batch) is not None
         with self._program.state.preserved():
-            outputs, catalog = self._program.run(self.batch, keys, NO_CHECKS, static=self._is_static(self.batch))
+            outputs, catalog = self._program.run(self.batch, keys, NO_CHECKS, static=static)
         values = StepValues()
         values.add_loss(outputs)
         values.add(keys, outputs, catalog, self._program.layout.shares(self.batch), self._peers)
         return values
 
-    def _is_static(self, flat: Flat) -> bool:
+    def _running(self, function: Hashable) -> Doing:
+        """The first call of a function traces and compiles it."""
+        if (self._program.generation, function) in self._have_run:
+            return Doing("step")
+        self._have_run.add((self._program.generation, function))
+        return Doing("tracing")
+
+    def _shapes_if_static(self, flat: Flat) -> Shapes | None:
+        """Returns those of a batch that has a trace of its own."""
         if not self._static_traces:
-            return False
+            return None
         shapes = batches.shapes_of(flat)
         if shapes not in self.static_shapes and len(self.static_shapes) < self._static_traces:
             self.static_shapes.append(shapes)
-        return shapes in self.static_shapes
+        return shapes if shapes in self.static_shapes else None
 
     def _account(self, count: int, outputs: Outputs, rows: list[list[float]], checks: Checks) -> Status | None:
         """Counts batches that have run, and returns the last one's status if it failed."""
@@ -174,10 +226,11 @@ class Stepper:
         if checks.numerics:
             self._record([Status(row, checks) for row in rows[:applied]])
         self._clock.advance(applied)
+        self.batches_applied += applied
         if _undid(failure):
             self.results = self._results_without(outputs[running.RETURNED])
         else:
-            self.results = outputs[running.RETURNED]
+            self.results, self._loss = outputs[running.RETURNED], outputs.get(fetches.LOSS)
             self.values.add_loss(outputs)
         return failure
 

@@ -2,18 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
+import enum
+import threading
 import time
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_hooks.core.api import values
-from tf_hooks.core.runtime import graphs, variables
+from tf_hooks.core.runtime import gate, graphs, variables
 from tf_hooks.core.step import batches, checks, running
 from tf_hooks.core.step.batches import BatchLayout, Flat
 from tf_hooks.core.step.tracing import Traced
 
-_IN_STEP = -1
+
+class Phase(enum.IntEnum):
+    STEP = 0
+    INPUT = 1
+    GATE = 2
+
+
+class Place(NamedTuple):
+    """How far a stretch has come. Outside the phase STEP, the variables are those after `done` whole steps."""
+
+    phase: Phase
+    done: int
+
+
+class _Order(enum.IntEnum):
+    """What another thread tells a stretch that is under way."""
+
+    GO_ON = 0
+    #: Take no further batch.
+    END_SOON = 1
+    #: Start no further step, even on a batch that has been taken.
+    HALT = 2
 
 
 class InputError(Exception):
@@ -31,6 +55,9 @@ class Carried(NamedTuple):
     #: Whether `batch` is yet to be used. At the end, it is the last one that was.
     has_batch: tf.Tensor
     batch: Flat
+    #: Whether the data has ended, and whether any worker has been told to end the stretch.
+    ran_out: tf.Tensor
+    ends_soon: tf.Tensor
     #: Examples seen and seconds spent waiting for them, added to the totals passed in.
     totals: tf.Tensor
     #: The last step's outputs, flat.
@@ -39,8 +66,11 @@ class Carried(NamedTuple):
     statuses: tf.Tensor
 
 
+_PULLED = ("has_batch", "batch", "ran_out", "ends_soon", "totals")
+
+
 class GraphLoop:
-    """Runs a step up to `count` times, until the data ends or a status says to halt.
+    """Runs a step up to `count` times, until the data ends, a status says to halt or another thread does.
 
     Args:
         step: The step, traced for any batch.
@@ -52,40 +82,76 @@ class GraphLoop:
         self._step = step
         self._layout = layout
         self._status_width = status_width
-        # An error takes the loop's results with it. This outlives it: the steps done, while the input is being
-        # asked for a batch.
+        # The place outlives an error, which takes the loop's results with it, and other threads can read it.
         with variables.outside_strategy_scope(), tf.device("CPU:0"):
-            self._asking_after = tf.Variable(_IN_STEP, trainable=False)
+            self._place = tf.Variable([int(Phase.STEP), 0], trainable=False)
+            self._order = tf.Variable(int(_Order.GO_ON), trainable=False)
+        self._last_order = _Order.GO_ON
+        self._ordering = threading.Lock()
         self._function = tf.function(self._loop, autograph=False)
 
     def __call__(self, iterator: tf.data.Iterator, count: int, totals: tf.Tensor) -> Carried:
+        if self._last_order is _Order.END_SOON:
+            self._give(_Order.GO_ON)
         try:
             result: Carried = self._function(iterator, tf.convert_to_tensor(count), totals)
         except tf.errors.OpError as error:
-            done = int(self._asking_after.numpy())
-            if done == _IN_STEP:
+            place = self.place()
+            if place.phase is Phase.STEP:
                 raise
-            self._asking_after.assign(_IN_STEP)
-            raise InputError(done, error) from None
+            self._place.assign([int(Phase.STEP), 0])
+            raise InputError(place.done, error) from None
         return result
+
+    def outputs_of(self, end: Carried) -> running.Outputs:
+        """Returns those of the last step."""
+        return dict(self._step.pack(end.outputs))
+
+    # For other threads.
+
+    def place(self) -> Place:
+        phase, done = self._place.numpy().tolist()
+        return Place(Phase(phase), done)
+
+    def end_soon(self) -> None:
+        self._give(_Order.END_SOON)
+
+    def halt_for_good(self) -> Place:
+        """Returns a place that the loop will not go on from, unless it is in a step."""
+        self._give(_Order.HALT)
+        return self.place()
+
+    @property
+    def may_have_been_cut_short(self) -> bool:
+        return self._last_order is not _Order.GO_ON
+
+    def _give(self, order: _Order) -> None:
+        with self._ordering:
+            if self._last_order is not _Order.HALT:
+                self._last_order = order
+                self._order.assign(int(order))
+
+    # The graph.
 
     def _loop(self, iterator: tf.data.Iterator, count: tf.Tensor, totals: tf.Tensor) -> Carried:
         output_specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self._step.concrete.outputs]
-        has_batch, batch, totals = self._pull(
-            iterator, tf.constant(0), [batches.empty(spec) for spec in self._layout.specs], totals
-        )
-        start = Carried(
+        before_any = Carried(
             done=tf.constant(0),
-            has_batch=has_batch,
-            batch=batch,
+            has_batch=tf.constant(False),
+            batch=[batches.empty(spec) for spec in self._layout.specs],
+            ran_out=tf.constant(False),
+            ends_soon=tf.constant(False),
             totals=totals,
             outputs=[batches.empty(spec) for spec in output_specs],
             statuses=tf.zeros((0, self._status_width)),
         )
+        scalar = tf.TensorShape(())
         shapes = Carried(
-            done=tf.TensorShape(()),
-            has_batch=tf.TensorShape(()),
+            done=scalar,
+            has_batch=scalar,
             batch=[spec.shape for spec in self._layout.specs],
+            ran_out=scalar,
+            ends_soon=scalar,
             totals=tf.TensorShape([2]),
             outputs=[spec.shape for spec in output_specs],
             statuses=tf.TensorShape([None, self._status_width]),
@@ -93,7 +159,7 @@ class GraphLoop:
         (end,) = tf.while_loop(
             lambda carried: carried.has_batch,
             lambda carried: [self._turn(carried, iterator, count)],
-            [start],
+            [before_any._replace(**self._pull(iterator, before_any))],
             shape_invariants=[shapes],
             parallel_iterations=1,
         )
@@ -105,28 +171,35 @@ class GraphLoop:
         calls = [op for op in tf.compat.v1.get_default_graph().get_operations() if "PartitionedCall" in op.type]
         with tf.control_dependencies(calls):
             done = carried.done + 1
-        more, statuses = done < count, carried.statuses
+        more, statuses = (done < count) & ~carried.ends_soon, carried.statuses
         if self._status_width:
             status = self._step.pack(outputs)[running.STATUS]
             statuses = tf.concat([statuses, status[None]], 0)
             more &= checks.passed(status)
+        after = carried._replace(done=done, has_batch=tf.constant(False), outputs=outputs, statuses=statuses)
         # The next batch is pulled only if it will be used, so the iterator never runs ahead of the steps.
-        has_batch, batch, totals = tf.cond(
-            more,
-            lambda: self._pull(iterator, done, carried.batch, carried.totals),
-            lambda: (tf.constant(False), carried.batch, carried.totals),
+        pulled = tf.cond(
+            more, lambda: self._pull(iterator, after), lambda: {name: getattr(after, name) for name in _PULLED}
         )
-        return Carried(done, has_batch, batch, totals, outputs, statuses)
+        return after._replace(**pulled)
 
-    def _pull(
-        self, iterator: tf.data.Iterator, done: tf.Tensor, previous: Flat, totals: tf.Tensor
-    ) -> tuple[tf.Tensor, Flat, tf.Tensor]:
-        """Returns whether there is a batch, that or else the previous one, and the new totals."""
-        with tf.control_dependencies([self._asking_after.assign(done, read_value=False)]):
+    def _pull(self, iterator: tf.data.Iterator, carried: Carried) -> dict[str, tf.Tensor | Flat]:
+        """Returns the fields that are new once the input has been asked for a batch."""
+        with self._in(Phase.INPUT, carried.done):
             started = _now()
         with tf.control_dependencies([started]):
-            optional = iterator.get_next_as_optional()
-            found = optional.has_value()
+            if gate.is_shared(iterator):
+                optional = gate.Share(iterator)
+                answer = optional.state
+            else:
+                optional = iterator.get_next_as_optional()
+                answer = optional.has_value()
+        with tf.control_dependencies([answer]):
+            waited = _now() - started
+            found, ends_soon = answer, self._order.read_value() > int(_Order.GO_ON)
+            if isinstance(optional, gate.Share):
+                with self._in(Phase.GATE, carried.done):
+                    found, ends_soon, _ = optional.pass_gate(ends_soon)
 
         def unpack() -> tuple[Flat, tf.Tensor]:
             # A distributed iterator knows its static shapes only in its spec.
@@ -134,12 +207,16 @@ class GraphLoop:
             flat = [tf.ensure_shape(tensor, spec.shape) for tensor, spec in pairs]
             return flat, tf.cast(sum(map(values.rows_in, self._layout.shares(flat))), tf.float64)
 
-        flat, rows = tf.cond(found, unpack, lambda: (previous, tf.zeros((), tf.float64)))
-        with tf.control_dependencies([rows]):
-            waited = _now() - started
-            answered = self._asking_after.assign(_IN_STEP, read_value=False)
-        with tf.control_dependencies([answered]):
-            return tf.identity(found), flat, totals + tf.stack([rows, waited])
+        flat, rows = tf.cond(found, unpack, lambda: (carried.batch, tf.zeros((), tf.float64)))
+        # The order is read after the place is set, so a thread that has halted the loop sees any step that follows.
+        with tf.control_dependencies([rows]), self._in(Phase.STEP, carried.done):
+            has_batch = found & (self._order.read_value() < int(_Order.HALT))
+        totals = carried.totals + tf.stack([rows, waited])
+        return dict(zip(_PULLED, (has_batch, flat, ~found, ends_soon, totals), strict=True))
+
+    def _in(self, phase: Phase, done: tf.Tensor) -> contextlib.AbstractContextManager[None]:
+        """The ops of the block run after the place has been set."""
+        return tf.control_dependencies([self._place.assign([int(phase), done], read_value=False)])
 
 
 def _now() -> tf.Tensor:

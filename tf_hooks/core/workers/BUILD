@@ -6,8 +6,9 @@ py_library(
     name = "workers",
     srcs = glob(["**/*.py"]),
     deps = [
-        "//tf_hooks/common",
         "//tf_hooks/core:package",
+        "//tf_hooks/common",
+        "//tf_hooks/core/api",
         "//tf_hooks/core/runtime",
         "//tf_hooks/core/state",
     ],

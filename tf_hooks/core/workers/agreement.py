@@ -2,44 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_hooks.common import codec, log
+from tf_hooks.common import codec
+from tf_hooks.core.api.activity import Doing
+from tf_hooks.core.workers import messages
+from tf_hooks.core.workers.messages import Alarm, Mailbox, WorkerError
 
 #: JSON values and arrays.
 Payload: TypeAlias = Any
 
-_POLL_SECS = 2.0
-_REMINDER_SECS = 60.0
+BETWEEN_STEPS = "between two steps"
+_POLL_SECS = 1.0
 _LAST_WORD_SECS = 10.0
-
-
-class WorkerError(RuntimeError):
-    """Another worker has failed or is gone."""
-
-
-class Mailbox(Protocol):
-    """A store of texts by key that all workers reach. Its calls raise `tf.errors.OpError` once it is gone."""
-
-    rank: int
-    size: int
-
-    def next_round(self) -> int: ...
-
-    def put(self, key: str, value: str) -> None: ...
-
-    def get(self, key: str, timeout_secs: float) -> str | None: ...
-
-    def delete(self, key: str) -> None: ...
-
-    def name_of(self, rank: int) -> str: ...
-
-    def is_gone(self, rank: int) -> bool: ...
 
 
 class Agreement:
@@ -47,26 +26,45 @@ class Agreement:
 
     A hook on one worker may need something of the others, such as their part of a checkpoint. It asks for that
     service in place of its next statement, and the others answer from wherever they wait.
+
+    Args:
+        mailbox: None for a worker that is alone.
+        alarm: Returns what has gone wrong on another worker, once that is known.
+        name: That of the run, such as "evaluate". Workers that meet in a round must be in runs of one name.
     """
 
-    def __init__(self, mailbox: Mailbox) -> None:
-        self.rank, self.size = mailbox.rank, mailbox.size
-        self._mailbox = mailbox
+    def __init__(
+        self, mailbox: Mailbox | None = None, alarm: Callable[[], Alarm | None] = lambda: None, name: str = ""
+    ) -> None:
+        self.rank, self.size = (0, 1) if mailbox is None else (mailbox.rank, mailbox.size)
+        self._shared = mailbox
+        self._alarm = alarm
+        self._name = name
         self._services: dict[str, Callable[..., Payload]] = {}
-        self._round = 0
+
+    @property
+    def _mailbox(self) -> Mailbox:
+        assert self._shared is not None
+        return self._shared
+
+    @property
+    def names(self) -> list[str]:
+        """Those of the workers of a cluster, by rank."""
+        return self._mailbox.names
 
     def offer(self, name: str, service: Callable[..., Payload]) -> None:
         """Makes a function one that any worker can `call`."""
         self._services[name] = service
 
-    def exchange(self, value: Payload = None) -> list[Payload]:
-        """Returns every worker's `value`, by rank."""
+    def exchange(self, value: Payload = None, stage: str = BETWEEN_STEPS) -> list[Payload]:
+        """Returns every worker's `value`, by rank. All must be at the same `stage` of their run."""
         if self.size == 1:
             return [value]
         while True:
-            messages = self._gather({"value": value})
-            if not self._serve(messages):
-                return [message["value"] for message in messages]
+            heard = self._gather({"value": value, "at": f"{stage} of {self._name}"})
+            if not self._serve(heard):
+                self._require_one_place([message["at"] for message in heard])
+                return [message["value"] for message in heard]
 
     def anyone(self, claim: bool) -> bool:
         """Returns whether any worker makes the claim."""
@@ -79,81 +77,91 @@ class Agreement:
         request = (service, *arguments)
         return self._serve(self._gather({"request": request}))[request]
 
+    def raise_if_alarmed(self) -> None:
+        """Raises what has gone wrong on another worker. A run that is being abandoned is left where it is."""
+        alarm = self._alarm()
+        if alarm is not None and alarm.status is None:
+            raise WorkerError(alarm.reason)
+
+    # After an error.
+
     def announce(self, error: BaseException) -> None:
-        """Tells the others that this worker is leaving."""
+        """Tells those who wait in a round that this worker is leaving."""
         if self.size > 1 and not isinstance(error, WorkerError):
-            with contextlib.suppress(tf.errors.OpError):
-                self._post({"error": f"{type(error).__name__}: {error}"[:2000]})
+            self._post({"error": messages.failed(self._mailbox, error).reason})
 
-    def leave_word(self, value: Payload) -> None:
-        """Follows an error, on every worker: leaves a last message, and waits for nobody."""
-        with contextlib.suppress(tf.errors.OpError):
-            self._post({"value": value})
+    def leave_word(self, topic: str, value: Payload = None) -> None:
+        """Leaves a last message, and waits for nobody."""
+        self._mailbox.put(f"{topic}/{self.rank}", codec.dumps(value))
 
-    def last_words(self) -> list[Payload] | None:
-        """Returns what each worker gave `leave_word`; None if one is gone, or stuck in a step."""
-        deadline, words = time.monotonic() + _LAST_WORD_SECS, []
-        for rank in range(self.size):
+    def last_words(self, topic: str, wait_secs: float = _LAST_WORD_SECS) -> list[Payload] | None:
+        """Returns what each worker gave `leave_word`; None if one is gone, or stuck."""
+        deadline = time.monotonic() + wait_secs
+        words: list[Payload] = []
+        while len(words) < self.size:
             try:
-                text = self._mailbox.get(_key(self._round, rank), max(0.1, deadline - time.monotonic()))
+                text = self._mailbox.get(f"{topic}/{len(words)}", _POLL_SECS)
             except tf.errors.OpError:
                 return None
-            if text is None:
+            alarm = self._alarm()
+            if text is not None:
+                words.append(codec.loads(text))
+            elif time.monotonic() > deadline or (alarm is not None and alarm.is_gone):
                 return None
-            words.append(codec.loads(text).get("value"))
         return words
 
-    def close(self) -> None:
-        """Keeps the first worker, whose process holds the messages, until the rest have read the last round."""
-        if self.size == 1:
-            return
-        with contextlib.suppress(tf.errors.OpError, WorkerError):
-            self._post({})
-            if self.rank == 0:
-                for rank in range(1, self.size):
-                    self._wait_for(rank)
+    # Rounds.
 
-    def _serve(self, messages: list[dict[str, Payload]]) -> dict[tuple[Hashable, ...], list[Payload]]:
+    def _serve(self, heard: list[dict[str, Payload]]) -> dict[tuple[Hashable, ...], list[Payload]]:
         """Does what any worker has asked for, each thing once, and returns all workers' results."""
         results = {}
-        for message in messages:
+        for message in heard:
             request = message.get("request")
             if request is not None and request not in results:
                 service, *arguments = request
                 results[request] = self.exchange(self._services[service](*arguments))
         return results
 
-    def _post(self, message: dict[str, Payload]) -> None:
+    def _require_one_place(self, places: list[str]) -> None:
+        for rank, place in enumerate(places):
+            if place != places[0]:
+                raise WorkerError(
+                    f"The workers have gone different ways: {self.names[0]} is {places[0]}, and {self.names[rank]} is "
+                    f"{place}. Give all the same epochs and validation, and call evaluate and predict on all. For "
+                    "an evaluation on the chief alone, use InMemoryEvaluatorHook or session.evaluate."
+                )
+
+    def _post(self, message: dict[str, Payload]) -> int:
         text = codec.dumps(message)
-        self._round = self._mailbox.next_round()
-        self._mailbox.put(_key(self._round, self.rank), text)
+        number = self._mailbox.next_round()
+        self._mailbox.put(_key(number, self.rank), text)
+        return number
 
     def _gather(self, mine: dict[str, Payload]) -> list[dict[str, Payload]]:
-        try:
-            self._post(mine)
-            messages = [mine if rank == self.rank else self._wait_for(rank) for rank in range(self.size)]
-            # Whoever speaks in this round has read the one before.
-            self._mailbox.delete(_key(self._round - 1, self.rank))
-        except tf.errors.OpError as error:
-            raise WorkerError(f"Lost contact with {self._mailbox.name_of(0)}. Restart all tasks to resume.") from error
-        for rank, message in enumerate(messages):
+        heard = []
+        with Doing("workers"):
+            number = self._post(mine)
+            for rank in range(self.size):
+                heard.append(mine if rank == self.rank else self._wait_for(number, rank))
+        # Whoever speaks in this round has read the one before.
+        self._mailbox.delete(_key(number - 1, self.rank))
+        for message in heard:
             if "error" in message:
-                raise WorkerError(f"{self._mailbox.name_of(rank)} failed with {message['error']}")
-        return messages
+                raise WorkerError(message["error"])
+        return heard
 
-    def _wait_for(self, rank: int) -> dict[str, Payload]:
+    def _wait_for(self, number: int, rank: int) -> dict[str, Payload]:
         # A live worker may take any time, for instance to evaluate.
-        reminder = time.monotonic() + _REMINDER_SECS
         while True:
-            text = self._mailbox.get(_key(self._round, rank), _POLL_SECS)
+            try:
+                text = self._mailbox.get(_key(number, rank), _POLL_SECS)
+            except tf.errors.OpError as error:
+                self.raise_if_alarmed()
+                raise WorkerError(messages.gone(self._mailbox, 0).reason) from error
             if text is not None:
                 return dict(codec.loads(text))
-            if self._mailbox.is_gone(rank):
-                raise WorkerError(f"{self._mailbox.name_of(rank)} is gone. Restart all tasks to resume.")
-            if time.monotonic() > reminder:
-                reminder += _REMINDER_SECS
-                log.info(f"Waiting for {self._mailbox.name_of(rank)}, which is alive and busy.")
+            self.raise_if_alarmed()
 
 
 def _key(round_number: int, rank: int) -> str:
-    return f"tf_hooks/{round_number}/{rank}"
+    return f"round/{round_number}/{rank}"

@@ -22,7 +22,7 @@ from tf_hooks.core.step.adapter import Settings
 from tf_hooks.core.step.program import StepProgram
 from tf_hooks.frontends.custom_loop.loop import Loop
 from tf_hooks.frontends.custom_loop.subject import LoopSubject
-from tf_hooks.frontends.keras3 import contents, evaluation, observing, privates
+from tf_hooks.frontends.keras3 import contents, evaluation, frames, observing, privates
 from tf_hooks.frontends.plain import functions, inputs
 
 # A bare `tf.function` traces each shape of batch by itself. This many get the same, and the rest share one trace.
@@ -127,7 +127,9 @@ class MonitoredSession:
     def _running(self) -> Iterator[None]:
         stream = inputs.Stream(() if self._data is None else inputs.made(self._data), self._subject.strategy)
         program, cursor = self._program_for(stream), DataCursor(stream, epoch=0, epochs=1)
-        setup = Setup(program, self._hooks, evaluation.ModelEvaluator(), cursor, config=self._config)
+        setup = Setup(
+            program, self._hooks, evaluation.ModelEvaluator(), cursor, config=self._config, read_stack=frames.read_stack
+        )
         with self._subject.counting_on(), open_run(setup) as run:
             run.cleanup.enter_context(iterators.safe_to_drop(stream.dataset))
             self._loop = Loop(run, program, stream, cursor, self, has_data=self._data is not None)

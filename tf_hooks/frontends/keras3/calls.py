@@ -115,6 +115,21 @@ class Call:
                 stack.enter_context(patches.patched(self.callbacks, flag, False))
             yield
 
+    def iterating_with(
+        self, wrap: Callable[[Iterator[Nest]], Iterator[Nest]]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Has Keras' loop take its batches from wrapped iterators."""
+        return patches.patched(self.epoch_iterator, "_get_iterator", lambda: wrap(iter(self.input.dataset)))
+
+    @contextlib.contextmanager
+    def to_the_end_of_the_data(self) -> Iterator[None]:
+        """Has Keras' loop go on until the iterator ends, whatever length it takes the data to have."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patches.patched(self.epoch_iterator, "_num_batches", None))
+            if not self.input.steps_per_epoch:
+                stack.enter_context(patches.patched(self.epoch_iterator, "_interrupted_warning", lambda: None))
+            yield
+
     def wrap_loop(self, scope: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         """Runs the next loop over the batches inside `scope`, which sees any error raised in it."""
         iterator = self.epoch_iterator

@@ -16,7 +16,7 @@ from tf_hooks.core.loop.opening import Setup, open_run
 from tf_hooks.core.loop.run import Run
 from tf_hooks.core.runtime import iterators
 from tf_hooks.core.state.cursor import DataCursor
-from tf_hooks.frontends.keras3 import adapter, calls, evaluation, functions, optimizers, privates, queries
+from tf_hooks.frontends.keras3 import adapter, calls, evaluation, frames, functions, optimizers, privates, queries
 from tf_hooks.frontends.keras3 import callbacks as keras_state
 from tf_hooks.frontends.keras3.groups import BatchGroups
 from tf_hooks.frontends.keras3.steering import Steering
@@ -64,7 +64,9 @@ def opening(call: calls.FitCall) -> Iterator[Fit]:
         listener=parts.groups if call.has_batch_callbacks() else None,
         settings=call.settings(),
         metrics=parts.metrics,
+        name="fit",
         end_line=call.end_progress_line,
+        read_stack=frames.read_stack,
     )
     privates.memo(model)[queries.STOP_REASON] = None
     with open_run(setup) as run:
@@ -203,6 +205,8 @@ class Fit:
     def _begin_epoch(self) -> None:
         cursor, progress = self._cursor, self.run.session.progress
         self._metrics.reopen()
+        # Resetting a metric is a collective op, which a worker with fewer epochs would never join.
+        self.run.peers.exchange(stage="at the start of an epoch")
         with self.run.turn(), contextlib.ExitStack() as stack:
             if cursor.in_epoch:
                 # A resumed epoch has had its beginning: its metrics stand, and a schedule must not act on it twice.

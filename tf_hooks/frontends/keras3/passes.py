@@ -6,15 +6,13 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-import tensorflow as tf
-
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.loop.feeds import IteratorFeed
 from tf_hooks.core.loop.opening import Setup, open_run
 from tf_hooks.core.loop.run import Run
-from tf_hooks.core.runtime import iterators, patches
+from tf_hooks.core.runtime import gate, iterators, patches
 from tf_hooks.core.step import joining
-from tf_hooks.core.workers import collectives
+from tf_hooks.core.workers import collectives, shares
 from tf_hooks.frontends.keras3 import calls
 
 
@@ -30,7 +28,10 @@ def _standing_in(call: calls.Call, setup: Setup) -> Iterator[None]:
         functions = _Functions(call, run)
         run.cleanup.enter_context(iterators.safe_to_drop(call.input.dataset))
         run.cleanup.enter_context(call.synchronous_callbacks())
+        run.cleanup.enter_context(call.iterating_with(gate.Gated))
         run.cleanup.enter_context(patches.patched(call.model, f"{mode}_function", getattr(functions, mode)))
+        if not shares.have_one_length(run.peers, call.input, setup.name):
+            run.cleanup.enter_context(call.to_the_end_of_the_data())
         run.start()
         with run.turn():
             yield
@@ -45,11 +46,11 @@ class _Functions:
         self._limit = call.input.steps_per_epoch
         self._run = run
 
-    def test(self, iterator: tf.data.Iterator) -> Nest:
+    def test(self, iterator: gate.Gated) -> Nest:
         run, wanted = self._run, self._model.steps_per_execution
         if self._limit:
             wanted = min(wanted, self._limit - run.clock.step)
-        feed = IteratorFeed(iterator, run.clock.step, wanted)
+        feed = IteratorFeed(iterator.source, run.clock.step, wanted)
         done = self._use_up(feed)
         if done == 0 and wanted > 0 and not run.stopping.halted:
             raise StopIteration

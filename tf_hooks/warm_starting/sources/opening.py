@@ -21,6 +21,7 @@ import tensorflow as tf
 from tf_hooks.checkpoints import bundles, listing, reader
 from tf_hooks.common import files, log
 from tf_hooks.common.files import gfile
+from tf_hooks.common.versions import FormatVersionError
 from tf_hooks.warm_starting.report import WarmStartError
 from tf_hooks.warm_starting.sources import arrays, hdf5, tensorflow
 from tf_hooks.warm_starting.sources.source import Source, shards_of
@@ -49,7 +50,7 @@ def open_source(path: str) -> Iterator[Source]:
             source = _open(_in_folder(path) if files.is_folder(path) else path, stack)
         except (WarmStartError, files.StorageError):
             raise
-        except (*READ_ERRORS, bundles.FormatVersionError) as error:
+        except (*READ_ERRORS, FormatVersionError) as error:
             raise WarmStartError(f"Cannot read {path}, which is damaged or unsafe: {log.first_line(error)}.") from error
         yield source
 

@@ -1,0 +1,134 @@
+"""`Monitor`: a run as it looks from another thread, also while the training thread is stuck."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from tf_hooks.cluster.run_config import RunConfig
+from tf_hooks.core.api.activity import Kind, Whereabouts
+
+#: Takes a global step and numbers by name.
+ScalarListener = Callable[[int, dict[str, float]], None]
+
+
+class StallError(RuntimeError):
+    """What `on_error` gets, on another thread, when a run that is stuck is given up. The process then exits."""
+
+
+class Glance(NamedTuple):
+    """How a run is doing.
+
+    Attributes:
+        here: Where this task is.
+        holdup: Where the task is that this one waits for; else the same as `here`.
+        steps_run: The steps that this run has taken, with those that a rollback has undone.
+        last_step: The step on which its epochs will end, if that is known.
+        losses: Those of the last step, by name.
+        seconds: Its time so far, by "steps", "start-up", "input", "saves", "evaluation", "hooks" and "other workers".
+    """
+
+    here: Whereabouts
+    holdup: Whereabouts
+    steps_run: int
+    last_step: int | None
+    losses: dict[str, float]
+    seconds: dict[str, float]
+
+
+class Monitor(Protocol):
+    """Watches one run, from before `begin` until it has been taken down. `current_monitor` returns it.
+
+    ```python
+    class SayWhere(tf_hooks.Hook):
+        def begin(self):
+            monitor = tf_hooks.current_monitor()
+            monitor.every(30, lambda: print(monitor.holdup()))
+
+
+    model.fit(x, y, callbacks=[SayWhere()])
+    ```
+    """
+
+    @property
+    def config(self) -> RunConfig:
+        """The same as `Session.config`."""
+
+    @property
+    def news(self) -> dict[str, Any]:
+        """JSON values that hooks leave for one another, such as the last "checkpoint" and "evaluation"."""
+
+    def every(self, secs: float, action: Callable[[], object], *, at_once: bool = False) -> None:
+        """Calls `action` on a thread of its own for as long as the run lasts. An error in it is only logged."""
+
+    def at_close(self, action: Callable[[BaseException | None], object]) -> None:
+        """Calls `action` last of all, with the error that has ended the run, or None."""
+
+    def holdup(self) -> Whereabouts:
+        """Returns where this task is, or the one that it waits for. Any thread may call it."""
+
+    def glance(self) -> Glance:
+        """Returns that and the run's figures. Any thread may call it."""
+
+    def doing(self, kind: Kind, place: str = "") -> contextlib.AbstractContextManager[None]:
+        """Marks a block of the training thread as a "save", an "evaluation", "input" or "hooks"."""
+
+    def note_progress(self) -> None:
+        """Says that long work between two steps is getting further, and is no stall."""
+
+    def abandon(self, reason: str, status: int, within_secs: float) -> None:
+        """Ends the process, and those of the other workers. It is for a thread other than the one that trains.
+
+        It writes the stacks and calls `on_error`, where a saver saves the last whole step. It exits with `status`
+        when that is done, or after `within_secs`.
+        """
+
+    def listen_to_scalars(self, listener: ScalarListener) -> None:
+        """Has `listener(step, {name: float})` called with the scalars that any hook writes."""
+
+    @property
+    def has_scalar_listeners(self) -> bool:
+        """Whether scalars have somewhere to go without a folder."""
+
+    def publish_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
+        """Gives scalars to those listeners. `Session.write_summary` does so by itself."""
+
+
+class _OpenRuns(threading.local):
+    def __init__(self) -> None:
+        self.monitors: list[Monitor] = []
+
+
+_open = _OpenRuns()
+
+
+@contextlib.contextmanager
+def as_current(monitor: Monitor) -> Iterator[None]:
+    monitors = _open.monitors
+    monitors.append(monitor)
+    try:
+        yield
+    finally:
+        monitors.remove(monitor)
+
+
+def current_monitor() -> Monitor:
+    """Returns the `Monitor` of the run that this thread has opened last. Call it from `begin`, and keep it.
+
+    ```python
+    def make_samples(epoch, logs):
+        for _ in range(3):
+            tf_hooks.current_monitor().note_progress()
+
+
+    model.fit(x, y, callbacks=[tf_hooks.WatchdogHook(), keras.callbacks.LambdaCallback(on_epoch_end=make_samples)])
+    ```
+
+    Raises:
+        RuntimeError: If this thread is in no run with a hook.
+    """
+    if not _open.monitors:
+        raise RuntimeError("There is no run to monitor. Call current_monitor from a hook or a callback beside one.")
+    return _open.monitors[-1]

@@ -1,0 +1,14 @@
+package(default_visibility = ["//tf_hooks:__subpackages__"])
+
+exports_files(["BUILD"])
+
+py_library(
+    name = "watching",
+    srcs = glob(["**/*.py"]),
+    deps = [
+        "//tf_hooks/cluster",
+        "//tf_hooks/common",
+        "//tf_hooks/core/api",
+        "//tf_hooks/frontends",
+    ],
+)

@@ -1,0 +1,121 @@
+"""`read_status`: one answer from the status files of all tasks."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from tf_hooks.common import checks, log
+from tf_hooks.common.tables import duration, strict_json
+from tf_hooks.watching import processes, records
+from tf_hooks.watching.records import Record
+
+WELL = ("running", "finished")
+# A task is silent once it has missed this many writes, and this much more time has passed.
+_MISSED_WRITES, _SLACK_SECS = 3, 5.0
+
+
+def read_status(model_dir: checks.PathLike) -> dict[str, Any]:
+    """Returns how a job is doing, as `tf-hooks status --json` prints it. For a local folder it imports no TensorFlow.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.StatusHook("runs/a")])
+    status = tf_hooks.read_status("runs/a")
+    assert (status["state"], status["step"], status["restarts"]) == ("finished", 4, 0)
+    ```
+
+    Args:
+        model_dir: The folder of the job's `StatusHook`.
+
+    Returns:
+        The fields that "A running job" in the manual lists. "state" is "running", "stalled", "finished", "failed" or
+        "gone", and "reason" says why.
+
+    Raises:
+        FileNotFoundError: If the folder has no status.
+        ValueError: If the chief's file is damaged.
+    """
+    main, *others = _records_in(checks.path("model_dir", model_dir))
+    now = time.time()
+    states = [(record, *_state_of(record, now)) for record in (main, *others)]
+    # A task that had ended before the chief's run began belongs to an earlier run.
+    states = [one for one in states if one[0].time >= main.started or one[1] == "running" or one[0] is main]
+    _, state, reason = states[0]
+    trainers = [one for one in states if not one[0].task.startswith("evaluator")]
+    if state == "running":
+        _, state, reason = next((one for one in trainers if one[1] not in WELL), states[0])
+    evaluations = [record.evaluation for record in (main, *others) if record.evaluation is not None]
+    total_secs = sum(main.seconds.values())
+    status = {
+        "state": state,
+        "reason": reason,
+        "step": main.step,
+        "last_step": main.last_step,
+        "steps_per_sec": main.steps_per_sec,
+        "seconds_left": main.seconds_left if state == "running" else None,
+        "loss": main.losses.get("loss"),
+        "losses": main.losses,
+        "checkpoint": main.checkpoint,
+        "evaluation": max(evaluations, key=lambda evaluation: evaluation["time"], default=None),
+        "faults": main.faults,
+        "last_fault": main.last_fault,
+        "restarts": main.restarts,
+        "tasks": [_task(record, own_state, why, now) for record, own_state, why in states],
+        "slowest": _slowest([(record, own_state) for record, own_state, _ in trainers]),
+        "seconds": main.seconds,
+        "goodput": main.seconds.get("steps", 0.0) / total_secs if total_secs else None,
+        "runs": main.runs,
+    }
+    return dict(strict_json(status))
+
+
+def _records_in(directory: str) -> list[Record]:
+    """Returns the chief's first, and passes over another's that is damaged."""
+    found = []
+    for path, content in records.contents_in(directory).items():
+        try:
+            found.append(records.parse(content, path))
+        except ValueError as error:
+            if path.endswith(records.name_of("", is_chief=True)):
+                raise
+            log.warn(str(error))
+    if not found:
+        raise FileNotFoundError(
+            f"{directory} holds no status. Give the model_dir of a job that has standard_hooks or a StatusHook."
+        )
+    return sorted(found, key=lambda record: (not record.is_chief, len(record.task), record.task))
+
+
+def _state_of(record: Record, now: float) -> tuple[str, str]:
+    if record.state in ("finished", "failed"):
+        return record.state, record.reason
+    who, silent_secs = record.task or "The job", max(0.0, now - record.time)
+    is_alive = processes.is_alive(record.machine, record.pid)
+    last_seen = f"It was last in {record.place}, after step {record.step}, {duration(silent_secs)} ago."
+    if is_alive is False:
+        return "gone", f"{who} has ended without a word, as after SIGKILL or when memory runs out. {last_seen}"
+    if silent_secs < _MISSED_WRITES * record.every_secs + _SLACK_SECS:
+        return record.state, record.reason
+    if is_alive:
+        return "stalled", f"{who} has a process, which is frozen or cannot write its status. {last_seen}"
+    return "gone", f"{who} gives no sign of life. {last_seen}"
+
+
+def _task(record: Record, state: str, reason: str, now: float) -> dict[str, Any]:
+    return {
+        "name": record.task or "chief",
+        "state": state,
+        "reason": reason,
+        "step": record.step,
+        "place": record.place,
+        "last_seen_secs": max(0.0, now - record.time),
+        "own_share": record.own_share,
+    }
+
+
+def _slowest(trainers: list[tuple[Record, str]]) -> str | None:
+    """Returns the task for which the others wait most. One that has gone silent is the slowest of all."""
+    if len(trainers) < 2:
+        return None
+    record, _ = max(trainers, key=lambda one: (one[1] != one[0].state, one[0].own_share))
+    return record.task
