@@ -49,6 +49,9 @@ HOOKS = {
     "HealthPillHook": lambda folder: tf_hooks.HealthPillHook(folder, every_n_steps=5),
     "DumpingDebugHook": lambda folder: tf_hooks.DumpingDebugHook(folder, every_n_steps=5),
     "InMemoryEvaluatorHook": lambda folder: tf_hooks.InMemoryEvaluatorHook(HELD_OUT, every_n_iter=7, output_dir=folder),
+    "WatchdogHook": lambda folder: tf_hooks.WatchdogHook(),
+    "StatusHook": lambda folder: tf_hooks.StatusHook(folder, every_n_secs=0.02),
+    "TrackerHook": lambda folder: tf_hooks.TrackerHook(print),
     "standard_hooks": lambda folder: tf_hooks.standard_hooks(tf_hooks.RunConfig(log_step_count_steps=4)),
 }
 

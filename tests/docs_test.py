@@ -60,7 +60,7 @@ class ExamplesTest(helpers.TestCase):
                 continue
             elif code.startswith("# job.py"):
                 (self.dir / "job.py").write_text(code)
-            elif not code.startswith("# Needs TensorFlow 2.15"):
+            elif not code.startswith("# Needs "):
                 self.assertEqual(language, "python")
                 exec(code, names)
         if (self.dir / "job.py").exists():

@@ -1,3 +1,5 @@
+import concurrent.futures
+import contextlib
 import sys
 
 from absl.testing import absltest
@@ -103,6 +105,33 @@ class ExamplesTest(helpers.TestCase):
         for model, name in zip(models, "ab", strict=True):
             tf_hooks.warm_start(model, self.dir / name)
             self.assertEqual(max(tf_hooks.read_eval_metrics(self.dir / name / "eval")), 200)
+        self.assert_same_weights(*models)
+
+    @helpers.long
+    def test_a_stalled_cluster_is_seen_ended_and_finished_with_the_same_weights(self):
+        import digits
+
+        def launch(name, *options):
+            command = [sys.executable, EXAMPLES / "stalled_cluster.py", self.dir / name, "--timeout-secs", 8, *options]
+            return ["-m", "tf_hooks", "launch", "--workers", 2, "--restarts", 1, "--", *command]
+
+        stalls = []
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            job = pool.submit(helpers.python, *launch("a", "--block-at", 70), timeout=300)
+            while not concurrent.futures.wait([job], 0.3).done:
+                with contextlib.suppress(FileNotFoundError):
+                    status = tf_hooks.read_status(self.dir / "a")
+                    stalls += [status] * (status["state"] == "stalled")
+        self.assertIn("ended with status 75", job.result().stderr)
+        self.assertIn("worker-0 is in the input, after step 70", stalls[-1]["reason"])
+        self.assertEqual(stalls[-1]["slowest"], "worker-0")
+        status = tf_hooks.read_status(self.dir / "a")
+        self.assertEqual((status["state"], status["step"], status["restarts"]), ("finished", 150, 1))
+        self.assertEqual([run["first_step"] for run in status["runs"]], [0, 70])
+        helpers.python(*launch("b"))
+        models = [digits.build_model() for _ in "ab"]
+        for model, name in zip(models, "ab", strict=True):
+            tf_hooks.warm_start(model, self.dir / name)
         self.assert_same_weights(*models)
 
 

@@ -57,6 +57,26 @@ def dataset(batches=8):
     return tf.data.Dataset.from_tensor_slices(data(batches)).batch(BATCH)
 
 
+def calling_at(batch, action, source):
+    """Calls `action()` while `source` makes one batch; with None, `action(index)` for each."""
+
+    def act(index):
+        if batch is None:
+            action(index)
+        elif index == batch:
+            action()
+        return index
+
+    def through(index, value):
+        with tf.control_dependencies([tf.numpy_function(act, [index], tf.int64)]):
+            return tf.nest.map_structure(tf.identity, value)
+
+    # Left to itself, tf.data would make batches ahead and side by side.
+    options = tf.data.Options()
+    options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
+    return source.enumerate().map(through).with_options(options)
+
+
 def make_model(strategy="default", optimizer=None, *, rich=False, built=True, layers=None, seed=0, **compile_arguments):
     """Returns hidden -> out; `rich` puts batch norm and dropout in between."""
     keras.utils.set_random_seed(seed)

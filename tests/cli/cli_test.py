@@ -3,6 +3,7 @@ import html.parser
 import io
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from absl.testing import absltest, parameterized
 import tf_hooks
 from tests import helpers
 from tf_hooks import testing
+from tf_hooks.cli import charts
 from tf_hooks.cli.main import main
 from tf_hooks.cluster.launcher import LocalCluster
 
@@ -125,6 +127,46 @@ class CommandsTest(helpers.TestCase):
         )
         classes = [attributes.get("class") for tag, attributes in page.tags if tag in ("line", "path", "td")]
         self.assertEqual([classes.count(kind) for kind in ("curve", "mark skip", "mark rollback", "bad")], [2, 2, 2, 2])
+
+    def report(self, folder):
+        status, _, err = cli("report", folder, "-o", self.dir / "r.html")
+        self.assertEqual(status, 0, err)
+        return Tags((self.dir / "r.html").read_text()), err
+
+    def test_the_report_of_any_job_with_the_standard_hooks(self):
+        def run(*hooks):
+            config = tf_hooks.RunConfig(self.dir, save_summary_steps=2, log_step_count_steps=2)
+            evaluator = tf_hooks.InMemoryEvaluatorHook(helpers.data(1), every_n_iter=4)
+            helpers.fit(helpers.shared_model(), [*tf_hooks.standard_hooks(config), evaluator, *hooks])
+
+        self.assertRaises(ValueError, run, helpers.At(5, lambda _: int("<b>")))
+        run()
+        page, _ = self.report(self.dir)
+        for text in ("finished, 8 steps", "useful steps", "Loss by", "Steps per second", "eval: mae", "model.ckpt-8"):
+            self.assertIn(text, page.text)
+        self.assertRegex(page.text, "0 to 5.*failed: ValueError.*<b>.*5 to 8")
+        self.assertIn(("line", "mark restart"), [(tag, attributes.get("class")) for tag, attributes in page.tags])
+
+    def test_damage_costs_the_report_a_warning_and_its_advice_fits_the_action(self):
+        shutil.copytree(FAULTS, self.dir / "a")
+        (bundle,) = (self.dir / "a").glob("fault-*")
+        shutil.copytree(bundle, self.dir / "a/fault-cut")
+        (self.dir / "a/fault-cut/report.json").write_text('{"version": 1, "st')
+        history = self.dir / "a/history.jsonl"
+        history.write_text(history.read_text().replace("gradient_norm", "gradient_norl", 1))
+        page, err = self.report(self.dir / "a")
+        self.assertRegex(page.text, r"Step 3: input \(skip\).*Mend or filter.*A damaged bundle.*fault-cut")
+        self.assertNotIn("on_fault='skip'", page.text)
+        self.assertRegex(err, "(?s)fault-cut is a damaged bundle.*1 damaged lines")
+
+    @parameterized.parameters(30.0, 5.93e34)
+    def test_a_spike_does_not_flatten_a_curve(self, spike):
+        points = [(step, spike if step == 50 else 2 - step / 100) for step in range(101)]
+        page = Tags(charts.figure("Loss", points, []))
+        (path,) = [attributes["d"] for tag, attributes in page.tags if tag == "path"]
+        heights = [float(move.split(",")[1]) for move in path.split()]
+        self.assertGreater(heights[-1] - heights[0], 150)
+        self.assertIn(f"the highest is {spike:.3g}, at step 50", page.text)
 
     def test_format_version_1_of_the_history(self):
         self.assertIn("7 steps, 1 numeric fault", cli("report", FAULTS, "-o", self.dir / "r.html")[1])

@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 
 import tf_hooks
 from tests import helpers
-from tests.helpers import At, fit
+from tests.helpers import At, calling_at, fit
 from tf_hooks import testing
 
 LIMIT_SECS = 30
@@ -33,21 +33,6 @@ def error_of(call):
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return None
-
-
-def calling_at(batch, action, source):
-    """Calls `action` while `source` makes one batch, and no sooner than the steps need it."""
-
-    def act(index):
-        if index == batch:
-            action()
-        return index
-
-    def through(index, value):
-        with tf.control_dependencies([tf.numpy_function(act, [index], tf.int64)]):
-            return tf.nest.map_structure(tf.identity, value)
-
-    return source.enumerate().map(through)
 
 
 def with_a_fault(folder, fault, victim, steps_per_execution):
@@ -110,9 +95,6 @@ class FaultTest(helpers.TestCase):
                 self.assertLess(took, LIMIT_SECS)
         if fault not in CAUSES:
             self.assertEqual(tf_hooks.latest_step(self.dir), 6, tasks["chief-0"].output)
-
-
-ROWS = 11 * helpers.BATCH
 
 
 def uneven_cases():

@@ -120,5 +120,54 @@ class RunConfigTest(helpers.TestCase):
         self.assertRaisesRegex(ValueError, "no ParameterServerStrategy", tf_hooks.make_strategy, config)
 
 
+LAUNCHERS = (
+    {"HOROVOD_RANK": "2", "HOROVOD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1"},
+    {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "4", "SLURM_PROCID": "0", "SLURM_NTASKS": "1"},
+    {"PMI_RANK": " 2", "PMI_SIZE": "4"},
+    {"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "4", "SLURM_NTASKS": "16"},
+)
+
+
+class RanksTest(helpers.TestCase):
+    def under(self, variables):
+        self.enter_context(absltest.mock.patch.dict("os.environ", variables))
+
+    @parameterized.parameters([variables] for variables in LAUNCHERS)
+    def test_the_nearest_launcher_gives_the_role(self, variables):
+        self.under(variables)
+        config = tf_hooks.RunConfig.from_ranks("runs/a", save_checkpoints_steps=5).replace(keep_checkpoint_max=1)
+        role = config.is_chief, config.task_id, config.global_id_in_cluster, config.num_worker_replicas
+        self.assertEqual((role, config.model_dir, config.save_checkpoints_steps), ((False, 2, 2, 4), "runs/a", 5))
+
+    def test_rank_0_and_a_process_with_no_rank_are_the_chief(self):
+        self.assertTrue(tf_hooks.RunConfig.from_ranks().is_chief)
+        self.under({"PMI_RANK": "0", "PMI_SIZE": "2"})
+        with self.warnings_about("from_ranks") as warned:
+            self.assertTrue(tf_hooks.RunConfig.from_ranks().is_chief and tf_hooks.is_chief())
+        self.assertEqual(warned, [])
+
+    def test_a_rank_that_takes_itself_for_the_chief_is_warned_once(self):
+        self.under({"PMI_RANK": "7", "PMI_SIZE": "9"})
+        with self.warnings_about("rank 7 of 9") as warned:
+            self.assertTrue(tf_hooks.is_chief() and tf_hooks.RunConfig().is_chief)
+        self.assertLen(warned, 1)
+        self.assertIn("from_ranks", warned[0])
+
+    @parameterized.parameters(
+        ({"PMI_RANK": "$RANK", "PMI_SIZE": "2"}, "PMI_RANK must be a whole number"),
+        ({"PMI_RANK": "2", "PMI_SIZE": "2"}, "count from 0"),
+        ({"HOROVOD_RANK": "1"}, "HOROVOD_SIZE is not set"),
+    )
+    def test_variables_that_make_no_rank(self, variables, message):
+        self.under(variables)
+        self.assertRaisesRegex(ValueError, message, tf_hooks.RunConfig.from_ranks)
+        self.assertTrue(tf_hooks.RunConfig().is_chief)
+
+    def test_a_parameter_server_of_a_sparse_cluster_lists_only_itself(self):
+        sparse = {"sparseCluster": {"worker": {}, "ps": ["ps-2:2222"]}, "task": {"type": "ps", "index": 2}}
+        config = tf_hooks.RunConfig(tf_config=sparse)
+        self.assertEqual((config.is_chief, config.task_id, config.cluster_spec), (False, 2, {"ps": {2: "ps-2:2222"}}))
+
+
 if __name__ == "__main__":
     absltest.main()

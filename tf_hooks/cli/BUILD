@@ -6,6 +6,7 @@ py_library(
     name = "cli",
     srcs = glob(["**/*.py"]),
     deps = [
+        "//tf_hooks/checkpoints",
         "//tf_hooks/cluster",
         "//tf_hooks/common",
         "//tf_hooks/dumps",

@@ -1,4 +1,4 @@
-"""`tf-hooks report`: gathers what a run left in a folder."""
+"""`tf-hooks report`: gathers what a run left in a folder. A part that cannot be read costs only a warning."""
 
 from __future__ import annotations
 
@@ -6,43 +6,80 @@ import argparse
 import collections
 import os
 
+from tf_hooks.checkpoints import listing
 from tf_hooks.cli import output, page
-from tf_hooks.common import checks, events, files
+from tf_hooks.common import checks, events, files, log
 from tf_hooks.health.hook import read_pills
-from tf_hooks.numerics import bundles, journal
+from tf_hooks.numerics import bundles, journal, remedies
 from tf_hooks.numerics.report import FaultReport
+from tf_hooks.watching.reading import read_status
+
+_RATES = {"global_step/sec": "Steps per second", "examples/sec": "Examples per second"}
 
 
-def _faults(root: str) -> list[FaultReport]:
-    """Returns each fault once, though every worker of a cluster reports it."""
+def _add_faults(run: page.Run, root: str) -> None:
+    """Adds each fault once, though every worker of a cluster reports it."""
     seen: collections.Counter[tuple[str, str]] = collections.Counter()
     found: dict[tuple[str, int], FaultReport] = {}
-    for report in bundles.reports_under(root):
+    for folder in bundles.folders_under(root):
+        try:
+            report = bundles.load(folder)[0]
+            # The advice is today's, also for an older bundle.
+            report.remedy = remedies.remedy(report)
+        except (ValueError, KeyError, TypeError):
+            log.event(f"{folder} is a damaged bundle, and is marked so on the page.")
+            run.damaged_bundles.append(folder)
+            continue
         what = repr((report.step, report.phase, report.layer, report.rows, report.action))
-        seen[task := (os.path.dirname(report.bundle or ""), what)] += 1
+        task = os.path.dirname(folder), what
+        seen[task] += 1
         found.setdefault((what, seen[task]), report)
-    return sorted(found.values(), key=lambda report: report.step)
+    run.faults = sorted(found.values(), key=lambda report: report.step)
+
+
+def _add_history(run: page.Run, path: str) -> None:
+    history = journal.read(path)
+    if history.damaged_lines:
+        log.event(f"Passing over {history.damaged_lines} damaged lines of {path}.")
+    run.marks = history.faults
+    if history.steps:
+        run.training["Loss"] = [(record.step, record.loss) for record in history.steps]
+        run.training["Gradient norm"] = [(record.step, record.gradient_norm) for record in history.steps]
+
+
+def _add_events(run: page.Run, root: str, folder: str) -> None:
+    for step, name, pill in read_pills(folder):
+        earlier = run.health.setdefault(name, {}).get(step)
+        # A step that was tried twice is shown by its bad try.
+        run.health[name][step] = pill if earlier is None or earlier.is_finite else earlier
+    summaries, results = events.read_curves(folder)
+    for name, curve in sorted(summaries.items(), key=lambda item: item[0] in _RATES):
+        if name in _RATES or "loss" in name:
+            run.training.setdefault({**_RATES, "loss": "Loss"}.get(name, name), sorted(curve.items()))
+    where = "" if folder == root else f"{os.path.relpath(folder, root)}: "
+    for name, curve in results.items():
+        run.evaluations[where + name] = sorted(curve.items())
+
+
+def _add_status(run: page.Run, root: str) -> None:
+    try:
+        run.status = read_status(root)
+    except FileNotFoundError:
+        pass
+    except ValueError as error:
+        log.event(str(error))
 
 
 def _gather(root: str) -> page.Run:
-    run = page.Run(os.path.basename(os.path.abspath(root)), faults=_faults(root))
+    run = page.Run(os.path.basename(os.path.abspath(root)), checkpoints=listing.scan(root))
+    _add_status(run, root)
+    _add_faults(run, root)
     folders = sorted((folder, names) for folder, _, names in os.walk(root))
-    history = next((os.path.join(folder, journal.NAME) for folder, names in folders if journal.NAME in names), None)
-    for entry in journal.read(history) if history else ():
-        if "action" in entry:
-            run.marks.append((entry["step"], entry["action"]))
-        else:
-            run.losses.append((entry["step"], float(entry["loss"])))
-            run.gradient_norms.append((entry["step"], float(entry["gradient_norm"])))
+    histories = [os.path.join(folder, journal.NAME) for folder, names in folders if journal.NAME in names]
+    if histories:
+        _add_history(run, histories[0])
     for folder in output.progress([folder for folder, names in folders if "tfevents" in " ".join(names)], "folder"):
-        for step, name, pill in read_pills(folder):
-            earlier = run.health.setdefault(name, {}).get(step)
-            # A step that was tried twice is shown by its bad try.
-            run.health[name][step] = pill if earlier is None or earlier.is_finite else earlier
-        if not run.losses:
-            run.losses = [
-                (step, values["loss"]) for step, values in events.read_scalars(folder).items() if "loss" in values
-            ]
+        _add_events(run, root, folder)
     run.marks = run.marks or [(report.step, report.action or "raise") for report in run.faults]
     return run
 
@@ -50,12 +87,12 @@ def _gather(root: str) -> page.Run:
 def run(arguments: argparse.Namespace) -> int:
     root, target = checks.path("DIR", arguments.directory), checks.path("--output", arguments.output)
     if not os.path.isdir(root):
-        raise ValueError(f"There is no folder {root}. Give the report_dir of a NumericsGuard, or a folder above it.")
+        raise ValueError(f"There is no folder {root}. Give a job's model_dir, or the report_dir of a NumericsGuard.")
     if os.path.isdir(target) or not os.path.isdir(os.path.dirname(target) or "."):
         raise ValueError(f"Cannot write {target}. Give -o a file in a folder that exists.")
     found = _gather(root)
-    if not (found.losses or found.health or found.faults):
-        raise ValueError(f"{root} holds no run. Train with NumericsGuard(report_dir=...) or HealthPillHook there.")
+    if found.is_empty:
+        raise ValueError(f"{root} holds no run. Train there with standard_hooks, or NumericsGuard(report_dir=...).")
     files.write_atomically(target, page.render(found).encode(errors="backslashreplace"))
     if arguments.json:
         output.print_json({"page": target, "faults": [report.to_json() for report in found.faults]})

@@ -18,6 +18,8 @@ from tf_hooks.common import checks, files, log
 from tf_hooks.common.best_effort import BestEffort
 
 KINDS = ("scalar", "histogram", "image")
+#: Values by name and step.
+Curves = dict[str, dict[int, float]]
 _START = tf.compat.v1.SessionLog.START
 #: In a value's `node_name`, which TensorBoard ignores: that it is a summary, and no result of an evaluation.
 SUMMARY_MARK = "tf_hooks summary"
@@ -202,21 +204,40 @@ def _records_in(path: str) -> list[bytes]:
     return records
 
 
-def read_scalars(directory: str) -> dict[int, dict[str, float]]:
-    """Returns a folder's scalars by step; where a step was written twice, the later value counts.
-
-    Where evaluation results and summaries share a name, such as `loss`, it stands for the results alone.
-    """
+def _scalars_in(directory: str) -> list[tuple[Event, Summary.Value]]:
+    """Leaves out those of steps that a later run has gone back over."""
     kept: list[tuple[Event, Summary.Value]] = []
     for event in read_events(directory):
         if event.session_log.status == _START:
             # An older file can belong to the run that started here, such as that of a writer of the user's.
             kept = [(old, value) for old, value in kept if old.step < event.step or old.wall_time > event.wall_time]
         kept += [(event, value) for value in event.summary.value if _is_scalar(value)]
+    return kept
+
+
+def read_scalars(directory: str) -> dict[int, dict[str, float]]:
+    """Returns a folder's scalars by step; where a step was written twice, the later value counts.
+
+    Where evaluation results and summaries share a name, such as `loss`, it stands for the results alone.
+    """
+    kept = _scalars_in(directory)
     results = {value.tag for _, value in kept if value.node_name != SUMMARY_MARK}
     scalars: dict[int, dict[str, float]] = {}
     for event, value in kept:
-        if value.node_name == SUMMARY_MARK and value.tag in results:
-            continue
-        scalars.setdefault(event.step, {})[value.tag] = _number(value)
+        if value.node_name != SUMMARY_MARK or value.tag not in results:
+            scalars.setdefault(event.step, {})[value.tag] = _number(value)
     return dict(sorted(scalars.items()))
+
+
+def read_curves(directory: str) -> tuple[Curves, Curves]:
+    """Returns a folder's summaries, and its evaluation results."""
+    kept = _scalars_in(directory)
+    unmarked = {value.tag for _, value in kept if value.node_name != SUMMARY_MARK}
+    # Summaries had no mark in version 0.1.
+    has_marks = unmarked.isdisjoint(("learning_rate", "global_step/sec"))
+    summaries: Curves = {}
+    results: Curves = {}
+    for event, value in kept:
+        is_result = has_marks and value.node_name != SUMMARY_MARK and value.HasField("simple_value")
+        (results if is_result else summaries).setdefault(value.tag, {})[event.step] = _number(value)
+    return summaries, results

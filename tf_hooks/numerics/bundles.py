@@ -76,10 +76,10 @@ def load(path: str) -> tuple[FaultReport, Any]:
         ) from error
 
 
-def reports_under(root: str) -> Iterator[FaultReport]:
+def folders_under(root: str) -> Iterator[str]:
     for folder, _, names in sorted(os.walk(root)):
         if REPORT in names and TENSORS in names:
-            yield load(folder)[0]
+            yield folder
 
 
 def replay(path: str, model: Foreign) -> FaultReport:

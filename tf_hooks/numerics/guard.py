@@ -174,7 +174,8 @@ class NumericsGuard(Hook):
         recent = session.recent_steps[-_RECENT:]
         report.recent_losses = [record.loss for record in recent if not math.isnan(record.loss)]
         report.recent_gradient_norms = [r.gradient_norm for r in recent if not math.isnan(r.gradient_norm)]
-        report.remedy, report.action = remedies.remedy(report), action
+        report.action = action
+        report.remedy = remedies.remedy(report)
         self.reports.append(report)
         if self._journal is not None:
             self._write_journal()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from tf_hooks.common.versions import check_version
 from tf_hooks.core.api.faults import StepRecord
@@ -44,10 +43,24 @@ class Journal:
             file.writelines("\n" + json.dumps({"version": VERSION, **entry}) for entry in entries)
 
 
-def read(path: str) -> Iterator[dict[str, Any]]:
+class Contents(NamedTuple):
+    steps: list[StepRecord]
+    #: The step and the guard's action.
+    faults: list[tuple[int, str]]
+    damaged_lines: int
+
+
+def read(path: str) -> Contents:
+    steps, faults, damaged_lines = [], [], 0
     with open(path, encoding="utf-8-sig", errors="replace") as file:
-        for line in file:
-            with contextlib.suppress(ValueError, KeyError, TypeError):
+        for line in filter(str.strip, file):
+            try:
                 entry = json.loads(line)
                 check_version(entry["version"], VERSION, path)
-                yield entry
+                if "action" in entry:
+                    faults.append((int(entry["step"]), str(entry["action"])))
+                else:
+                    steps.append(StepRecord(int(entry["step"]), float(entry["loss"]), float(entry["gradient_norm"])))
+            except (ValueError, KeyError, TypeError, OverflowError):
+                damaged_lines += 1
+    return Contents(steps, faults, damaged_lines)

@@ -13,16 +13,14 @@ _BY_OP = {
     ("SqrtGrad", "RsqrtGrad"): "The slope of sqrt is infinite at 0. Use sqrt(x + 1e-12), also inside a norm.",
 }
 _BY_PHASE = {
-    "input": "Mend or filter these rows in the input pipeline; on_fault='skip' gets past them meanwhile.",
+    "input": "Mend or filter these rows in the input pipeline.",
     "forward": "Bound the values that enter this op.",
     "loss": "Bound the values that enter this op; for probabilities, use from_logits=True.",
     "gradient": "Keep this op away from where its slope is infinite. tf.where does not shield the branch not taken.",
     "update": "The gradient is finite but too large for the optimizer. Scale the inputs, or set clipvalue.",
     "state": "Check what this layer averages: no replica's share may be empty (drop_remainder=True) or overflow.",
 }
-_DIVERGING = (
-    "The run had been diverging. Lower the learning rate or set global_clipnorm; on_fault='rollback' goes back."
-)
+_DIVERGING = "The run had been diverging. Lower the learning rate or set global_clipnorm."
 _GROWTH = 100
 
 
@@ -34,6 +32,8 @@ def remedy(report: FaultReport) -> str:
         for series in (report.recent_losses, report.recent_gradient_norms)
     )
     if growing and report.phase != "input":
-        return _DIVERGING
+        return _DIVERGING if report.action == "rollback" else f"{_DIVERGING} on_fault='rollback' goes back."
+    if report.phase == "input" and report.action not in ("skip", "rollback"):
+        return f"{_BY_PHASE['input']} on_fault='skip' gets past them meanwhile."
     by_op = (text for ops, text in _BY_OP.items() if report.op_type in ops and report.phase not in ("update", "state"))
     return next(by_op, _BY_PHASE[report.phase])

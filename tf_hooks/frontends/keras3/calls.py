@@ -130,6 +130,11 @@ class Call:
                 stack.enter_context(patches.patched(self.epoch_iterator, "_interrupted_warning", lambda: None))
             yield
 
+    def pass_over_the_next_reset(self) -> None:
+        """Makes the model's next `reset_metrics` do nothing."""
+        undo = contextlib.ExitStack()
+        undo.enter_context(patches.patched(self.model, "reset_metrics", undo.close))
+
     def wrap_loop(self, scope: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         """Runs the next loop over the batches inside `scope`, which sees any error raised in it."""
         iterator = self.epoch_iterator

@@ -10,7 +10,7 @@ from tf_hooks.core.api.values import Nest
 from tf_hooks.core.loop.feeds import IteratorFeed
 from tf_hooks.core.loop.opening import Setup, open_run
 from tf_hooks.core.loop.run import Run
-from tf_hooks.core.runtime import gate, iterators, patches
+from tf_hooks.core.runtime import coordination, gate, iterators, patches
 from tf_hooks.core.step import joining
 from tf_hooks.core.workers import collectives, shares
 from tf_hooks.frontends.keras3 import calls
@@ -18,7 +18,14 @@ from tf_hooks.frontends.keras3 import calls
 
 def stand_in(call: calls.Call, setup: Setup) -> None:
     """Has a run stand in for the test or predict function, for the length of the call's loop."""
+    if _resets_in_the_run(call, setup):
+        call.pass_over_the_next_reset()
     call.wrap_loop(functools.partial(_standing_in, call, setup))
+
+
+def _resets_in_the_run(call: calls.Call, setup: Setup) -> bool:
+    """Resetting a metric is a collective op. It must wait for a round that shows that every worker is evaluating."""
+    return setup.program.adapter.mode == "test" and coordination.rank_and_size(call.model.distribute_strategy)[1] > 1
 
 
 @contextlib.contextmanager
@@ -32,6 +39,8 @@ def _standing_in(call: calls.Call, setup: Setup) -> Iterator[None]:
         run.cleanup.enter_context(patches.patched(call.model, f"{mode}_function", getattr(functions, mode)))
         if not shares.have_one_length(run.peers, call.input, setup.name):
             run.cleanup.enter_context(call.to_the_end_of_the_data())
+        if _resets_in_the_run(call, setup):
+            call.model.reset_metrics()
         run.start()
         with run.turn():
             yield
