@@ -69,6 +69,24 @@ def stuck_in_a_step(folder):
     fit(helpers.make_model(loss=loss), [Saver(folder, save_steps=4), Watchdog(1)])
 
 
+def stuck_before_any_batch():
+    def batches():
+        yield helpers.data(1)
+        threading.Event().wait()
+
+    watchdog = Watchdog(start_timeout_secs=1)
+    fit(helpers.make_model(), [keras.callbacks.LambdaCallback(on_train_end=lambda _: time.sleep(2))])
+    print("no false alarm")
+    fit(helpers.make_model(), [watchdog], batches())
+
+
+def signalled_before_training():
+    tf_hooks.make_strategy()
+    time.sleep(1)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(5)
+
+
 def forking(folder):
     def end_a_child(_):
         child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
@@ -119,6 +137,12 @@ class StuckTest(helpers.TestCase):
         self.assertEqual((task.status, helpers.kept(self.dir)), (75, [0, 4]), task.output)
         self.assertIn("the run is in the step, after step 6", task.output)
 
+    @helpers.long
+    def test_an_input_that_blocks_before_keras_tells_any_callback(self):
+        task = alone(stuck_before_any_batch)
+        self.assertEqual(task.status, 75, task.output)
+        self.assertRegex(task.output, "(?s)no false alarm.*before its first batch.*in batches")
+
     def seconds_since_the_signal(self):
         return time.time() - float((self.dir / "signalled").read_text())
 
@@ -140,7 +164,7 @@ class StuckTest(helpers.TestCase):
         task = alone(stuck, str(self.dir), "hook", 2)
         self.assertEqual((task.status, helpers.kept(self.dir)), (143, [0]), task.output)
         self.assertIn("A second SIGTERM", task.output)
-        self.assertEqual(tf_hooks.read_status(self.dir)["state"], "gone")
+        self.assertEqual(tf_hooks.read_status(self.dir)["state"], "failed")
 
     @helpers.long
     def test_the_end_of_a_forked_child_is_not_the_runs(self):
@@ -266,6 +290,11 @@ def stuck_on_a_worker(folder, where, ends_by, victim):
 
 
 class ClusterTest(helpers.TestCase):
+    @helpers.long
+    def test_joining_a_cluster_leaves_sigterm_as_it_was(self):
+        tasks = testing.run_cluster(signalled_before_training, check=False)
+        self.assertEqual([task.status for task in tasks.values()], [143, 143])
+
     @helpers.long
     @parameterized.parameters(
         ("input", "signal", "worker-0", 2), ("hook", "signal", "worker-1", 3), ("input", "watchdog", "chief-0", 3)

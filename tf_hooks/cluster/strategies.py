@@ -6,7 +6,7 @@ import socket
 import time
 from typing import TYPE_CHECKING, Any
 
-from tf_hooks.cluster import run_config
+from tf_hooks.cluster import run_config, sigterm
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.cluster.tf_config import TFConfigError
 from tf_hooks.common import log, threads
@@ -124,6 +124,7 @@ def _multi_worker(config: RunConfig, options: Any) -> tf.distribute.Strategy:
             _made[key] = tf.distribute.MultiWorkerMirroredStrategy(resolver, communication_options=options)
         finally:
             reminders.stop()
+            sigterm.take_back()
         _options[key] = vars(options or tf.distribute.experimental.CommunicationOptions())
     elif options is not None and vars(options) != _options[key]:
         raise ValueError(

@@ -1,15 +1,18 @@
-"""Ends a process in which no Python thread can run, because native code is stuck while it holds the interpreter.
+"""Ends a process whose main thread is stuck.
 
-The timer is `faulthandler`'s, which needs no interpreter. It prints the stacks and exits with status 1.
+Where native code holds the interpreter, no Python thread can do that. The timer for that case is `faulthandler`'s,
+which needs no interpreter. It prints the stacks and exits with status 1.
 """
 
 from __future__ import annotations
 
 import faulthandler
 import math
+import multiprocessing
 import os
 import threading
 import time
+from typing import NoReturn
 
 _STDERR = 2
 _LONGEST_SECS = 10**7
@@ -28,6 +31,16 @@ def disarm(owner: object) -> None:
     with _lock:
         if _deadlines.pop(owner, None) is not None:
             _set_timer()
+
+
+def exit_now(status: int) -> NoReturn:
+    """Like Python's own exit, it ends the data loaders that `multiprocessing` has started as daemons."""
+    try:
+        for child in multiprocessing.active_children():
+            if child.daemon:
+                child.terminate()
+    finally:
+        os._exit(status)
 
 
 def _set_timer() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import re
 import sys
 import threading
 import warnings
@@ -12,6 +13,8 @@ from collections.abc import Callable, Iterator
 
 _logger = logging.getLogger("tf_hooks")
 _contexts: list[tuple[str, Callable[[], None]]] = []
+# TensorFlow puts these before the cause of an error in a graph.
+_PREAMBLE = re.compile(r"Graph execution error:|Detected at node |\s+File |<stack traces|\d+ root error")
 _warning_lock = threading.RLock()
 #: The warnings logged since the last run ended, each with the warning filters that were in force.
 _logged: dict[str, object] = {}
@@ -57,8 +60,8 @@ def _labelled(message: str) -> str:
 
 def first_line(error: BaseException) -> str:
     """Returns as much of an error as fits inside a sentence of ours."""
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    return lines[0][:300].rstrip(".")
+    lines = [line.strip() for line in str(error).splitlines() if line.strip() and not _PREAMBLE.match(line)]
+    return next(iter(lines), type(error).__name__)[:300].rstrip(".")
 
 
 def info(message: str) -> None:

@@ -82,6 +82,7 @@ class History:
     def _record(self, glance: Glance, state: str, reason: str, *, is_stuck: bool = False) -> Record:
         news, earlier = dict(self._monitor.news), self._earlier_runs()
         record = self._file.record(state=state, reason=reason, place=glance.here.place)
+        record.stalled_task = glance.holdup.task if is_stuck else ""
         record.step = earlier.step if self._first_step is None else glance.here.step
         record.losses = _first_few(glance.losses) or earlier.losses
         record.checkpoint = news.get("checkpoint", earlier.checkpoint)

@@ -117,5 +117,6 @@ def _slowest(trainers: list[tuple[Record, str]]) -> str | None:
     """Returns the task for which the others wait most. One that has gone silent is the slowest of all."""
     if len(trainers) < 2:
         return None
-    record, _ = max(trainers, key=lambda one: (one[1] != one[0].state, one[0].own_share))
+    stalled = {record.stalled_task for record, _ in trainers}
+    record, _ = max(trainers, key=lambda one: (one[1] != one[0].state, one[0].task in stalled, one[0].own_share))
     return record.task

@@ -38,6 +38,8 @@ class Record:
     place: str = ""
     #: The recent share of its time in which the others would have to wait for it: input, hooks, saves, evaluation.
     own_share: float = 0.0
+    #: The task that has stalled, if this one has or waits for it.
+    stalled_task: str = ""
     last_step: int | None = None
     steps_per_sec: float | None = None
     seconds_left: float | None = None

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
+from collections.abc import Callable
+
 from tf_hooks.common import backstop, checks, log, stacks
 from tf_hooks.common.tables import duration
 from tf_hooks.core.api.monitor import Monitor, current_monitor
 from tf_hooks.frontends.hook import Hook
+from tf_hooks.watching import first_batch
 
 #: EX_TEMPFAIL: the job may well work if it is started again.
 STATUS = 75
@@ -14,6 +19,8 @@ _LONGEST_POLL_SECS = 1.0
 _SHORTEST_RESCUE_SECS = 60.0
 # Healthy code can hold the interpreter for a minute: dropping an iterator does, while tf.data's autotuner sleeps.
 _BACKSTOP_SECS = 120.0
+# What ends each hook's watch for its first run. It is kept apart, so that a hook can be copied.
+_early_watches: weakref.WeakKeyDictionary[object, Callable[[], None]] = weakref.WeakKeyDictionary()
 
 
 class WatchdogHook(Hook):
@@ -50,8 +57,11 @@ class WatchdogHook(Hook):
         if isinstance(start_timeout_secs, checks.Default):
             self._start_timeout_secs = max(self._start_timeout_secs, self._timeout_secs)
         self._exits = checks.one_of("on_stall", on_stall, ("exit", "warn")) == "exit"
+        on_stall_before_the_run = functools.partial(_stall_before_the_run, self._start_timeout_secs, exits=self._exits)
+        _early_watches[self] = first_batch.watch(self, self._start_timeout_secs, on_stall_before_the_run)
 
     def begin(self) -> None:
+        _early_watches.pop(self, lambda: None)()
         monitor = current_monitor()
         monitor.news["timeouts"] = [self._timeout_secs, self._start_timeout_secs]
         self._has_warned = False
@@ -75,3 +85,14 @@ class WatchdogHook(Hook):
         elif not self._has_warned:
             self._has_warned = True
             log.event(f"{reason}\n{stacks.of_all_threads()}")
+
+
+def _stall_before_the_run(limit_secs: float, *, exits: bool) -> None:
+    if exits:
+        backstop.arm(_stall_before_the_run, _SHORTEST_RESCUE_SECS)
+    log.event(
+        f"The run has stalled: it is in the input or in building the model, before its first batch "
+        f"(start_timeout_secs={limit_secs:g}).\n{stacks.of_all_threads()}"
+    )
+    if exits:
+        backstop.exit_now(STATUS)

@@ -12,11 +12,12 @@ import time
 from collections.abc import Collection, Iterator
 
 from tf_hooks.common import backstop, log, threads
-from tf_hooks.core.loop import rescue
+from tf_hooks.core.api.monitor import StallError
 from tf_hooks.core.loop.lookout import Lookout
 from tf_hooks.core.loop.signals import Signals
 
 _POLL_SECS = 0.1
+_LAST_WORD_SECS = 0.3
 # A scheduler may signal a task and its launcher, which passes the signal on. Those two are one.
 _ECHO_SECS = 0.25
 # After a second Ctrl-C, the training thread has this long to raise KeyboardInterrupt by itself.
@@ -82,9 +83,14 @@ class _Grace:
             return
         if number == signal.SIGINT and self._signals.second_interrupt.wait(_INTERRUPT_SECS):
             return
-        message = f"A second {signal.Signals(number).name} has come, so the process ends now."
-        threads.within(_POLL_SECS, "log", lambda: log.event(message))
-        rescue.exit_now(128 + number)
+        threads.within(_LAST_WORD_SECS, "status", lambda: self._say_why(number))
+        backstop.exit_now(128 + number)
+
+    def _say_why(self, number: int) -> None:
+        error = StallError(f"A second {signal.Signals(number).name} has come, so the process ends now.")
+        log.event(str(error))
+        for run in self._lookout.runs[::-1]:
+            run.close(error)
 
     def _press(self) -> None:
         """Helps the run to its save, and gives it up if it does not get there."""

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import multiprocessing
-import os
 import sys
 import time
 from collections.abc import Sequence
@@ -19,7 +17,7 @@ from tf_hooks.core.workers.messages import Alarm
 
 # The most time for a part other than the save, and the most that it gets of the whole.
 _SHORT_SECS, _SHORT_SHARE = 2.0, 0.1
-_BACKSTOP_SECS = 5.0
+_BACKSTOP_SECS = _HEARING_SECS = 5.0
 
 
 class Rescuable(Protocol):
@@ -51,6 +49,7 @@ def save_and_exit(runs: Sequence[Rescuable], link: Link | None, alarm: Alarm) ->
     try:
         if link is not None:
             link.sound(alarm)
+            Agreement(link.mailbox).leave_word("abandoning")
         message = f"{alarm.reason}\n{stacks.of_all_threads()}"
         threads.within(short_secs, "log", lambda: log.event(message))
         has_ended = threads.within(left_but_for(2), "save", give_up)
@@ -59,14 +58,20 @@ def save_and_exit(runs: Sequence[Rescuable], link: Link | None, alarm: Alarm) ->
             _wait_for_the_others(link, left_but_for(1))
         threads.within(short_secs, "log", lambda: _say_farewell(alarm, has_ended))
     finally:
-        exit_now(alarm.status)
+        backstop.exit_now(alarm.status)
 
 
 def _wait_for_the_others(link: Link, secs: float) -> None:
     """A launcher ends all tasks soon after the first, and the chief may still be saving."""
     peers = Agreement(link.mailbox, link.alarm)
     peers.leave_word("abandoned")
-    threads.within(secs, "farewell", lambda: peers.last_words("abandoned", secs))
+
+    def wait() -> None:
+        # A worker that has not come to the run hears of nothing. The others end when the first worker's process does.
+        if peers.rank > 0 or peers.last_words("abandoning", _HEARING_SECS) is not None:
+            peers.last_words("abandoned", secs)
+
+    threads.within(secs, "farewell", wait)
 
 
 def _say_farewell(alarm: Alarm, has_ended: bool) -> None:
@@ -79,13 +84,3 @@ def _say_farewell(alarm: Alarm, has_ended: bool) -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
-
-
-def exit_now(status: int) -> NoReturn:
-    """Like Python's own exit, it ends the data loaders that `multiprocessing` has started as daemons."""
-    try:
-        for child in multiprocessing.active_children():
-            if child.daemon:
-                child.terminate()
-    finally:
-        os._exit(status)

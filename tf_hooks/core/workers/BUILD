@@ -7,6 +7,7 @@ py_library(
     srcs = glob(["**/*.py"]),
     deps = [
         "//tf_hooks/core:package",
+        "//tf_hooks/cluster",
         "//tf_hooks/common",
         "//tf_hooks/core/api",
         "//tf_hooks/core/runtime",

@@ -123,7 +123,7 @@ class _Hub:
         self._thread = threads.start("heartbeat", self._beat)
 
     def _before_any_report(self, rank: int) -> Beat:
-        place = "its script, and has not come to this run"
+        place = "its script or its first batch, and has not come to this run"
         return Beat(Whereabouts(self._mailbox.names[rank], 0, "hooks", place, 0.0, True), 0.0, None, None)
 
     def hurry(self) -> None:

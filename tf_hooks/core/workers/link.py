@@ -8,6 +8,7 @@ from typing import Protocol
 
 import tensorflow as tf
 
+from tf_hooks.cluster import sigterm
 from tf_hooks.core.api.activity import Whereabouts
 from tf_hooks.core.runtime import coordination
 from tf_hooks.core.workers import heartbeat, messages
@@ -41,6 +42,8 @@ class Link:
     """It lasts as long as the outermost run that the workers share."""
 
     def __init__(self, strategy: tf.distribute.Strategy, worker: Worker) -> None:
+        # The strategy may be the user's own.
+        sigterm.take_back()
         self.mailbox = coordination.Mailbox(strategy)
         self._worker = worker
         self._alarm: Alarm | None = None
