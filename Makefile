@@ -38,7 +38,7 @@ bazel: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" bazel test $(BAZEL_FLAGS) $(BAZEL_TESTS)
 	cd examples/bazel_workspace && PATH="$(CURDIR)/$(BIN):$$PATH" bazel test $(BAZEL_FLAGS) //...
 
-bench: .venv/installed .venv-estimator/installed
+bench: .venv/tf_keras .venv-estimator/installed
 	$(BIN)/python -m benchmarks.run --estimator-python .venv-estimator/bin/python $(BENCHMARKS)
 
 docs: .venv/installed
@@ -47,6 +47,11 @@ docs: .venv/installed
 .venv/installed: setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP) --editable ".[cpu,test,lint]"
+	touch $@
+
+# Its dependency on `tensorflow` would put a second TensorFlow over `tensorflow-cpu`.
+.venv/tf_keras: .venv/installed
+	$(BIN)/python $(PIP) --no-deps tf_keras
 	touch $@
 
 .venv-oldest/installed: setup.py

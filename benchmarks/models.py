@@ -6,7 +6,7 @@ import tensorflow as tf
 layers = tf.keras.layers
 
 
-def _mlp(x):
+def _mlp(x, layers=layers):
     return layers.Dense(256, "relu")(layers.BatchNormalization()(layers.Dense(256, "relu")(x)))
 
 
@@ -39,17 +39,13 @@ MODELS = {
 }
 
 
-def network(name):
+def compiled(name, keras=tf.keras, **options):
+    """Only the MLP can be made with another `keras`."""
     body, shape, _ = MODELS[name]
-    inputs = tf.keras.Input(shape)
-    return tf.keras.Model(inputs, layers.Dense(10)(body(inputs)))
-
-
-def compiled(name, **options):
-    model = network(name)
-    model.compile(
-        "adam", tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"], **options
-    )
+    inputs = keras.Input(shape)
+    hidden = body(inputs) if keras is tf.keras else body(inputs, keras.layers)
+    model = keras.Model(inputs, keras.layers.Dense(10)(hidden))
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"], **options)
     return model
 
 

@@ -7,7 +7,7 @@ import platform
 import keras
 import tensorflow as tf
 
-from benchmarks import resume, scale, steps, storage
+from benchmarks import cluster, large, resume, scale, steps, storage
 from tf_hooks import testing
 
 THREE = ("MLP", "CNN", "Transformer")
@@ -19,9 +19,19 @@ def parts(rounds, estimator):
     return {
         "steps": lambda: [steps.per_step(name, rounds) for name in THREE],
         "loop": lambda: [steps.own_loop(name, 3 * rounds) for name in THREE[:2]],
-        "peers": lambda: [steps.peers(name, estimator) for name in THREE],
+        "peers": lambda: [steps.peers(name) for name in THREE],
+        "estimator": lambda: steps.against_estimator(few, estimator),
+        "watching": steps.watching,
+        "cluster": lambda: cluster.two_workers(rounds),
+        "large-guard": lambda: [large.guard(name, rounds) for name in large.MODELS],
+        "memory": lambda: [large.memory(name, few) for name in large.MODELS],
+        "frozen": lambda: large.frozen_checkpoints(few),
+        "saves": large.many_saves,
         "guard": lambda: [steps.guarded(name, count, **options) for name in THREE for count, options in guards],
-        "start": lambda: [scale.importing(rounds), *(steps.first_step(name, few) for name in THREE)],
+        "start": lambda: [
+            scale.importing(rounds),
+            *(steps.tenth_step(name, few, lengths) for lengths in (None, 6) for name in THREE),
+        ],
         "checkpoint": lambda: storage.checkpoint(300, rounds),
         "remap": lambda: storage.remap(few, estimator),
         "resume": lambda: resume.at_any_length(few),

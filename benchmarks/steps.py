@@ -5,7 +5,9 @@ import functools
 import logging
 import sys
 import tempfile
+import threading
 import time
+import timeit
 import warnings
 
 import keras
@@ -14,6 +16,7 @@ import tensorflow as tf
 import tf_hooks
 from benchmarks import measure, models
 from tf_hooks import testing
+from tf_hooks.core.api.activity import Doing
 
 # Short runs in many rounds, since the speed of a shared machine drifts within seconds.
 STEPS = {"MLP": 128, "CNN": 20, "Transformer": 20, "30 layers": 40, "300 layers": 10}
@@ -102,15 +105,20 @@ def per_step(name, rounds):
     measure.compare(f"{name}, in longer runs", variants, rounds)
 
 
-def peers(name, estimator_python=None):
+def against_estimator(rounds, estimator_python):
+    make = functools.partial(variant, subject("MLP"), steps=800)
+    variants = {"bare fit": make(), "standard hooks, logging and a stop": make(standard)}
+    if estimator_python:
+        arguments = "-m", "benchmarks.estimator", "step"
+        variants["Estimator"] = lambda: measure.in_new_process(*arguments, python=estimator_python)[0]
+    measure.compare("MLP, against Estimator", variants, rounds)
+
+
+def peers(name):
     variants = {
         "bare fit": variant(subject(name)),
         "enable_check_numerics": variant(subject(name), around=check_numerics),
     }
-    if name == "MLP" and estimator_python:
-        variants["Estimator"] = lambda: measure.in_new_process(
-            "-m", "benchmarks.estimator", "step", python=estimator_python
-        )[0]
     variants["enable_dump_debug_info"] = lambda: measure.in_new_process("-m", "benchmarks.steps", "dump", name)[0]
     variants["bare fit"](), variants["enable_check_numerics"]()
     measure.compare(f"{name}, peers", variants, 3, warm_up=False)
@@ -163,20 +171,46 @@ def own_loop(name, rounds):
     measure.compare(f"{name}, in a loop of one's own", variants, rounds)
 
 
-def first_step(name, rounds):
+def tenth_step(name, rounds, lengths=None):
+    """With `lengths`, under XLA on batches of so many sizes."""
+
     def everything(folder):
-        return [*standard(folder), *guard(folder), *pills(100)(folder)]
+        logger = tf_hooks.LoggingTensorHook(["loss", "learning_rate"], every_n_iter=5)
+        return [tf_hooks.CheckpointSaverHook(folder, save_steps=100), *guard(folder), logger]
 
     def run(hooks):
-        model, data, ends = models.compiled(name), models.dataset(name), []
-        first = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter()))
+        model, data, ends = models.compiled(name, jit_compile=bool(lengths)), models.dataset(name), []
+        if lengths:
+            data = data.enumerate().map(lambda step, batch: tuple(part[step % lengths :] for part in batch))
+        clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter()))
         with tempfile.TemporaryDirectory() as folder:
             started = time.perf_counter()
-            model.fit(data, steps_per_epoch=1, shuffle=False, verbose=0, callbacks=[first, *hooks(folder)])
-        return ends[0] - started
+            model.fit(data, steps_per_epoch=10, shuffle=False, verbose=0, callbacks=[clock, *hooks(folder)])
+        return ends[-1] - started
 
-    variants = {"bare fit": lambda: run(lambda folder: []), "all hooks": lambda: run(everything)}
-    measure.compare(f"{name}, to the first step", variants, rounds)
+    variants = {"bare fit": lambda: run(lambda folder: []), "saver, guard and logging": lambda: run(everything)}
+    measure.compare(f"{name}{', under XLA' * bool(lengths)}, to the tenth step", variants, rounds)
+
+
+def watching():
+    """A hundredth of a step is far below the noise of a whole one. So this times the work by itself."""
+
+    class Measure(tf_hooks.Hook):
+        def after_create_session(self, session, coord):
+            self._started = time.monotonic()
+
+        def before_stop(self, session):
+            ours = [thread for thread in threading.enumerate() if thread.name.startswith("tf_hooks ")]
+            busy = sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
+            print(f"\nThe {len(ours)} threads that watch use {busy / (time.monotonic() - self._started):.2%} of a core")
+            timer = timeit.Timer("with doing('input'): pass\nwith doing('step'): pass", globals={"doing": Doing})
+            print(f"  noting the input and the step takes {10 * timer.timeit(100_000):.1f} microseconds")
+
+    def hooks(folder):
+        own = [tf_hooks.WatchdogHook(), tf_hooks.TrackerHook(lambda *_: None), tf_hooks.StopAtSecsHook(30)]
+        return [*standard(folder), *own, Measure()]
+
+    variant(subject("MLP"), hooks, steps=10**7)()
 
 
 if __name__ == "__main__":

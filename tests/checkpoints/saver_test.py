@@ -92,7 +92,7 @@ class SaverTest(helpers.TestCase):
     @parameterized.parameters("cut_data", "cut_index", "flip", "no_data", "no_index")
     def test_a_damaged_newest_falls_back(self, damage):
         expected = self.save(8).get_weights()
-        path = self.dir / ("model.ckpt-8" + (bundles.INDEX if "index" in damage else bundles.DATA))
+        path = self.dir / ("model.ckpt-8" + (".index" if "index" in damage else bundles.DATA))
         raw = path.read_bytes()
         path.write_bytes(raw[:20] + bytes([raw[20] ^ 1]) + raw[21:] if damage == "flip" else raw[: len(raw) // 2])
         if damage.startswith("no_"):

@@ -5,6 +5,7 @@ import os
 import pathlib
 import signal
 import time
+import warnings
 
 import numpy as np
 import tensorflow as tf
@@ -90,7 +91,7 @@ class FaultTest(helpers.TestCase):
             if name != victim:
                 self.assertEqual(task.status, 0, task.traceback or task.output)
                 error, took = task.value
-                cause = CAUSES.get(fault, "failed with.*a bad record")
+                cause = CAUSES.get(fault, r"failed with [^\n]*a bad record")
                 self.assertRegex(error, f"(?s)^WorkerError: .*{victim} {cause}")
                 self.assertLess(took, LIMIT_SECS)
         if fault not in CAUSES:
@@ -110,6 +111,17 @@ def uneven_cases():
         results[name] = model.evaluate(source, verbose=0, return_dict=True)["mae"], model.predict(source, verbose=0)
     nothing_on_the_last = strategy.distribute_datasets_from_function(lambda _: own.take(0 if is_last else 1))
     results["rows of an empty share"] = len(model.predict(nothing_on_the_last, verbose=0))
+
+    def loop_over(count):
+        state, batches = {"model": model}, [helpers.data(1)] * count
+        with tf_hooks.MonitoredSession(lambda batch: tf.reduce_mean(model(batch[0])), batches, state=state) as loop:
+            while not loop.should_stop():
+                loop.run()
+
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        loop_over(2 if is_last else 3)
+    results["short loop"] = [str(one.message) for one in warned if "data has ended after 2" in str(one.message)]
     short, emptied = whole.take(3), whole.filter(lambda *_: not is_last)
     for name, call in {
         "longer validation": lambda: fit(model, [], short, validation_data=whole.take(4 + 2 * is_last)),
@@ -121,6 +133,7 @@ def uneven_cases():
         "empty": lambda: fit(model, [], whole.take(0 if is_last else 3)),
         "empty and filtered": lambda: fit(model, [], emptied),
         "empty and endless": lambda: fit(model, [], whole.take(0 if is_last else 3).repeat(), steps_per_epoch=3),
+        "empty loop": lambda: loop_over(0 if is_last else 3),
     }.items():
         results[name] = error_of(call)
     before = tf_hooks.global_step(model)
@@ -154,6 +167,10 @@ class UnevenDataTest(helpers.TestCase):
         self.assertEqual({task["rows of an empty share"] for task in uneven(workers)}, {(workers - 1) * helpers.BATCH})
 
     @for_each_size([])
+    def test_a_loop_that_another_workers_data_ends_says_so(self, workers):
+        self.assertEqual([len(task["short loop"]) for task in uneven(workers)], [1] * (workers - 1) + [0])
+
+    @for_each_size([])
     def test_training_ends_alike(self, workers):
         (steps, weights), *others = [task["training"] for task in uneven(workers)]
         self.assertGreaterEqual(steps, 11 // workers)
@@ -171,6 +188,7 @@ class UnevenDataTest(helpers.TestCase):
         ["empty", "empty on LAST"],
         ["empty and filtered", "empty on LAST"],
         ["empty and endless", "empty on LAST"],
+        ["empty loop", "empty on LAST"],
     )
     def test_all_raise(self, workers, case, message):
         for task in uneven(workers):

@@ -145,7 +145,9 @@ class Mailbox:
             return self._shared.texts.get(key)
 
     def delete(self, key):
-        self._shared.texts.pop(key, None)
+        with self._shared.changed:
+            for under in [one for one in self._shared.texts if f"{one}/".startswith(f"{key}/")]:
+                del self._shared.texts[under]
 
     def is_gone(self, rank):
         return rank in self._shared.gone

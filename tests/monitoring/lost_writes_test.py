@@ -25,6 +25,11 @@ WRITERS = {
 }
 
 
+class FlushEachStep(tf_hooks.Hook):
+    def after_run(self, run_context, run_values):
+        run_context.session.flush_summaries()
+
+
 class LostWritesTest(helpers.TestCase):
     @parameterized.named_parameters(WRITERS.items())
     def test_a_folder_that_cannot_be_made(self, make):
@@ -45,13 +50,14 @@ class LostWritesTest(helpers.TestCase):
         hooks = [
             WRITERS["summaries"](self.dir),
             tf_hooks.SummarySaverHook(1, summary_writer=own_writer),
+            FlushEachStep(),
             At(2, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))),
             At(5, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, limits)),
         ]
         with self.logs_about("Cannot write") as lines:
             fit(shared_model(), hooks)
         self.assertEqual(list(tf_hooks.read_eval_metrics(self.dir)), [1, 2, 6, 7, 8])
-        self.assertEqual((len(lines), len(list(self.dir.glob("events.*")))), (2, 2))
+        self.assertEqual((len(lines), len(list(self.dir.glob("events.*")))), (1, 2))
 
     def test_keep_latest_deletes_nothing_in_vain_and_goes_on(self):
         usage, full, seen = shutil.disk_usage, [], []

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.checkpoints.reader import INDEX, Reader, open_bundle
-from tf_hooks.common import codec, files
+from tf_hooks.checkpoints.reader import Reader, open_bundle
+from tf_hooks.common import codec
 from tf_hooks.common.versions import check_version
-from tf_hooks.core.api.state import Snapshot
+from tf_hooks.core.api.state import Snapshot, Values
 
 VERSION = 2
 DATA = ".data-00000-of-00001"
-STEP_KEY, META_KEY = "global_step", ".tf_hooks/meta"
+#: The endings of a checkpoint's data files. Where there are two, the second holds the frozen weights.
+ONE_FILE, TWO_FILES = (DATA,), (".data-00000-of-00002", ".data-00001-of-00002")
+STEP_KEY, META_KEY, FROZEN_END_KEY = "global_step", ".tf_hooks/meta", ".tf_hooks/frozen_end"
 #: What reading raises for a checkpoint whose files are wrong: a `DamageError`, or the effects of a strange meta.
 DAMAGE = (ValueError, LookupError, TypeError)
 
@@ -26,10 +29,10 @@ def tensor_key(name: str, replica: int = 0) -> str:
     return f".tf_hooks/{name}" if name == STEP_KEY else name
 
 
-def write(prefix: str, snapshot: Snapshot, stamp: dict[str, Any]) -> None:
+def tensors_of(snapshot: Snapshot, stamp: dict[str, Any], leave_out: Collection[str] = ()) -> dict[str, Any]:
+    """Returns what a checkpoint holds, by key."""
     tensors: dict[str, Any] = {STEP_KEY: np.int64(snapshot.step)}
-    for name, replicas in snapshot.values.items():
-        tensors.update({tensor_key(name, index): value for index, value in enumerate(replicas)})
+    tensors.update(by_key({name: replicas for name, replicas in snapshot.values.items() if name not in leave_out}))
     arrays: list[np.ndarray] = []
     meta = {
         "version": VERSION,
@@ -42,17 +45,24 @@ def write(prefix: str, snapshot: Snapshot, stamp: dict[str, Any]) -> None:
     tensors.update({f".tf_hooks/array_{index}": array for index, array in enumerate(arrays)})
     # Written last, so that reading it is enough to notice a file that was cut short.
     tensors[META_KEY] = json.dumps(meta)
+    return tensors
+
+
+def by_key(values: Values) -> dict[str, Any]:
+    return {tensor_key(name, index): value for name, replicas in values.items() for index, value in enumerate(replicas)}
+
+
+def write(prefix: str, tensors: dict[str, Any]) -> None:
+    """Writes an index and one data file."""
     with tf.device("CPU:0"):
         values = [tf.convert_to_tensor(value) for value in tensors.values()]
         tf.raw_ops.SaveV2(
             prefix=prefix, tensor_names=list(tensors), shape_and_slices=[""] * len(values), tensors=values
         )
-    files.sync(prefix + DATA)
-    files.sync(prefix + INDEX)
 
 
 def read_meta(reader: Reader, prefix: str) -> dict[str, Any]:
-    meta: dict[str, Any] = json.loads(reader.read_all([META_KEY])[0])
+    meta: dict[str, Any] = json.loads(reader.read_all([META_KEY, *reader.shapes.keys() & {FROZEN_END_KEY}])[0])
     check_version(meta["version"], VERSION, prefix)
     return meta
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from typing import Any
 
-from google.protobuf import text_format
+from google.protobuf import text_encoding, text_format
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 
 from tf_hooks.checkpoints import bundles
@@ -15,6 +16,9 @@ from tf_hooks.common import checks, files, log
 
 STATE_FILE = "checkpoint"
 _MAX_STATE_BYTES = 16 * 2**20
+# So that a save costs the same, and the file stays small, however many checkpoints are kept.
+_MOST_NAMED = 100
+_NEWS = "# tf_hooks: "
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,10 +68,34 @@ def _pointed_at(directory: str) -> str | None:
     return re.split(r"[/\\]", state.model_checkpoint_path)[-1]
 
 
-def point_at(directory: str, names: list[str]) -> None:
-    """Writes the file that `tf.train.latest_checkpoint` reads, with paths that survive a move."""
-    state = CheckpointState(model_checkpoint_path=names[-1], all_model_checkpoint_paths=names)
-    files.write_atomically(files.join(directory, STATE_FILE), text_format.MessageToString(state).encode())
+def point_at(directory: str, names: list[str], serial: int) -> None:
+    """Writes the file that `tf.train.latest_checkpoint` reads, with paths that survive a move.
+
+    Its last line is a comment that differs after each save, so a follower has only this file to watch.
+    """
+    lines = [f"model_checkpoint_path: {_quoted(names[-1])}"]
+    lines += [f"all_model_checkpoint_paths: {_quoted(name)}" for name in names[-_MOST_NAMED:]]
+    lines.append(f"{_NEWS}save {serial}\n")
+    files.write_atomically(files.join(directory, STATE_FILE), "\n".join(lines).encode())
+
+
+@functools.lru_cache(_MOST_NAMED)
+def _quoted(name: str) -> str:
+    return f'"{text_encoding.CEscape(name.encode(), False)}"'
+
+
+def news_in(directory: str) -> bytes | None:
+    """Reads one small file, whose content changes with each save. Returns None where we have not written it."""
+    content = files.read_if_there(files.join(directory, STATE_FILE), _MAX_STATE_BYTES)
+    return content if content is not None and _NEWS.encode() in content else None
+
+
+def tell_followers(directory: str, news: str) -> None:
+    """Changes what `news_in` returns."""
+    content = news_in(directory)
+    if content is not None:
+        before = content[: content.index(_NEWS.encode())]
+        files.write_atomically(files.join(directory, STATE_FILE), before + f"{_NEWS}{news}\n".encode())
 
 
 def scan(directory: str) -> list[Checkpoint]:

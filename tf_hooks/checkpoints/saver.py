@@ -19,7 +19,7 @@ from tf_hooks.core.api.finite import FiniteCheck
 from tf_hooks.core.api.hook import RunContext, RunValues
 from tf_hooks.core.api.monitor import current_monitor
 from tf_hooks.core.api.session import Session
-from tf_hooks.core.api.state import DATA_POSITIONS, DataPosition, MismatchError, RunState, Snapshot
+from tf_hooks.core.api.state import DATA_POSITIONS, DataPosition, MismatchError, Snapshot, Values
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.frontends.hook import Hook
 
@@ -138,6 +138,15 @@ class CheckpointSaverHook(Hook):
     @property
     def _in_background(self) -> bool:
         return not self._listeners if self._async_save is None else self._async_save
+
+    @property
+    def can_wait(self) -> bool:
+        """Listeners hear of a write in the background from `next_step`, and may ask things of other workers."""
+        return super().can_wait and not (self._listeners and self._in_background)
+
+    @can_wait.setter
+    def can_wait(self, can_wait: bool) -> None:
+        self.__dict__["can_wait"] = can_wait
 
     def begin(self) -> None:
         self._monitor = current_monitor()
@@ -269,7 +278,7 @@ class CheckpointSaverHook(Hook):
         if snapshot is None:
             log.event(f"Nothing more is saved, since the error came inside a step. {self._what_stays()}")
         elif snapshot.step != self._saved_step:
-            self._start_writing(self._session.state, snapshot)
+            self._start_writing(self._session, snapshot)
             self._finish_writing()
 
     def get_state(self) -> dict[str, Any]:
@@ -293,20 +302,26 @@ class CheckpointSaverHook(Hook):
         self._planned = not session.interrupted
         try:
             with self._monitor.doing("save"):
-                self._start_writing(session.state, session.progress.snapshot(self._data_position))
+                self._start_writing(session, session.progress.snapshot(self._data_position))
         finally:
             self._planned = False
         self._saved_step = step
         if not self._in_background:
             self._wait()
 
-    def _start_writing(self, state: RunState, snapshot: Snapshot) -> None:
-        def write(target: store.Store) -> str:
-            problem = self._finite.problem(state, snapshot.values)
+    def _start_writing(self, session: Session, snapshot: Snapshot) -> None:
+        # The step may be compiled anew, with other variables, while the write is under way.
+        problem_in = self._finite.bound_to(session.state)
+
+        def vet(values: Values) -> None:
+            problem = problem_in(values)
             if problem is not None:
                 raise _NotFiniteError(problem)
+
+        def write(target: store.Store) -> str:
             started = time.monotonic()
-            prefix = target.save(snapshot)
+            session.flush_summaries()
+            prefix = target.save(snapshot, vet)
             self._tell_of(prefix, snapshot.step, time.time())
             self._write_secs = time.monotonic() - started
             return prefix

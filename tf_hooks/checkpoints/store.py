@@ -6,16 +6,27 @@ import contextlib
 import re
 import time
 import uuid
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from tf_hooks.checkpoints import bundles, listing
+from tf_hooks.checkpoints import bundles, frozen, listing
 from tf_hooks.checkpoints.listing import Checkpoint
 from tf_hooks.checkpoints.reader import INDEX
 from tf_hooks.common import files, locks, log
 from tf_hooks.common.names import unique
-from tf_hooks.core.api.state import Snapshot
+from tf_hooks.core.api.state import Snapshot, Values
 
 _LOCK, _OWNER, _STAGING = ".tf_hooks-lock", ".tf_hooks-owner", ".tf_hooks-staging-"
+_OUR_NAME = re.compile(r"(?:model|tf_hooks)\.ckpt-([0-9]+)")
+
+
+def _data_files_among(entries: Iterable[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for entry in entries:
+        for ending in (*bundles.ONE_FILE, *bundles.TWO_FILES):
+            if entry.endswith(ending):
+                found.setdefault(entry.removesuffix(ending), []).append(ending)
+    return found
 
 
 def load_latest(
@@ -63,6 +74,7 @@ class Store:
         self._token = uuid.uuid4().hex.encode()
         self._lock = contextlib.ExitStack()
         self.is_local = files.is_local(directory)
+        self._frozen = frozen.FrozenWeights()
         self._claim()
 
     def _claim(self) -> None:
@@ -73,7 +85,9 @@ class Store:
             files.write_atomically(self._path(_OWNER), self._token)
             self._recover()
             entries = self._entries()
-            self._found = [*self._without_an_index(entries), *listing.among(self._directory, entries)]
+            #: The endings of each checkpoint's data files, by its name.
+            self._data = _data_files_among(entries)
+            self._found = [*self._without_an_index(set(entries)), *listing.among(self._directory, entries)]
         except BaseException as error:
             self.close()
             if isinstance(error, BlockingIOError):
@@ -112,13 +126,13 @@ class Store:
 
         return files.retried(f"list {self._directory}", attempt)
 
-    def _without_an_index(self, entries: list[str]) -> list[Checkpoint]:
+    def _without_an_index(self, entries: set[str]) -> list[Checkpoint]:
         """Only the writer can tell that an index is lost. To a reader, that checkpoint may be on its way in."""
-        matches = [re.fullmatch(rf"((?:model|tf_hooks)\.ckpt-([0-9]+)){bundles.DATA}", entry) for entry in entries]
+        matches = [_OUR_NAME.fullmatch(name) for name in self._data if name + INDEX not in entries]
         return [
-            Checkpoint(self._path(match[1]), match[1], int(match[2]), damage="its index is missing")
+            Checkpoint(self._path(match[0]), match[0], int(match[1]), damage="its index is missing")
             for match in matches
-            if match and match[1] + INDEX not in entries
+            if match
         ]
 
     def load_latest(self) -> tuple[tuple[Checkpoint, Snapshot] | None, list[Checkpoint]]:
@@ -139,14 +153,19 @@ class Store:
                 files.remove(self._path(entry))
 
     def _commit_if_whole(self, staging: str, name: str) -> None:
-        """An index without data is that of a checkpoint which was being deleted."""
-        if any(files.exists(files.join(folder, name + bundles.DATA)) for folder in (staging, self._directory)):
-            self._commit(staging, name)
+        """An index without all its data is that of a checkpoint which was being deleted."""
+        staged, moved = (_data_files_among(names).get(name, []) for names in (files.names_in(staging), self._entries()))
+        for endings in (bundles.ONE_FILE, bundles.TWO_FILES):
+            if set(staged) <= set(endings) <= {*staged, *moved}:
+                self._commit(staging, name, endings)
+                return
+        for ending in moved:
+            files.remove(self._path(name + ending))
 
-    def _commit(self, staging: str, name: str) -> None:
+    def _commit(self, staging: str, name: str, endings: Iterable[str]) -> None:
         """Moves a checkpoint into place, the index last. A killed writer may have moved the data already."""
-        files.rename(files.join(staging, name + bundles.DATA), self._path(name + bundles.DATA))
-        files.rename(files.join(staging, name + INDEX), self._path(name + INDEX))
+        for ending in (*endings, INDEX):
+            files.rename(files.join(staging, name + ending), self._path(name + ending))
         files.retried(f"flush {self._directory}", lambda: files.sync(self._directory))
 
     def _new_staging(self) -> str:
@@ -159,68 +178,99 @@ class Store:
         staging = self._new_staging()
         if files.exists(checkpoint.prefix + INDEX):
             files.rename(checkpoint.prefix + INDEX, files.join(staging, checkpoint.name + INDEX))
-        files.remove(checkpoint.prefix + bundles.DATA)
+        for ending in self._data.pop(checkpoint.name, ()):
+            files.remove(checkpoint.prefix + ending)
         files.remove(staging)
         self._found.remove(checkpoint)
 
     def set_aside(self, checkpoint: Checkpoint) -> None:
         """Renames a damaged checkpoint, so that it is neither the latest nor lost."""
-        for name in (checkpoint.name + INDEX, checkpoint.name + bundles.DATA):
+        for name in [checkpoint.name + ending for ending in (INDEX, *self._data.pop(checkpoint.name, ()))]:
             if files.exists(self._path(name)):
                 files.rename(self._path(name), self._path(unique(name + ".damaged", self._entries())))
         self._found = [c for c in self._found if c.name != checkpoint.name]
 
-    def save(self, snapshot: Snapshot) -> str:
-        """Writes a checkpoint durably, prunes, and returns its prefix."""
+    def save(self, snapshot: Snapshot, vet: Callable[[Values], None] = lambda values: None) -> str:
+        """Writes a checkpoint durably, prunes, and returns its prefix.
+
+        Args:
+            snapshot: What to write.
+            vet: Raises for values that must not be saved. It is not asked again about those of an earlier checkpoint.
+        """
+        part = self._frozen.part_of(snapshot) if self.is_local else None
+        known = part.values if part is not None and part.is_unchanged else {}
+        vet({name: replicas for name, replicas in snapshot.values.items() if name not in known})
         # Where there are no locks, the job that started later wins, and this one finds out here.
         owner = files.read_if_there(self._path(_OWNER))
         if owner not in (None, self._token):
             raise self._taken()
         if owner is not None:
             try:
-                return self._save(snapshot)
+                return self._save(snapshot, part)
             except OSError:
                 if not self.was_deleted():
                     raise
         self._claim_again()
-        return self._save(snapshot)
+        return self._save(snapshot, part)
 
-    def _save(self, snapshot: Snapshot) -> str:
+    def _save(self, snapshot: Snapshot, part: frozen.Part | None) -> str:
         foreign = {c.name for c in self._found if not c.ours and not c.damage}
         name = f"model.ckpt-{snapshot.step}"
         name = f"tf_hooks.ckpt-{snapshot.step}" if name in foreign else name
-        stamp = self._stamp()
-        staging = self._new_staging()
-        try:
-            # Only a finished, synced pair gets the name that `_recover` trusts.
-            partial = files.join(staging, "partial", name)
-            files.retried(f"write {self._path(name)}", lambda: bundles.write(partial, snapshot, stamp))
-            for suffix in (bundles.DATA, INDEX):
-                files.rename(partial + suffix, files.join(staging, name + suffix))
-        except BaseException:
-            files.discard(staging)
-            raise
+        stamp, endings = self._stamp(), bundles.ONE_FILE if part is None else bundles.TWO_FILES
+        staging = self._stage(name, endings, part, bundles.tensors_of(snapshot, stamp, part.values if part else ()))
         for old in [c for c in self._found if c.name == name]:
             if old.damage:
                 self.set_aside(old)
             else:
                 self._delete(old)
-        self._commit(staging, name)
+        self._commit(staging, name, endings)
         files.remove(staging)
+        self._data[name] = list(endings)
         self._found.append(Checkpoint(self._path(name), name, snapshot.step, True, None, stamp))
-        doomed = [c for c in self._good()[: -(self._keep_max or 0)] if not c.stamp["milestone"]]
-        if not foreign:
-            listing.point_at(self._directory, [c.name for c in self._good() if c not in doomed])
-        for checkpoint in doomed:
-            self._delete(checkpoint)
+        if part is not None:
+            self._frozen.note_commit(self._path(name), part)
+        self._prune(point=not foreign)
         return self._path(name)
+
+    def _stage(self, name: str, endings: Iterable[str], part: frozen.Part | None, tensors: dict[str, Any]) -> str:
+        """Returns a new staging folder with the checkpoint in it."""
+        staging = self._new_staging()
+        # Only finished, synced files get the names that `_recover` trusts.
+        partial = files.join(staging, "partial", name)
+
+        def write() -> None:
+            if part is None:
+                bundles.write(partial, tensors)
+            else:
+                self._frozen.write(partial, part, tensors)
+            for ending in (*endings, INDEX):
+                files.sync(partial + ending)
+
+        try:
+            files.retried(f"write {self._path(name)}", write)
+            for ending in (*endings, INDEX):
+                files.rename(partial + ending, files.join(staging, name + ending))
+        except BaseException:
+            files.discard(staging)
+            raise
+        return staging
+
+    def _prune(self, *, point: bool) -> None:
+        good = self._good()
+        doomed = {c for c in good[: -(self._keep_max or 0)] if not c.stamp["milestone"]}
+        if point:
+            listing.point_at(self._directory, [c.name for c in good if c not in doomed], good[-1].stamp["serial"])
+        for checkpoint in sorted(doomed, key=lambda c: c.stamp["serial"]):
+            self._delete(checkpoint)
 
     def _good(self) -> list[Checkpoint]:
         return [checkpoint for checkpoint in self._found if checkpoint.ours and not checkpoint.damage]
 
     def _stamp(self) -> dict[str, Any]:
-        now, good = time.time(), self._good()
-        last = good[-1].stamp if good else {"serial": 0, "last_milestone": now}
+        now = time.time()
+        stamps = (c.stamp for c in reversed(self._found) if c.ours and not c.damage)
+        last = next(stamps, {"serial": 0, "last_milestone": now})
         milestone = self._keep_every_secs is not None and now - last["last_milestone"] >= self._keep_every_secs
         return {
             "serial": last["serial"] + 1,

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import os
 import socket
+import threading
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -25,10 +29,17 @@ _START = tf.compat.v1.SessionLog.START
 SUMMARY_MARK = "tf_hooks summary"
 _BUCKETS = 30
 _MAX_IMAGES = 3
+# A store that hangs must not fill the memory.
+_MOST_WAITING = 100_000
+_LARGEST_UPLOAD = 4 * 2**20
+_writers: weakref.WeakSet[EventWriter] = weakref.WeakSet()
 
 
 class EventWriter:
     """Appends events to a new file in `directory`. An event that cannot be written is dropped, with one warning.
+
+    Events wait in memory until `flush` or `close`, which any thread may call. On an object store, each flush uploads
+    the whole file again.
 
     A run keeps one writer per folder, since TensorBoard follows only the newest file there.
 
@@ -47,7 +58,7 @@ class EventWriter:
         started: float | None = None,
         publish: Callable[[int, dict[str, float]], None] = lambda step, scalars: None,
     ) -> None:
-        self._directory = directory
+        self.directory = directory
         self._publish = publish
         self._path = ""
         self._best_effort = BestEffort(f"summaries to {directory}")
@@ -55,56 +66,74 @@ class EventWriter:
         self._restart: Event | None = None
         if resumed_at is not None:
             self._restart = Event(wall_time=started or time.time(), step=resumed_at + 1, session_log={"status": _START})
+        self._waiting: collections.deque[bytes] = collections.deque(maxlen=_MOST_WAITING)
+        self._flushing = threading.Lock()
+        self._bytes_in_the_file = 0
         self._write([])
+        _writers.add(self)
 
     def write_event(self, event: Event) -> None:
-        """Writes and flushes an `Event` proto."""
+        """Takes an `Event` proto."""
         self._publish(event.step, scalars_among(event.summary.value))
-        self._write([event])
+        self._waiting.append(event.SerializeToString())
 
     def write_values(self, step: int, values: list[Any]) -> None:
-        """Writes and flushes `Summary.Value` protos."""
-        self._write([Event(wall_time=time.time(), step=step, summary=Summary(value=values))])
+        """Takes `Summary.Value` protos."""
+        event = Event(wall_time=time.time(), step=step, summary=Summary(value=values))
+        self._waiting.append(event.SerializeToString())
 
-    def _write(self, events: list[Event]) -> None:
+    def flush(self) -> None:
+        with self._flushing:
+            events = [self._waiting.popleft() for _ in range(len(self._waiting))]
+            if events:
+                self._write(events)
+
+    def close(self) -> None:
+        self.flush()
+        with self._flushing:
+            self._close_the_file()
+
+    def _write(self, events: list[bytes]) -> None:
         with self._best_effort:
             if self._records is not None and files.is_local(self._path) and not files.exists(self._path):
-                log.warn(f"The summaries in {self._directory} were deleted during the run. They go on in a new file.")
-                self.close()
+                log.warn(f"The summaries in {self.directory} were deleted during the run. They go on in a new file.")
+                self._close_the_file()
             if self._records is None:
                 self._start_file(events)
             else:
                 self._append(events)
-        if self._best_effort.failed:
-            # The file may end in half a record, which no reader gets past. The next event starts another.
-            self.close()
+        is_full = not files.is_local(self.directory) and self._bytes_in_the_file > _LARGEST_UPLOAD
+        # After a failure the file may end in half a record, which no reader gets past. The next event starts another.
+        if self._best_effort.failed or is_full:
+            self._close_the_file()
 
-    def _start_file(self, events: list[Event]) -> None:
-        files.gfile.makedirs(self._directory)
+    def _start_file(self, events: list[bytes]) -> None:
+        files.gfile.makedirs(self.directory)
         # Readers go by the order of file names, so a later file must sort later even within a second.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{socket.gethostname()}.{uuid.uuid4().hex[:6]}"
-        path = self._path = files.join(self._directory, name)
+        path = self._path = files.join(self.directory, name)
         head = [Event(wall_time=time.time(), file_version="brain.Event:2")]
         if self._restart is not None:
             head.append(self._restart)
         try:
             self._records = tf.io.TFRecordWriter(path)
-            self._append([*head, *events])
+            self._append([*(event.SerializeToString() for event in head), *events])
         except files.STORAGE_ERRORS:
-            self.close()
+            self._close_the_file()
             files.discard(path)
             raise
         self._restart = None
 
-    def _append(self, events: list[Event]) -> None:
+    def _append(self, events: list[bytes]) -> None:
         assert self._records is not None
         for event in events:
-            self._records.write(event.SerializeToString())
+            self._records.write(event)
+            self._bytes_in_the_file += len(event)
         self._records.flush()
 
-    def close(self) -> None:
-        records, self._records = self._records, None
+    def _close_the_file(self) -> None:
+        records, self._records, self._bytes_in_the_file = self._records, None, 0
         if records is not None:
             with self._best_effort:
                 records.close()
@@ -186,6 +215,9 @@ def _images(name: str, array: np.ndarray) -> list[Any]:
 
 def read_events(directory: str) -> Iterator[Event]:
     """Yields a folder's events, oldest file first, up to where a writer has got."""
+    for writer in list(_writers):
+        if os.path.abspath(writer.directory) == os.path.abspath(directory):
+            writer.flush()
     for name in files.names_in(directory):
         if "tfevents" in name:
             path = files.join(directory, name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 
 def unique(name: str, taken: Collection[str]) -> str:
@@ -12,3 +12,9 @@ def unique(name: str, taken: Collection[str]) -> str:
         number += 1
         result = f"{name}_{number}"
     return result
+
+
+def few_of(names: Sequence[str], most: int = 3) -> str:
+    """Returns the first few, and how many more there are."""
+    shown = ", ".join(names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

@@ -38,6 +38,8 @@ def record(writer: events.EventWriter | None, name: str | None, step: int, metri
         writer.write_values(
             step, [events.Summary.Value(tag=metric, simple_value=value) for metric, value in scalars.items()]
         )
+        # Another task's hooks may stop on these.
+        writer.flush()
 
 
 def as_news(step: int, metrics: Mapping[str, Any]) -> dict[str, Any]:

@@ -31,7 +31,10 @@ from tf_hooks.jobs.specs import EvalSpec
 from tf_hooks.watching import status_hook, writing
 from tf_hooks.watching.records import Record
 
-_POLL_SECS = 0.5
+_POLL_SECS, _REMOTE_POLL_SECS = 0.5, 2.0
+# The folder is listed now and then all the same: a writer may have been killed just before it told of a checkpoint,
+# or be of a release that does not.
+_LIST_SECS, _LIST_WITHOUT_NEWS_SECS = 300.0, 5.0
 _WAITING = "a wait for the next checkpoint"
 _FINISHED = ".tf_hooks-finished"
 # How long a mark that was there before the evaluator must stand: a restarted chief is about to remove it.
@@ -45,6 +48,7 @@ def mark_finished(model_dir: str, step: int | None) -> None:
         files.remove(path)
     else:
         files.write_atomically(path, json.dumps({"version": 1, "step": step, "time": time.time()}).encode())
+    listing.tell_followers(model_dir, f"{'training' if step is None else 'finished'} at {time.time()}")
 
 
 def _finished_mark(model_dir: str) -> dict[str, Any] | None:
@@ -52,6 +56,24 @@ def _finished_mark(model_dir: str) -> dict[str, Any] | None:
     with contextlib.suppress(ValueError):
         return json.loads(content or b"")
     return None
+
+
+class _Folder:
+    """The latest checkpoint and the mark. While nothing happens, a look at them reads one small file."""
+
+    def __init__(self, model_dir: str) -> None:
+        self._model_dir = model_dir
+        self._news: bytes | None = None
+        self._listed_at = -math.inf
+        self._found: tuple[dict[str, Any] | None, listing.Checkpoint | None] = None, None
+
+    def look(self, *, closely: bool = False) -> tuple[dict[str, Any] | None, listing.Checkpoint | None]:
+        news = listing.news_in(self._model_dir)
+        pause_secs = _LIST_WITHOUT_NEWS_SECS if news is None else _LIST_SECS
+        if closely or news != self._news or time.time() > self._listed_at + pause_secs:
+            self._news, self._listed_at = news, time.time()
+            self._found = _finished_mark(self._model_dir), listing.latest(self._model_dir)
+        return self._found
 
 
 class Outcome:
@@ -183,9 +205,10 @@ class _Follower:
         outcome, spec, seen = self._outcome, self._spec, None
         if spec.start_delay_secs:
             time.sleep(spec.start_delay_secs)
-        news = reminded = time.time()
+        folder, news, reminded = _Folder(outcome.model_dir), time.time(), time.time()
         while True:
-            mark, latest = _finished_mark(outcome.model_dir), listing.latest(outcome.model_dir)
+            is_last_look = spec.timeout_secs is not None and time.time() > news + spec.timeout_secs
+            mark, latest = folder.look(closely=is_last_look)
             if latest is not None and latest.ours:
                 final = self._is_final(latest, mark, max_steps)
                 if latest.stamp != seen and (final or time.time() >= outcome.time + spec.throttle_secs):
@@ -198,7 +221,7 @@ class _Follower:
                     return
                 if latest.stamp != seen or outcome.time > news:
                     news = time.time()
-            if spec.timeout_secs is not None and time.time() > news + spec.timeout_secs:
+            if is_last_look and time.time() > news + (spec.timeout_secs or 0):
                 log.event(
                     f"No new checkpoint in {outcome.model_dir} for {spec.timeout_secs:g} s, so the evaluator ends."
                 )
@@ -206,7 +229,7 @@ class _Follower:
             if time.time() > max(news, reminded) + lookout.REMINDER_SECS:
                 reminded = time.time()
                 log.info(f"Waiting for a new checkpoint in {outcome.model_dir}, for {duration(reminded - news)} now.")
-            time.sleep(_POLL_SECS)
+            time.sleep(_POLL_SECS if files.is_local(outcome.model_dir) else _REMOTE_POLL_SECS)
 
     def _is_final(self, checkpoint: listing.Checkpoint, mark: dict[str, Any] | None, max_steps: int | None) -> bool:
         if max_steps is not None and (checkpoint.step or 0) >= max_steps:

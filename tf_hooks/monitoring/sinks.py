@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_hooks.common import checks, events
 from tf_hooks.common.best_effort import BestEffort
+from tf_hooks.core.api.monitor import Monitor
 from tf_hooks.core.api.session import Session
 
 
@@ -19,6 +20,7 @@ class Sink:
             )
         self._directory = checks.optional_path("output_dir", output_dir)
         self._writer = summary_writer
+        self._flushed_by: Monitor | None = None
         self._best_effort = BestEffort("summaries with the summary_writer that was given")
 
     def exists(self, session: Session) -> bool:
@@ -32,4 +34,13 @@ class Sink:
             session.monitor.publish_scalars(session.global_step, events.scalars_among(summary.value))
             with self._best_effort, self._writer.as_default():
                 tf.summary.experimental.write_raw_pb(summary.SerializeToString(), step=session.global_step)
-                self._writer.flush()
+            if self._flushed_by is not session.monitor:
+                self._flushed_by = session.monitor
+                session.monitor.at_close(self._flush)
+
+    def _flush(self, error: BaseException | None) -> None:
+        """Until the run ends, the user's writer flushes as it was made to."""
+        assert self._writer is not None
+        self._flushed_by = None
+        with self._best_effort:
+            self._writer.flush()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.common.names import few_of
 from tf_hooks.core.api.state import RunState, Value, Values
-
-_NAMED = 3
 
 
 class FiniteCheck:
@@ -31,29 +33,45 @@ class FiniteCheck:
 
     def problem(self, state: RunState, values: Values) -> str | None:
         """Returns words such as "dense/kernel is not finite", or None if these values of the state are sound."""
-        names = [name for name, replicas in values.items() if any(self._is_bad(state, name, one) for one in replicas)]
-        if not names:
-            return None
-        if len(names) == 1:
-            return f"{names[0]} is not finite"
-        others = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-        return f"{', '.join(names[:_NAMED])}{others} are not finite"
+        return self.bound_to(state)(values)
 
-    def _is_bad(self, state: RunState, name: str, value: Value) -> bool:
-        # A check in another thread can outlast an optimizer.
-        entry = state.entries.get(name)
-        if entry is None or entry.kind not in ("weight", "optimizer", "state"):
-            return False
+    def bound_to(self, state: RunState) -> Callable[[Values], str | None]:
+        """Returns `problem` for the state as it is now, to be called later or on another thread."""
+        rules = {
+            name: _Rule(
+                is_trained=entry.kind != "optimizer" and entry.variable.trainable,
+                may_be_a_mask=entry.kind == "optimizer" or not state.step_writes(name),
+                accepted=self._accepted.get(name, np.False_),
+            )
+            for name, entry in state.entries.items()
+            if entry.kind in ("weight", "optimizer", "state")
+        }
+
+        def problem(values: Values) -> str | None:
+            names = [name for name in values if name in rules and any(map(rules[name].is_broken_by, values[name]))]
+            if not names:
+                return None
+            return f"{few_of(names)} {'is' if len(names) == 1 else 'are'} not finite"
+
+        return problem
+
+
+class _Rule(NamedTuple):
+    is_trained: bool
+    may_be_a_mask: bool
+    accepted: np.ndarray | np.bool_
+
+    def is_broken_by(self, value: Value) -> bool:
         array = _floats(value)
         if array is None or np.isfinite(array).all():
             return False
         bad = ~np.isfinite(array)
-        if entry.kind != "optimizer" and entry.variable.trainable:
+        if self.is_trained:
             if np.isnan(array).any():
                 return True
-        elif entry.kind == "optimizer" or not state.step_writes(name):
+        elif self.may_be_a_mask:
             bad &= array != -np.inf
-        return bool((bad & ~self._accepted.get(name, np.False_)).any())
+        return bool((bad & ~self.accepted).any())
 
 
 def _floats(value: Value) -> np.ndarray | None:

@@ -74,6 +74,7 @@ class Traits(NamedTuple):
     state_key: str = "Hook"
     config: RunConfig | None = None
     surrounds_input: bool = False
+    can_wait: bool = False
 
 
 class HookBase:
@@ -107,14 +108,26 @@ class HookBase:
     def next_step(self, step: int) -> int | None:
         """Returns the next step after `step` that `before_run` and `after_run` must surround.
 
-        It is asked between stretches. Once it has returned a step, the hook runs there. A later call can bring that
-        step forward, but cannot put it off.
+        It is asked between stretches, which are no longer than `steps_per_execution` unless `can_wait`. Once it has
+        returned a step, the hook runs there. A later call can bring that step forward, but cannot put it off.
         """
         if self.__cadence is not None:
             return self.__cadence.next_step(step)
         if self.__behind_proxy or self.__overrides("before_run") or self.__overrides("after_run"):
             return step + 1
         return None
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether `next_step` only answers, and need not be asked more than ten times a second.
+
+        If that holds for all hooks, `fit` can run many steps at once. It holds unless you override `next_step`.
+        """
+        return bool(vars(self).get("can_wait", getattr(self.next_step, "__module__", "").startswith("tf_hooks.")))
+
+    @can_wait.setter
+    def can_wait(self, can_wait: bool) -> None:
+        self.__dict__["can_wait"] = can_wait
 
     def __overrides(self, method: str) -> bool:
         return getattr(getattr(self, method), "__func__", None) is not getattr(HookBase, method)
@@ -188,7 +201,9 @@ class HookBase:
         """
         self.__behind_proxy = entry is not self
         self.__model = model
-        return Traits(self.run_order, self.training_only, self.state_key, self.given_config(), self.surrounds_input)
+        can_wait = self.can_wait is True and not self.__behind_proxy
+        config = self.given_config()
+        return Traits(self.run_order, self.training_only, self.state_key, config, self.surrounds_input, can_wait)
 
     def _behind_any_proxy(self) -> HookBase:
         return self

@@ -120,6 +120,9 @@ class Session(Protocol):
     def event_writer(self, directory: checks.PathLike) -> events.EventWriter | None:
         """On the chief or an evaluator, returns this run's one writer for a folder; `write_event` takes any `Event`."""
 
+    def flush_summaries(self) -> None:
+        """Writes what waits in those writers. A timer does that too, and so does the end. Any thread may call it."""
+
     def evaluate(
         self,
         data: Data,

@@ -116,12 +116,14 @@ class Snapshot:
         values: A list of arrays for each name. Per-replica values are those of all workers, by rank.
         kinds: For each name, "weight", "optimizer", "state", "seed", "metric", "table" or "vocabulary".
         progress: The position in the data and the state of hooks and callbacks, as JSON values and arrays.
+        frozen: The names of the values that the step does not write, and that are likely to stay as they are.
     """
 
     step: int
     values: Values
     kinds: dict[str, str]
     progress: dict[str, Any]
+    frozen: frozenset[str] = frozenset()
 
 
 class MismatchError(ValueError):
@@ -156,7 +158,7 @@ class Progress(Protocol):
         """Notes that last from one run on these variables to the next."""
 
     def snapshot(self, data_position: DataPosition = "replay") -> Snapshot:
-        """Returns the whole run, at almost no cost until the variables are next written."""
+        """Returns the whole run, on the host. On a CPU that costs almost nothing until the variables are written."""
 
     def last_whole_step(self, data_position: DataPosition = "replay") -> Snapshot | None:
         """In `on_error`, after `Session.hold_signals`: the run at its last whole step, unless a step was cut short."""

@@ -12,6 +12,8 @@ Nest: TypeAlias = Any
 #: A model, a layer, an optimizer or a metric. Only a front end, or the user's hook, knows its class.
 Foreign: TypeAlias = Any
 
+HOST = "/device:CPU:0"
+
 
 class Variable(Protocol):
     """A `tf.Variable`, or a framework's variable that holds one as its `value`."""
@@ -57,6 +59,14 @@ def copies(variable: Variable) -> tuple[tf.Variable, ...]:
 def read(copy: tf.Variable) -> tf.Tensor:
     """Returns a copy's value, which shares its memory until the next write. It is one op, on the copy's device."""
     return tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
+
+
+def on_the_host(value: Any) -> Any:
+    """Returns a tensor that holds no memory of another device's. One that is on the host already is not copied."""
+    if isinstance(value, tf.Tensor) and not value.backing_device.endswith(HOST):
+        with tf.device(HOST):
+            return tf.identity(value)
+    return value
 
 
 def plain_name(thing: Foreign) -> str:

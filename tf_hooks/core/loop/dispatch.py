@@ -146,6 +146,10 @@ class HookSet:
             member.deadline = member.request = None
 
     @property
+    def all_can_wait(self) -> bool:
+        return all(member.traits.can_wait for member in self._members)
+
+    @property
     def any_surrounds_input(self) -> bool:
         return any(member.traits.surrounds_input for member in self._members)
 

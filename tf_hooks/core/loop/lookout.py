@@ -40,6 +40,9 @@ class Watched(rescue.Rescuable, Protocol):
     def hurry(self) -> None:
         """Cuts a long stretch short."""
 
+    def hurry_if_overlong(self) -> None:
+        """Does so for a stretch that the run has chosen itself, and whose steps have since become slow."""
+
 
 class Lookout:
     """Knows where the run is, says so when it waits long, and frees it from workers that are gone."""
@@ -110,6 +113,8 @@ class Lookout:
         here, link = self.here(), self.link
         if link is not None:
             link.free_from_collectives(here)
+        for run in self.runs[-1:]:
+            run.hurry_if_overlong()
         due = int(here.idle_secs / REMINDER_SECS)
         if due > self._reminders:
             log.info(self._reminder(here))

@@ -29,6 +29,7 @@ StackReader = Callable[[list[FrameType]], Sighting | None]
 _KINDS: dict[Phase, Kind] = {Phase.STEP: "step", Phase.INPUT: "input", Phase.GATE: "collective"}
 # Only then is the graph asked how far a stretch has come.
 _LONG_STRETCH_SECS = 0.2
+_OVERLONG_SECS = 0.5
 _LONGEST_RESCUE_SECS = 24 * 3600
 
 
@@ -143,6 +144,11 @@ class LiveMonitor(Monitor):
     def hurry(self) -> None:
         flight = self._flight()
         if flight is not None:
+            flight.loop.end_soon()
+
+    def hurry_if_overlong(self) -> None:
+        flight = self._flight()
+        if flight is not None and flight.is_the_runs_own and self._lookout.activity.secs_in_block > _OVERLONG_SECS:
             flight.loop.end_soon()
 
     def give_up(self, error: StallError) -> None:

@@ -33,6 +33,7 @@ from tf_hooks.core.state.subject import Setting
 from tf_hooks.core.step.clock import StepClock
 from tf_hooks.core.step.program import StepProgram
 from tf_hooks.core.step.stepper import Stepper
+from tf_hooks.core.workers import shares
 from tf_hooks.core.workers.agreement import Agreement
 
 
@@ -58,6 +59,8 @@ class Setup:
     #: Those of the front end's that a restart can change, beside the subject's.
     settings: Mapping[str, Setting] = dataclasses.field(default_factory=dict)
     listener: StretchListener | None = None
+    #: Whether the front end does nothing between two stretches of training but ask for the next.
+    is_free_between_stretches: bool = False
     #: Stands in for the subject's `metric_results`.
     metrics: Callable[[], dict[str, Any]] | None = None
     #: Is called before each line of the log.
@@ -85,6 +88,8 @@ def open_run(setup: Setup) -> Iterator[Run]:
         try:
             hooks.begin()
             chief = teams.find_chief(peers, config.is_chief)
+            if setup.cursor is not None:
+                shares.require_a_first_batch(peers, setup.program.knows_its_batches)
             setup.program.build()
             parts = _assemble(setup, hooks, monitor, peers, chief)
             progress = parts.progress
@@ -92,7 +97,8 @@ def open_run(setup: Setup) -> Iterator[Run]:
                 if part is not None:
                     cleanup.callback(part.close)
             monitor.follow(Steps(parts.stepper, parts.clock, setup.cursor, progress))
-            yield Run(parts, LiveSession(parts, setup.evaluator), cleanup, setup.listener)
+            free_data = setup.cursor if setup.is_free_between_stretches else None
+            yield Run(parts, LiveSession(parts, setup.evaluator), cleanup, setup.listener, free_data)
             if link is not None and lookout.is_last_on_the_link:
                 link.part()
         except BaseException as raised:
@@ -137,7 +143,7 @@ def _assemble(setup: Setup, hooks: HookSet, monitor: LiveMonitor, peers: Agreeme
     progress = None
     if setup.cursor is not None:
         progress = RunProgress(Saved(program, stepper, clock, setup.cursor, hooks), setup.settings, requests, team)
-    writers = EventWriters(monitor.publish_scalars)
+    writers = EventWriters(monitor)
     return Parts(
         monitor.config, program, hooks, clock, stepper, reader, requests, stopping, team, writers, monitor, progress
     )

@@ -1,4 +1,4 @@
-"""Variables held in memory, to go back to."""
+"""Variables held in the host's memory, to go back to."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Rollbacks:
 
     def take_in_late_variables(self) -> None:
         for held in self._held.values():
-            held.values.update({**self._state.snapshot(), **held.values})
+            held.values.update({**self._state.snapshot_on_the_host(), **held.values})
 
     def hold_anew(self) -> None:
         """Follows a change of the step, back over which there is no way."""
@@ -47,7 +47,7 @@ class Rollbacks:
 
     def _hold(self, tag: str) -> None:
         self._run.program.find_state()
-        self._held[tag] = _Held(self._state.snapshot(), self._run.clock.exact_calls, self._run.cursor.epoch)
+        self._held[tag] = _Held(self._state.snapshot_on_the_host(), self._run.clock.exact_calls, self._run.cursor.epoch)
 
     def _return_to(self, tag: str) -> None:
         held, clock = self._held[tag], self._run.clock

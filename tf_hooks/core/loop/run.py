@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
@@ -11,8 +12,10 @@ from tf_hooks.core.api.fetches import Key
 from tf_hooks.core.api.hook import RunContext
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.loop import scheduler
+from tf_hooks.core.loop.pacing import Pace
 from tf_hooks.core.loop.session import LiveSession, Parts
 from tf_hooks.core.loop.team import Plan
+from tf_hooks.core.state.cursor import DataCursor
 from tf_hooks.core.step.adapter import Adapter
 from tf_hooks.core.step.batches import Flat
 from tf_hooks.core.step.checks import Status
@@ -21,6 +24,10 @@ from tf_hooks.core.step.stepper import Feed, Ran
 
 class StretchListener(Protocol):
     """Code of a front end's that runs before every stretch, and after it ahead of the hooks: Keras' batch callbacks."""
+
+    @property
+    def only_shows(self) -> bool:
+        """Whether it changes nothing, and needs neither other workers nor every batch, as a progress bar."""
 
     def before_stretch(self, first_batch: int) -> None: ...
 
@@ -46,10 +53,16 @@ class Run:
         session: The hooks' handle on it.
         cleanup: Is closed when the run is over, after the hooks have heard of any error.
         listener: Is called around each stretch.
+        free_data: The position in the data, if the front end does nothing between two stretches but ask for the next.
     """
 
     def __init__(
-        self, parts: Parts, session: LiveSession, cleanup: contextlib.ExitStack, listener: StretchListener | None
+        self,
+        parts: Parts,
+        session: LiveSession,
+        cleanup: contextlib.ExitStack,
+        listener: StretchListener | None,
+        free_data: DataCursor | None = None,
     ) -> None:
         self.session = session
         self.cleanup = cleanup
@@ -61,6 +74,12 @@ class Run:
         self._context = RunContext(session)
         self._anyone_listens = self._anyone_surrounds_input = False
         self._told_of_stop = False
+        self._free_data = free_data
+        self._pace = Pace(parts.program, parts.stepper, is_alone=self.peers.size == 1)
+        #: Whether no worker needs a turn between two stretches.
+        self._is_free = False
+        #: The plan that holds for the next stretch without a round.
+        self._standing: Plan | None = None
 
     @property
     def saves(self) -> bool:
@@ -93,10 +112,16 @@ class Run:
         with self.turn():
             self._hooks.call("after_create_session", self.session, self.session)
         self._requests.fix(self.peers)
-        self._anyone_listens = self.peers.anyone(self._listener is not None)
-        self._anyone_surrounds_input = self.peers.anyone(self._hooks.any_surrounds_input)
+        self._agree_on_needs()
         if progress is not None and self._requests.saves:
             self._parts.monitor.hold_signals(self._requests.signals, self._requests.grace_secs)
+
+    def _agree_on_needs(self) -> None:
+        listens = self._listener is not None and not self._listener.only_shows
+        is_bound = listens or self._free_data is None or not self._hooks.all_can_wait
+        everyones = self.peers.exchange([listens, self._hooks.any_surrounds_input, is_bound])
+        self._anyone_listens, self._anyone_surrounds_input, is_bound = map(any, zip(*everyones, strict=True))
+        self._is_free = not is_bound
 
     def before_stop(self) -> None:
         """Lets the hooks save, once, and ends the process if a signal is why."""
@@ -138,8 +163,7 @@ class Run:
         The hooks' turn after a stretch ends with the round that the next call begins with. So call this until it
         runs no batch, or else `end_turn`.
         """
-        deadline = self._hooks.deadline(self.clock.highest_possible_step)
-        plan = self._team.after_turn(Plan(deadline, feed.left), stage="about to take a step")
+        plan, has_news = self._plan(feed)
         if self.stopping.halted:
             return Advance()
         stretch = self._next_stretch(plan, feed.position)
@@ -151,12 +175,17 @@ class Run:
         if self._parts.progress is not None and self._parts.progress.follow_recompile():
             stretch = self._next_stretch(plan, feed.position)
         flat = None
-        if stretch.due or self._longest == 1 or feed.iterator is None:
+        if stretch.due or (self._longest == 1 and not self._loops_for(plan)) or feed.iterator is None:
             flat = self.stepper.pull(feed)
             if flat is None:
                 return Advance(out_of_data=True)
         keys = self._before_step() if stretch.due else ()
-        ran = self._run_stretch(feed, stretch, flat, keys)
+        started = time.monotonic()
+        ran = self._run_stretch(feed, stretch, flat, keys, has_news=has_news)
+        if self._is_free:
+            self._pace.note(ran.batches, time.monotonic() - started)
+            if ran.is_quiet:
+                self._standing = plan.after(ran.batches)
         if ran.batches and self._listener is not None:
             self._listener.after_stretch(feed.position - 1, self.stepper.results)
         fault = None if ran.failure is None else self._fault(ran.failure)
@@ -165,7 +194,29 @@ class Run:
             self._close_step(plan.deadline, fault)
         return Advance(ran.batches, out_of_data=ran.batches == 0, fault=fault, hooks_ran=hooks_run)
 
+    def _plan(self, feed: Feed) -> tuple[Plan, bool]:
+        """Returns the plan for the next stretch, and whether this worker has news that must wait for the next gate."""
+        own_length = 0
+        if self._is_free and self._free_data is not None:
+            own_length = self._pace.length(self._free_data.left_in_all_epochs)
+        mine = Plan(self._hooks.deadline(self.clock.highest_possible_step), feed.left, own_length=own_length)
+        standing, self._standing = self._standing, None
+        if standing is not None:
+            stretch = self._next_stretch(standing, feed.position)
+            if stretch.batches and not stretch.due:
+                return standing, self._team.has_news(mine, standing)
+        return self._team.after_turn(mine, stage="about to take a step"), False
+
+    def _loops_for(self, plan: Plan) -> bool:
+        """A step that has just been compiled anew has shown nothing of its pace or its shapes."""
+        return plan.own_length > 0 and not self._parts.program.adapter.settings.eager and self.stepper.suits_a_loop
+
     def _next_stretch(self, plan: Plan, position: int) -> scheduler.Stretch:
+        longest = self._longest
+        if self._loops_for(plan) and plan.own_length > longest and position % longest == 0:
+            # It still ends where a group of `steps_per_execution` does.
+            longest, position = plan.own_length - plan.own_length % longest, 0
+
         def schedule(calls: int) -> scheduler.Stretch:
             return scheduler.next_stretch(
                 calls=calls,
@@ -173,12 +224,13 @@ class Run:
                 deadline=plan.deadline,
                 batch=position,
                 batches_left=plan.batches_left,
-                longest=self._longest,
+                longest=longest,
             )
 
-        # The exact count can cost a read of the device, and matters only when a hook seems due.
+        # The exact count can cost a read of the device. It matters when a hook seems due, and where workers must
+        # all come to the same.
         stretch = schedule(self.clock.calls)
-        if stretch.due:
+        if stretch.due or self.peers.size > 1:
             return schedule(self.clock.exact_calls)
         return stretch
 
@@ -207,16 +259,19 @@ class Run:
         keys = {key for key in self._parts.reader.keys_of(requests) if key.needs_step}
         return self._team.after_turn(Plan(keys=tuple(sorted(keys))), in_step=True).keys
 
-    def _run_stretch(self, feed: Feed, stretch: scheduler.Stretch, flat: Flat | None, keys: tuple[Key, ...]) -> Ran:
+    def _run_stretch(
+        self, feed: Feed, stretch: scheduler.Stretch, flat: Flat | None, keys: tuple[Key, ...], *, has_news: bool
+    ) -> Ran:
         """Runs the batch `flat`, or else the stretch from the feed's iterator, and counts the batches used."""
         checks = self._requests.checks
         if self.stepper.batch is None:
             self._parts.program.align_optimizers()
+            self._parts.program.doubt_the_slots()
         self.stepper.begin_step()
         if flat is not None:
             ran = self.stepper.run_batch(flat, keys, checks)
         else:
-            ran = self.stepper.run_stretch(feed, stretch.batches, checks)
+            ran = self.stepper.run_stretch(feed, stretch.batches, checks, end_soon=has_news)
         if ran.failure is not None and ran.failure.symptoms and not self._requests.refuse:
             ran = ran._replace(failure=self._let_through(ran.failure, keys))
         feed.advance(ran.batches, ran_out=ran.ran_out)

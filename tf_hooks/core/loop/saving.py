@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tf_hooks.common import codec
+from tf_hooks.core.api import values
 from tf_hooks.core.api.state import Snapshot, Value, Values
 from tf_hooks.core.loop.dispatch import HookSet
 from tf_hooks.core.state import randomness
@@ -62,10 +63,11 @@ class Snapshotter:
         self._raw_weights = raw_weights
 
     def snapshot(self, method: str) -> Snapshot:
-        if self._peers.size == 1:
-            return self._of_this_worker(method)
-        snapshot = self._of_this_worker("replay")
-        self._join_workers(snapshot, self._peers.call("own part", method))
+        snapshot = self._of_this_worker(method if self._peers.size == 1 else "replay")
+        if self._peers.size > 1:
+            self._join_workers(snapshot, self._peers.call("own part", method))
+        # It will outlast steps, which would then need room on the device for a second copy of what they write.
+        snapshot.values = {name: list(map(values.on_the_host, parts)) for name, parts in snapshot.values.items()}
         return snapshot
 
     def _of_this_worker(self, method: str) -> Snapshot:
@@ -91,7 +93,8 @@ class Snapshotter:
         if program.was_rebuilt:
             progress["recompiled_settings"] = self._script.current()
         kinds: dict[str, str] = {name: entry.kind for name, entry in self._state.entries.items()}
-        return Snapshot(clock.step, {**self._state.snapshot(), **self._raw_weights}, kinds, progress)
+        now = {**self._state.snapshot(), **self._raw_weights}
+        return Snapshot(clock.step, now, kinds, progress, self._state.frozen_names())
 
     def _bookmark(self, method: str) -> dict[str, Any]:
         self._run.cursor.reader.expect_saves(method)

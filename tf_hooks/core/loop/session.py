@@ -153,6 +153,9 @@ class LiveSession(Session):
             return None
         return self._parts.writers.of(checks.path("directory", directory))
 
+    def flush_summaries(self) -> None:
+        self._parts.writers.flush()
+
     def evaluate(
         self,
         data: Data,

@@ -2,6 +2,7 @@
 
 A hook on one worker can ask the others for a service, which they give only from inside a round. If they went into a
 collective op instead, all would wait for ever. So a round follows each turn of the hooks, and this is where.
+Where no hook has had a turn, the last plan stands until a worker raises its flag at the gate.
 """
 
 from __future__ import annotations
@@ -22,9 +23,15 @@ class Plan(NamedTuple):
     deadline: int | None = None
     batches_left: int | None = None
     keys: tuple[Key, ...] = ()
+    #: The length of a stretch of the run's own; 0 for none.
+    own_length: int = 0
+
+    def after(self, batches: int) -> Plan:
+        return self if self.batches_left is None else self._replace(batches_left=self.batches_left - batches)
 
 
 NO_PLAN = Plan()
+_TOO_LONG = 5
 
 
 class _Statement(NamedTuple):
@@ -83,6 +90,20 @@ class Team:
             self.refresh()
         return _common([Plan(*statement.plan) for statement in heard])
 
+    def has_news(self, mine: Plan, standing: Plan) -> bool:
+        """Returns whether this worker has anything to say that the `standing` plan does not hold."""
+        deadline = _least([mine.deadline, standing.deadline])
+        # Another worker may be the slower one, so only a stretch that has become much too long here is news.
+        is_slower = _TOO_LONG * mine.own_length < standing.own_length
+        wishes_to_stop = self._stopping.wish() != Wish(None, None)
+        return (
+            deadline != standing.deadline
+            or is_slower
+            or wishes_to_stop
+            or self._mirror.has_news
+            or self._program.is_stale
+        )
+
     def share_variables(self) -> None:
         """Gives every worker the chief's weights and optimizer."""
         self._mirror.mark_shared()
@@ -92,6 +113,7 @@ class Team:
         """Follows a load of weights, from which layers may derive constants. All workers call this together."""
         with self._mirror.not_watching():
             self._program.state.refresh()
+        self._program.doubt_the_slots()
         if self.peers.anyone(self._program.is_stale):
             self._program.trace_again()
 
@@ -102,6 +124,7 @@ def _common(plans: list[Plan]) -> Plan:
         deadline=_least(plan.deadline for plan in plans),
         batches_left=_least(plan.batches_left for plan in plans),
         keys=tuple(sorted(keys)),
+        own_length=min(plan.own_length for plan in plans),
     )
 
 

@@ -8,6 +8,7 @@ import queue
 import threading
 from collections.abc import Callable
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
@@ -16,6 +17,7 @@ from tf_hooks.core.runtime import patches
 
 # A process answers this from a thread of gRPC's, so only one that is frozen or cut off takes so long.
 _PING_SECS = 15
+_WORDS_AT_ONCE = 2**21
 
 
 def rank_and_size(strategy: tf.distribute.Strategy) -> tuple[int, int]:
@@ -53,6 +55,7 @@ class Mailbox:
     _serials = itertools.count()
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        self._strategy = strategy
         self.rank, self.size = rank_and_size(strategy)
         self.names = task_names(strategy)
         self._devices = [f"/job:{job}/replica:0/task:{index}" for job, index in _tasks(strategy)]
@@ -86,6 +89,16 @@ class Mailbox:
             if self._failure is not None:
                 raise self._failure from None
             return None
+
+    def broadcast(self, content: bytes | None, length: int) -> bytes:
+        words = np.zeros(-(-length // 8), np.int64)
+        if content is not None:
+            words.view(np.uint8)[:length] = np.frombuffer(content, np.uint8)
+        for start in range(0, len(words), _WORDS_AT_ONCE):
+            piece = words[start : start + _WORDS_AT_ONCE]
+            with tf.device("CPU:0"):
+                piece[:] = self._strategy.reduce("SUM", tf.constant(piece), axis=None)
+        return words.view(np.uint8)[:length].tobytes()
 
     def is_gone(self, rank: int) -> bool:
         try:

@@ -99,15 +99,15 @@ def next_batch(iterator: Iterator[Nest], *, all_need_one: bool = False) -> Nest 
     with Doing("collective", _GATE):
         verdict = share.pass_gate()
     if all_need_one:
-        _require_a_share_for_each(share.strategy, verdict.by_worker.numpy().tolist())
+        require_a_share_for_each(coordination.task_names(share.strategy), verdict.by_worker.numpy().tolist())
     if not verdict.has_batch:
         return None
     return share.get_value()
 
 
-def _require_a_share_for_each(strategy: tf.distribute.Strategy, has_one: list[bool]) -> None:
+def require_a_share_for_each(names: list[str], has_one: list[bool]) -> None:
     if any(has_one) and not all(has_one):
-        empty = [name for name, has in zip(coordination.task_names(strategy), has_one, strict=True) if not has]
+        empty = [name for name, has in zip(names, has_one, strict=True) if not has]
         raise ValueError(
             f"The share of the training data is empty on {', '.join(empty)}. Give every worker some: as many files "
             "as workers at least, or the same dataset with AutoShardPolicy.DATA."

@@ -31,6 +31,15 @@ def written_handles(function: Concrete) -> set[int]:
     return {id(outer) for outer, inside in graph.captures if outer.dtype == tf.resource and id(inside) not in read_only}
 
 
+def ops_so_far() -> int:
+    """Returns the number that the last op of the graph being traced has got; 0 outside one."""
+    return 0 if tf.executing_eagerly() else int(tf.compat.v1.get_default_graph().version)
+
+
+def number_of(op: tf.Operation) -> int:
+    return int(op._id)
+
+
 def as_plain_function(function: Callable[..., T]) -> Callable[..., T]:
     """Returns the Python inside a `tf.function`, so that it becomes part of the caller's graph."""
     return getattr(function, "python_function", function)

@@ -1,13 +1,13 @@
-"""The part of a traced function that some of its tensors depend on, as a function of its own."""
+"""Parts of a traced function, to be put into another trace."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
+from tensorflow.python.framework import auto_control_deps_utils, op_def_registry
 
 from tf_hooks.core.runtime.graphs import Concrete
 
@@ -39,40 +39,112 @@ def _is_repeatable(op_type: str) -> bool:
     return definition is None or not definition.is_stateful or bool(_REPEATABLE.fullmatch(op_type))
 
 
+class Nodes:
+    """The graph of a concrete function, to be cut up."""
+
+    def __init__(self, function: Concrete) -> None:
+        self._function = function
+        self._whole = function.graph.as_graph_def()
+        self._by_name = {node.name: node for node in self._whole.node}
+        self._library = {one.signature.name: one for one in self._whole.library.function}
+        self._placeholders = {tensor.op.name for tensor in function.inputs}
+
+    @property
+    def names(self) -> set[str]:
+        return set(self._by_name)
+
+    def leading_to(self, names: Iterable[str]) -> set[str]:
+        """Returns these nodes, and all that must run before them."""
+        return _closure(names, lambda name: map(_node_of, self._by_name[name].input))
+
+    def constants_among(self, names: Iterable[str]) -> set[str]:
+        return {name for name in names if self._by_name[name].op == "Const" and not self._by_name[name].input}
+
+    def part(self, names: Collection[str]) -> Part:
+        graph = tf.compat.v1.GraphDef(versions=self._whole.versions)
+        graph.node.extend(
+            node for node in self._whole.node if node.name in names and node.name not in self._placeholders
+        )
+        for node in graph.node:
+            # It may name a node that is left out. Ops on a variable go to its device anyway.
+            if "_class" in node.attr:
+                del node.attr["_class"]
+        library = self._library
+        called = _closure(_called(graph.node, library), lambda name: _called(library[name].node_def, library))
+        graph.library.function.extend(library[name] for name in sorted(called))
+        return Part(graph)
+
+    def inputs_from(self, arguments: Sequence[tf.Tensor], used: Collection[str]) -> dict[str, tf.Tensor]:
+        """Returns, inside another trace, what stands for those of the function's placeholders that are `used`."""
+        graph = tf.compat.v1.get_default_graph()
+        pairs = zip(self._function.inputs, (*arguments, *self._function.captured_inputs), strict=True)
+        return {inside.name: graph.capture(outside) for inside, outside in pairs if inside.op.name in used}
+
+
+class Part:
+    """Some nodes of a graph. Tensors go by their names there, and an op that others wait for by `^name`."""
+
+    def __init__(self, graph: Any) -> None:
+        self._graph = graph
+        own = {node.name for node in graph.node}
+        sources = {source for node in graph.node for source in node.input if _node_of(source) not in own}
+        #: What it takes from outside.
+        self.needs = {source if ":" in source or source.startswith("^") else f"{source}:0" for source in sources}
+
+    @property
+    def op_types(self) -> set[str]:
+        bodies = (self._graph.node, *(function.node_def for function in self._graph.library.function))
+        return {node.op for body in bodies for node in body}
+
+    def add_to_the_trace(self, given: Mapping[str, tf.Tensor], wanted: Iterable[str]) -> dict[str, tf.Tensor]:
+        """Returns what was `given`, with the `wanted` tensors."""
+        computed = [name for name in dict.fromkeys(wanted) if name not in given]
+        input_map = {name: given[name] for name in self.needs if name in given}
+        elements = tf.graph_util.import_graph_def(
+            self._graph, input_map, [name.lstrip("^") for name in computed] or None
+        )
+        found = dict(zip(computed, elements or (), strict=True))
+        return {**given, **{name: _as_tensor(element) for name, element in found.items()}}
+
+
+def _as_tensor(element: tf.Tensor | tf.Operation) -> tf.Tensor:
+    """An import can wait only for the op behind a tensor."""
+    if isinstance(element, tf.Operation):
+        with tf.control_dependencies([element]):
+            return tf.constant(0)
+    return element
+
+
+def _node_of(source: str) -> str:
+    return source.lstrip("^").partition(":")[0]
+
+
 def leading_to(function: Concrete, tensors: Sequence[tf.Tensor]) -> Callable[[list[tf.Tensor]], list[tf.Tensor]] | None:
     """Returns a function, to be traced, from a concrete function's arguments to `tensors` of its graph.
 
     Returns None if that would draw from a stateful random op, call Python or have any other effect but on variables.
     """
-    whole = function.graph.as_graph_def()
-    nodes = {node.name: node for node in whole.node}
-    library = {one.signature.name: one for one in whole.library.function}
-    needed = _closure(
-        (tensor.op.name for tensor in tensors),
-        lambda name: (source.lstrip("^").partition(":")[0] for source in nodes[name].input),
-    )
-    placeholders = {tensor.op.name for tensor in function.inputs}
-    part = tf.compat.v1.GraphDef(versions=whole.versions)
-    part.node.extend(node for node in whole.node if node.name in needed and node.name not in placeholders)
-    for node in part.node:
-        # It may name a node that is left out. Ops on a variable go to its device anyway.
-        if "_class" in node.attr:
-            del node.attr["_class"]
-    called = _closure(_called(part.node, library), lambda name: _called(library[name].node_def, library))
-    part.library.function.extend(library[name] for name in sorted(called))
-    op_types = {node.op for body in (part.node, *(library[name].node_def for name in called)) for node in body}
-    if not all(map(_is_repeatable, op_types)):
+    nodes = Nodes(function)
+    needed = nodes.leading_to(tensor.op.name for tensor in tensors)
+    part = nodes.part(needed)
+    if not all(map(_is_repeatable, part.op_types)):
         return None
 
     def run(arguments: list[tf.Tensor]) -> list[tf.Tensor]:
-        graph = tf.compat.v1.get_default_graph()
-        pairs = zip(function.inputs, (*arguments, *function.captured_inputs), strict=True)
-        given = {inside.name: graph.capture(outside) for inside, outside in pairs if inside.op.name in needed}
-        computed = [tensor.name for tensor in tensors if tensor.name not in given]
-        if computed:
-            used = {source if ":" in source else f"{source}:0" for node in part.node for source in node.input}
-            input_map = {name: tensor for name, tensor in given.items() if name in used}
-            given.update(zip(computed, tf.graph_util.import_graph_def(part, input_map, computed), strict=True))
-        return [given[tensor.name] for tensor in tensors]
+        found = part.add_to_the_trace(nodes.inputs_from(arguments, needed), (tensor.name for tensor in tensors))
+        return [found[tensor.name] for tensor in tensors]
 
     return run
+
+
+def writers_by_handle(function: Concrete) -> dict[int, list[tf.Operation]]:
+    """Returns the ops that may write to each resource that a function captures, by the id of its handle."""
+    written: dict[tf.Operation, Any] = {}
+    found = {}
+    for outer, inside in function.graph.captures:
+        if outer.dtype == tf.resource:
+            for op in inside.consumers():
+                if op not in written:
+                    written[op] = auto_control_deps_utils.get_read_write_resource_inputs(op)[1]
+            found[id(outer)] = [op for op in inside.consumers() if inside in written[op]]
+    return found

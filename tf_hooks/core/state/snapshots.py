@@ -9,12 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.common import log
+from tf_hooks.common.names import few_of
 from tf_hooks.core.api.state import KINDS, MismatchError, Snapshot, Value
 from tf_hooks.core.runtime import coordination
 from tf_hooks.core.state import naming
 from tf_hooks.core.state.training_state import CAPTURED, INCLUDED, AnyEntry, TableEntry, TrainingState, VocabularyEntry
 
-_MAX_LISTED, _NAMED = 20, 3
+_MAX_LISTED = 20
 _MISSING = "missing"
 
 
@@ -65,8 +66,7 @@ def start_afresh(state: TrainingState, names: list[str]) -> None:
             state.entries[name].assign(state.entries[weight].read()[:1])
     names = [name for name in names if not name.endswith("/learning_rate")]
     if names:
-        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-        log.event(f"The checkpoint has nothing that fits {', '.join(names[:_NAMED])}{more}, so these start fresh.")
+        log.event(f"The checkpoint has nothing that fits {few_of(names)}, so these start fresh.")
 
 
 def match(state: TrainingState, snapshot: Snapshot, kinds: Collection[str] = KINDS) -> Match:

@@ -20,6 +20,7 @@ from tf_hooks.core.state.subject import Contents, Inventory, Setting, Subject
 
 #: How the names start of what the step captures outside the subject, and of what the user has added.
 CAPTURED, INCLUDED = "captured/", "state/"
+_LARGE = 2**14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +95,7 @@ class TrainingState(RunState):
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self._written: set[int] | None = None
-        self._weights_are_final = False
+        self._is_trained = self._weights_are_final = False
         #: Whether the variables hold other values for a time, which must not be saved.
         self.is_disturbed = False
         #: The variables and tables that the step uses and the subject does not hold.
@@ -123,11 +124,28 @@ class TrainingState(RunState):
         names = {_identity(entry.variable): name for name, entry in entries.items()}
         self.input_variables = {names[_identity(one)]: one for one in self._written_by_input if _identity(one) in names}
         self._entries = {name: entry for name, entry in entries.items() if name not in self.input_variables}
+        self._share_what_is_frozen()
 
-    def note_trace(self, function: graphs.Concrete) -> None:
+    def _share_what_is_frozen(self) -> None:
+        """Replicas hold the same in a large variable that training never writes, so one copy stands for all.
+
+        A small one may be a statistic in which an earlier phase of training has left them different.
+        """
+        for name in self.frozen_names() if self._is_trained else ():
+            entry = self._entries[name]
+            if isinstance(entry, VariableEntry) and (entry.copies[0].shape.num_elements() or 0) >= _LARGE:
+                self._entries[name] = dataclasses.replace(entry, per_replica=False)
+
+    def frozen_names(self) -> frozenset[str]:
+        """Returns those of the weights and other state that the step is known not to write."""
+        names = [name for name, entry in self._entries.items() if entry.kind in ("weight", "state")]
+        return frozenset(name for name in names if not self.step_writes(name))
+
+    def note_trace(self, function: graphs.Concrete, *, trains: bool) -> None:
         """Takes in what a trace of the step captures and writes."""
-        self._written = graphs.written_handles(function)
+        self._written, self._is_trained = graphs.written_handles(function), trains
         self.note_use(resources.handles_of(function), function.variables)
+        self._share_what_is_frozen()
 
     def note_use(self, handles: Sequence[tf.Tensor], likely_owners: Iterable[tf.Variable] = ()) -> None:
         """Takes in the variables and tables behind the handles that the step uses."""
@@ -221,6 +239,10 @@ class TrainingState(RunState):
 
     def snapshot(self, kinds: Collection[str] = KINDS) -> Values:
         return {name: entry.read() for name, entry in self._entries.items() if entry.kind in kinds}
+
+    def snapshot_on_the_host(self) -> Values:
+        """Returns one that can be kept through steps, since it holds no memory on a device."""
+        return {name: list(map(values.on_the_host, entry.read())) for name, entry in self._entries.items()}
 
     def restore(self, values: Mapping[str, Sequence[Value]]) -> None:
         for name, replicas in values.items():

@@ -10,6 +10,7 @@ from tf_hooks.core.api.fetches import Fetch, Key, Kind, Watch
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step.joining import Reduce
+from tf_hooks.core.step.recording import Update
 
 _NESTED = "Hooks cannot see into a tf.function that the step calls: if there is one, call it undecorated."
 _NO_LOSS = (
@@ -64,10 +65,15 @@ class Catalog:
     #: How the replicas' values under each key combine.
     reductions: dict[Key, Reduce]
     enclosed: set[Key]
-    #: The optimizer of each update.
-    applied: list[Foreign]
+    #: Those of the first replica.
+    updates: list[Update]
     #: The step's loss, or else the results that are losses.
     losses: list[Key]
+
+    @property
+    def applied(self) -> list[Foreign]:
+        """The optimizer of each update."""
+        return [update.optimizer for update in self.updates]
 
     def expand(self, wanted: Key) -> list[Key]:
         """Returns the outputs of the step that a key needs, or raises an error that offers the nearest."""

@@ -16,11 +16,12 @@ from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.runtime import coordination, graphs, resources
 from tf_hooks.core.state import followers, snapshots
 from tf_hooks.core.state.training_state import TrainingState
-from tf_hooks.core.step import batches, preview, running, stretches, undo
+from tf_hooks.core.step import batches, preview, running, stretches, symptoms, undo
 from tf_hooks.core.step.adapter import Adapter
 from tf_hooks.core.step.batches import BatchLayout, Flat, Shapes
 from tf_hooks.core.step.catalog import Catalog
 from tf_hooks.core.step.checks import NO_CHECKS, Checks, status_row
+from tf_hooks.core.step.foresight import Foresight
 from tf_hooks.core.step.running import Outputs
 from tf_hooks.core.step.tracing import Traced
 
@@ -43,6 +44,8 @@ class _Trace:
 
     whole: Traced
     catalog: Catalog
+    foresight: Foresight | None = None
+    usage: resources.Usage | None = None
     cuts: dict[Keys, Traced] = dataclasses.field(default_factory=dict)
     previews: dict[Keys, preview.Preview | None] = dataclasses.field(default_factory=dict)
     #: By whether ops are deterministic.
@@ -72,6 +75,8 @@ class StepProgram:
         self._built = False
         #: Counts the times that the traces were dropped.
         self.generation = 0
+        #: The batches that it has run by themselves, over all its runs.
+        self.single_batches = 0
         #: Whether the step has changed in the middle of a run.
         self.was_rebuilt = False
         self.followers: followers.Followers = {}
@@ -84,6 +89,10 @@ class StepProgram:
     def layout(self) -> BatchLayout:
         assert self._layout is not None
         return self._layout
+
+    @property
+    def knows_its_batches(self) -> bool:
+        return self._layout is not None
 
     @property
     def is_built(self) -> bool:
@@ -140,6 +149,12 @@ class StepProgram:
         """Has an optimizer that has taken no step start from the weights as they are now."""
         followers.catch_up(self.state, self.followers)
 
+    def doubt_the_slots(self) -> None:
+        """Follows a change of the variables from outside the step."""
+        for trace in self._traces.values():
+            if trace.foresight is not None:
+                trace.foresight.doubt_the_slots()
+
     def restore(self, snapshot: Snapshot) -> dict[str, str]:
         self.build_for(snapshot)
         return snapshots.restore(self.state, snapshot)
@@ -189,7 +204,8 @@ class StepProgram:
     def usage(self) -> resources.Usage | None:
         """Returns what the step uses; None until it has been traced, or run eagerly."""
         for trace in self._traces.values():
-            return resources.usage_of(trace.whole.concrete)
+            trace.usage = trace.usage or resources.usage_of(trace.whole.concrete)
+            return trace.usage
         return self._eager_usage
 
     def run(
@@ -203,6 +219,7 @@ class StepProgram:
             checks: What to check the step for.
             static: Whether to use a trace for this very shape of batch.
         """
+        self.single_batches += 1
         watched = frozenset(key for key in wanted if key.kind is Kind.OPS)
         if self.adapter.settings.eager:
             return self._run_eagerly(flat, wanted, watched, checks)
@@ -219,9 +236,13 @@ class StepProgram:
         the_rest = self._cut(self._trace(_Variant(shapes, checks=checks)), keys - interior)(flat)
         return {**seen, **the_rest}, source.catalog
 
-    def graph_loop(self, checks: Checks) -> stretches.GraphLoop:
-        """Returns the loop that runs the step on several batches in one call."""
-        trace = self._trace(_Variant(checks=checks))
+    @property
+    def has_a_loop(self) -> bool:
+        return any(trace.loops for trace in self._traces.values())
+
+    def graph_loop(self, checks: Checks, shapes: Shapes | None) -> stretches.GraphLoop:
+        """Returns the loop that runs the step on several batches in one call: those of these `shapes`, or any."""
+        trace = self._trace(_Variant(shapes, checks=checks))
         deterministic = graphs.ops_are_deterministic()
         if deterministic not in trace.loops:
             plain = self._cut(trace, frozenset())
@@ -244,7 +265,8 @@ class StepProgram:
             self.state.restore(start)
             raise
         if checks:
-            outputs[running.STATUS] = status_row(outputs, catalog, checks, before)
+            verdict = None if before is None else symptoms.check_afterwards(outputs, catalog, before)
+            outputs[running.STATUS] = status_row(outputs, catalog, checks, verdict)
         self._eager_catalog = catalog
         if usage is not None:
             self._eager_usage = usage
@@ -289,18 +311,29 @@ class StepProgram:
         if trained_names() != known:
             # A trace that builds the model cannot see its new layers, and holds the loss scale as a constant.
             traced = Traced(whole, specs)
-        self.state.note_trace(traced.concrete)
+        self.state.note_trace(traced.concrete, trains=self.adapter.mode == "train")
         return _Trace(traced, catalogs[-1])
 
     def _add_checks(self, trace: _Trace, checks: Checks) -> _Trace:
         writes = undo.writes_of(trace.whole.concrete, self.state)
+        foresight = None
+        # XLA would fuse the two halves otherwise than the whole, and round otherwise.
+        if checks.numerics and not self.adapter.settings.jit_compile:
+            foresight = Foresight.of(trace.whole, trace.catalog, writes)
 
         def checked(flat: Flat) -> Outputs:
-            before = undo.Undo(writes) if checks.numerics else None
-            outputs = trace.whole(flat)
-            return {**outputs, running.STATUS: status_row(outputs, trace.catalog, checks, before)}
+            verdict = None
+            if foresight is not None:
+                outputs, verdict = foresight.trace(flat)
+            elif checks.numerics:
+                before = undo.Undo(writes)
+                outputs = trace.whole(flat)
+                verdict = symptoms.check_afterwards(outputs, trace.catalog, before)
+            else:
+                outputs = trace.whole(flat)
+            return {**outputs, running.STATUS: status_row(outputs, trace.catalog, checks, verdict)}
 
-        return _Trace(Traced(checked, trace.whole.specs), trace.catalog)
+        return _Trace(Traced(checked, trace.whole.specs), trace.catalog, foresight)
 
     def _preview(self, trace: _Trace, keys: Keys) -> preview.Preview | None:
         if keys not in trace.previews:

@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
 from tf_hooks.common import checks
 from tf_hooks.core.api.fetches import Key, Kind
-from tf_hooks.core.api.values import Foreign, Nest, as_tensor
+from tf_hooks.core.api.values import Foreign, Nest, Variable, as_tensor
 from tf_hooks.core.step.gradients import Gradient
 from tf_hooks.core.step.joining import Reduce
 
 T = TypeVar("T")
 _local = threading.local()
+
+
+class Tame(NamedTuple):
+    """An optimizer's word that moderate gradients and slots cannot make these variables other than finite."""
+
+    weights: list[Variable]
+    slots: list[Variable]
+    #: Traces the test of what can change from step to step, such as the learning rate.
+    holds_now: Callable[[], tf.Tensor]
 
 
 class Update(NamedTuple):
@@ -29,6 +38,9 @@ class Update(NamedTuple):
     reduced: bool
     #: The loss scale, if it adapts itself to overflows.
     dynamic_scale: tf.Tensor | None
+    #: The numbers of the ops that it has added to the graph.
+    ops: range = range(0)
+    tame: Tame | None = None
 
 
 class Noted(NamedTuple):

@@ -105,8 +105,9 @@ class _Findings:
         losses = [fetches.LOSS]
         if fetches.LOSS not in self.outputs:
             losses = [Key(Kind.RESULT, name) for name in recording.names_of_losses(self._first.results)]
-        applied = [update.optimizer for update in self._first.recording.updates]
-        return Catalog(self._state, self._reductions, self._first.recording.enclosed, applied, losses)
+        # Without their gradients, which an eager step would keep alive.
+        updates = [one._replace(gradients=dict.fromkeys(one.gradients)) for one in self._first.recording.updates]
+        return Catalog(self._state, self._reductions, self._first.recording.enclosed, updates, losses)
 
     def add(self, key: Key, parts: list[Nest], reduce: Reduce) -> None:
         if key not in self.outputs:

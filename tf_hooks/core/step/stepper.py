@@ -59,6 +59,8 @@ class Ran(NamedTuple):
     failure: Status | None = None
     #: Whether the data ended before the stretch did.
     ran_out: bool = False
+    #: In a cluster: whether the stretch ran whole, and no worker has said at a gate that it has news.
+    is_quiet: bool = False
 
 
 class InFlight(NamedTuple):
@@ -66,6 +68,8 @@ class InFlight(NamedTuple):
 
     loop: stretches.GraphLoop
     feed: Feed
+    #: Whether it is longer than `steps_per_execution`.
+    is_the_runs_own: bool
 
 
 class Stepper:
@@ -87,6 +91,7 @@ class Stepper:
         self.results: Nest = {}
         self._loss: tf.Tensor | None = None
         self._have_run: set[Hashable] = set()
+        self._loop_shapes: Shapes | None = None
         self.batch: Flat | None = None
         self.values = StepValues()
         self.recent: collections.deque[StepRecord] = collections.deque(maxlen=_RECENT_STEPS)
@@ -144,7 +149,7 @@ class Stepper:
         per_step = self._clock.calls_per_step
         if per_step == 1 or self._clock.exact_calls % per_step == 0:
             self.values = StepValues()
-        shapes = self._shapes_if_static(flat)
+        shapes = self._loop_shapes = self._shapes_if_static(flat)
         compiled_for = batches.shapes_of(flat) if self._program.adapter.settings.jit_compile else shapes
         with self._running(("batch", keys, checks, compiled_for)):
             outputs, catalog = self._program.run(flat, keys, checks, static=shapes is not None)
@@ -155,13 +160,19 @@ class Stepper:
             self.values.add(keys, outputs, catalog, self._program.layout.shares(flat), self._peers)
         return Ran(1, failure)
 
-    def run_stretch(self, feed: Feed, count: int, checks: Checks) -> Ran:
-        """Runs up to `count` batches in the graph."""
+    @property
+    def suits_a_loop(self) -> bool:
+        """Whether a loop in the graph would run batches like the last one, by the trace that ran that."""
+        return not self._static_traces or self._loop_shapes is not None
+
+    def run_stretch(self, feed: Feed, count: int, checks: Checks, *, end_soon: bool = False) -> Ran:
+        """Runs up to `count` batches in the graph. `end_soon` is this worker's word to all that it has news."""
+        shapes = self._loop_shapes
         try:
-            with self._running(("stretch", checks)):
-                loop = self._program.graph_loop(checks)
-                self.in_flight = InFlight(loop, feed)
-                end = loop(feed.iterator, count, self._device_totals)
+            with self._running(("stretch", checks, shapes)):
+                loop = self._program.graph_loop(checks, shapes)
+                self.in_flight = InFlight(loop, feed, count > self._program.adapter.settings.steps_per_execution)
+                end = loop(feed.iterator, count, self._device_totals, end_soon=end_soon)
         except stretches.InputError as failure:
             self.end_before_the_input(feed, failure.batches)
             raise failure.error from None
@@ -172,13 +183,16 @@ class Stepper:
         if checks:
             rows = end.statuses.numpy().tolist()
             done = len(rows)
-        elif not feed.dependable or self._peers.size > 1 or loop.may_have_been_cut_short:
+        elif shapes or not feed.dependable or self._peers.size > 1 or loop.may_have_been_cut_short:
             done = int(end.done)
-        ran_out = done < count and bool(end.ran_out)
-        if done == 0:
-            return Ran(0, ran_out=ran_out)
-        self.batch, self.values = list(end.batch), StepValues()
-        return Ran(done, self._account(done, loop.outputs_of(end), rows, checks), ran_out)
+        failed = None
+        if done:
+            self.batch, self.values = list(end.batch), StepValues()
+            failed = self._account(done, loop.outputs_of(end), rows, checks)
+        if done < count and end.has_batch:
+            return Ran(done + 1, self.run_batch(list(end.batch), (), checks).failure)
+        is_quiet = self._peers.size > 1 and done == count and failed is None and not end.ends_soon
+        return Ran(done, failed, ran_out=done < count and bool(end.ran_out), is_quiet=is_quiet)
 
     def end_before_the_input(self, feed: Feed, done: int) -> None:
         """Counts the whole steps of a stretch whose input then raised or hung."""

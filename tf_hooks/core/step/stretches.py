@@ -52,7 +52,7 @@ class Carried(NamedTuple):
     """What goes from each turn of the loop to the next, and is its result."""
 
     done: tf.Tensor
-    #: Whether `batch` is yet to be used. At the end, it is the last one that was.
+    #: Whether `batch` is yet to be used. At the end, it is the last one that was, unless it is of another shape.
     has_batch: tf.Tensor
     batch: Flat
     #: Whether the data has ended, and whether any worker has been told to end the stretch.
@@ -73,7 +73,7 @@ class GraphLoop:
     """Runs a step up to `count` times, until the data ends, a status says to halt or another thread does.
 
     Args:
-        step: The step, traced for any batch.
+        step: The step. If it is traced for one shape of batch, the loop ends at any other, and gives that back.
         layout: That of the batches.
         status_width: The length of the step's status row; 0 if it has none.
     """
@@ -90,9 +90,10 @@ class GraphLoop:
         self._ordering = threading.Lock()
         self._function = tf.function(self._loop, autograph=False)
 
-    def __call__(self, iterator: tf.data.Iterator, count: int, totals: tf.Tensor) -> Carried:
-        if self._last_order is _Order.END_SOON:
-            self._give(_Order.GO_ON)
+    def __call__(self, iterator: tf.data.Iterator, count: int, totals: tf.Tensor, *, end_soon: bool = False) -> Carried:
+        """With `end_soon` on any worker, all take one step, and see that in the result."""
+        if end_soon or self._last_order is _Order.END_SOON:
+            self._give(_Order.END_SOON if end_soon else _Order.GO_ON)
         try:
             result: Carried = self._function(iterator, tf.convert_to_tensor(count), totals)
         except tf.errors.OpError as error:
@@ -157,7 +158,7 @@ class GraphLoop:
             statuses=tf.TensorShape([None, self._status_width]),
         )
         (end,) = tf.while_loop(
-            lambda carried: carried.has_batch,
+            lambda carried: carried.has_batch & self._fits(carried.batch),
             lambda carried: [self._turn(carried, iterator, count)],
             [before_any._replace(**self._pull(iterator, before_any))],
             shape_invariants=[shapes],
@@ -165,8 +166,17 @@ class GraphLoop:
         )
         return Carried(*end)
 
+    def _fits(self, batch: Flat) -> tf.Tensor:
+        triples = zip(batch, self._step.specs, self._layout.specs, strict=True)
+        fixed = [(tensor, spec) for tensor, spec, general in triples if spec.shape != general.shape]
+        if any(tensor.shape.rank is None for tensor, _ in fixed):
+            return tf.constant(False)
+        same = [tf.reduce_all(tf.shape(tensor) == spec.shape.as_list()) for tensor, spec in fixed]
+        return tf.reduce_all(same) if same else tf.constant(True)
+
     def _turn(self, carried: Carried, iterator: tf.data.Iterator, count: tf.Tensor) -> Carried:
-        outputs = graphs.call_flat(self._step.concrete, carried.batch)
+        pairs = zip(carried.batch, self._step.specs, strict=True)
+        outputs = graphs.call_flat(self._step.concrete, [tf.ensure_shape(tensor, spec.shape) for tensor, spec in pairs])
         # An error of the input would cancel what is left of a step that ran beside it.
         calls = [op for op in tf.compat.v1.get_default_graph().get_operations() if "PartitionedCall" in op.type]
         with tf.control_dependencies(calls):

@@ -18,6 +18,10 @@ class Written(NamedTuple):
     #: "state" or "update" if a value in it that is not finite is a fault.
     symptom: str | None
 
+    @property
+    def is_checked(self) -> bool:
+        return self.symptom is not None and bool(self.copy.dtype.is_floating)
+
 
 class Writes(NamedTuple):
     variables: list[Written]
@@ -58,12 +62,29 @@ class Undo:
     """Made before a step, traced or eager, it holds the old values.
 
     Reading a variable copies nothing: the update copies on write. A table is copied.
+
+    Args:
+        writes: What to hold.
+        only_if: Holds the variables only if this is true, and then on the host.
     """
 
-    def __init__(self, writes: Writes) -> None:
+    def __init__(self, writes: Writes, only_if: tf.Tensor | None = None) -> None:
         self.written = writes.variables
-        self.old_values = [read(item.copy) for item in writes.variables]
+        if only_if is None:
+            self.old_values = [read(item.copy) for item in self.written]
+        else:
+            with tf.device(values.HOST):
+                old_values = tf.cond(
+                    only_if,
+                    lambda: [tf.identity(read(item.copy)) for item in self.written],
+                    lambda: [tf.zeros(0, item.copy.dtype) for item in self.written],
+                )
+            self.old_values = tf.nest.flatten(old_values)
         self._old_tables = [(table, table.read()) for table in writes.tables]
+
+    def checked(self) -> list[tuple[Written, tf.Tensor]]:
+        """Returns the variables in which a value that is not finite is a fault, each with its old value."""
+        return [(item, old) for item, old in zip(self.written, self.old_values, strict=True) if item.is_checked]
 
     def put_back(self) -> None:
         for item, old in zip(self.written, self.old_values, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
@@ -19,10 +20,15 @@ Payload: TypeAlias = Any
 BETWEEN_STEPS = "between two steps"
 _POLL_SECS = 1.0
 _LAST_WORD_SECS = 10.0
+# A longer message goes through a collective op, and the round holds only its length.
+_LONGEST_MESSAGE = 2**18
 
 
 class Agreement:
     """In a round, each worker says one thing and hears all.
+
+    Each sends its message to the first worker, which sends back one digest of all. So a round takes a number of
+    messages in proportion to the workers.
 
     A hook on one worker may need something of the others, such as their part of a checkpoint. It asks for that
     service in place of its next statement, and the others answer from wherever they wait.
@@ -88,7 +94,8 @@ class Agreement:
     def announce(self, error: BaseException) -> None:
         """Tells those who wait in a round that this worker is leaving."""
         if self.size > 1 and not isinstance(error, WorkerError):
-            self._post({"error": messages.failed(self._mailbox, error).reason})
+            text = codec.dumps({"error": messages.failed(self._mailbox, error).reason})
+            self._mailbox.put(_key(self._mailbox.next_round(), self.rank), _digest([text]) if self.rank == 0 else text)
 
     def leave_word(self, topic: str, value: Payload = None) -> None:
         """Leaves a last message, and waits for nobody."""
@@ -131,37 +138,53 @@ class Agreement:
                     "an evaluation on the chief alone, use InMemoryEvaluatorHook or session.evaluate."
                 )
 
-    def _post(self, message: dict[str, Payload]) -> int:
-        text = codec.dumps(message)
-        number = self._mailbox.next_round()
-        self._mailbox.put(_key(number, self.rank), text)
-        return number
-
     def _gather(self, mine: dict[str, Payload]) -> list[dict[str, Payload]]:
-        heard = []
         with Doing("workers"):
-            number = self._post(mine)
-            for rank in range(self.size):
-                heard.append(mine if rank == self.rank else self._wait_for(number, rank))
-        # Whoever speaks in this round has read the one before.
-        self._mailbox.delete(_key(number - 1, self.rank))
-        for message in heard:
-            if "error" in message:
-                raise WorkerError(message["error"])
+            text = codec.dumps(mine)
+            texts = self._swap(text if len(text) <= _LONGEST_MESSAGE else codec.dumps({"length": len(text)}))
+            decoded = {distinct: dict(codec.loads(distinct)) for distinct in set(texts)}
+            heard = [decoded[one] for one in texts]
+            for message in heard:
+                if "error" in message:
+                    raise WorkerError(message["error"])
+            for rank, message in enumerate(heard):
+                if "length" in message:
+                    sent = self._mailbox.broadcast(text.encode() if rank == self.rank else None, message["length"])
+                    heard[rank] = mine if rank == self.rank else dict(codec.loads(sent.decode()))
+        heard[self.rank] = mine
         return heard
 
-    def _wait_for(self, number: int, rank: int) -> dict[str, Payload]:
+    def _swap(self, text: str) -> list[str]:
+        """Returns every worker's text."""
+        number = self._mailbox.next_round()
+        if self.rank != 0:
+            self._mailbox.put(_key(number, self.rank), text)
+            common, exceptions = json.loads(self._wait_for(_key(number, 0)))
+            return [exceptions.get(str(rank), common) for rank in range(self.size)]
+        texts = [text, *(self._wait_for(_key(number, rank)) for rank in range(1, self.size))]
+        self._mailbox.put(_key(number, 0), _digest(texts))
+        # Whoever has spoken in this round has read the one before. Deleting a key deletes all under it.
+        self._mailbox.delete(_key(number - 1))
+        return texts
+
+    def _wait_for(self, key: str) -> str:
         # A live worker may take any time, for instance to evaluate.
         while True:
             try:
-                text = self._mailbox.get(_key(number, rank), _POLL_SECS)
+                text = self._mailbox.get(key, _POLL_SECS)
             except tf.errors.OpError as error:
                 self.raise_if_alarmed()
                 raise WorkerError(messages.gone(self._mailbox, 0).reason) from error
             if text is not None:
-                return dict(codec.loads(text))
+                return text
             self.raise_if_alarmed()
 
 
-def _key(round_number: int, rank: int) -> str:
-    return f"round/{round_number}/{rank}"
+def _digest(texts: list[str]) -> str:
+    """Most workers say the same, and that is said once."""
+    common = texts[-1]
+    return json.dumps([common, {rank: text for rank, text in enumerate(texts) if text != common}])
+
+
+def _key(round_number: int, *rank: int) -> str:
+    return "/".join(map(str, ("round", round_number, *rank)))

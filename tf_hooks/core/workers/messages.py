@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
+import tensorflow as tf
+
+from tf_hooks.common import log
+
 RESTART = "Restart all tasks to resume."
 
 
@@ -35,7 +39,11 @@ class Mailbox(Protocol):
 
     def get(self, key: str, timeout_secs: float) -> str | None: ...
 
-    def delete(self, key: str) -> None: ...
+    def delete(self, key: str) -> None:
+        """Deletes the keys under it too."""
+
+    def broadcast(self, content: bytes | None, length: int) -> bytes:
+        """Returns the content that one worker gives, without the store. All workers call this together."""
 
     def is_gone(self, rank: int) -> bool: ...
 
@@ -49,4 +57,5 @@ def failed(mailbox: Mailbox, error: BaseException) -> Alarm:
     """Returns what the others are to hear of this worker's error."""
     if isinstance(error, WorkerError):
         return Alarm(str(error))
-    return Alarm(f"{mailbox.names[mailbox.rank]} failed with {type(error).__name__}: {error}"[:2000])
+    said = log.first_line(error) if isinstance(error, tf.errors.OpError) else str(error)
+    return Alarm(f"{mailbox.names[mailbox.rank]} failed with {type(error).__name__}: {said}"[:2000])

@@ -55,6 +55,10 @@ class Mirror:
             if not self._state.entries[name].per_replica:
                 self._assigned.add(place)
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._assigned)
+
     def take_assigned(self) -> list[int]:
         assigned = sorted(self._assigned)
         self._assigned.clear()

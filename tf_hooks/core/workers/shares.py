@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tf_hooks.common import log
+from tf_hooks.core.runtime import gate
 from tf_hooks.core.state.reader import Input
 from tf_hooks.core.workers.agreement import Agreement, Payload
 
@@ -65,6 +66,13 @@ def have_one_length(peers: Agreement, source: Input, call: str) -> bool:
     if lost is not None:
         raise ValueError(f"{call} would pass over some rows: the data {lost}")
     return all(share.is_cut for share in shares)
+
+
+def require_a_first_batch(peers: Agreement, has_one: bool) -> None:
+    """For data whose first batch has been read already: all workers must have one, or none."""
+    everyones = peers.exchange(has_one)
+    if peers.size > 1:
+        gate.require_a_share_for_each(peers.names, everyones)
 
 
 def warn_of_lost_rows(peers: Agreement, source: Input) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from tf_hooks.common import log
 from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.loop.feeds import IteratorFeed
@@ -108,6 +109,8 @@ class Loop:
     def _advance(self, feed: Feed) -> Advance:
         advance = self.run.advance(feed)
         self._out_of_data = advance.out_of_data
+        if advance.out_of_data and self._has_data and self._cursor.left != 0:
+            log.warn(f"Another worker's data has ended after {self._cursor.position} batches, so this loop ends too.")
         if advance.hooks_ran:
             # The user's code comes next, and may start a collective op.
             self._end_turn()

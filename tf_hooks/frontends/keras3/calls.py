@@ -190,12 +190,13 @@ class FitCall(Call):
     def watching_callbacks(self) -> contextlib.AbstractContextManager[None]:
         return patches.patched(self.callbacks, "callbacks", self.watched)
 
-    def has_batch_callbacks(self) -> bool:
+    def has_batch_callbacks(self, but_for: type | None = None) -> bool:
         """Whether anyone needs each batch's logs copied to the host."""
         return type(self.callbacks) is not keras.callbacks.CallbackList or any(
             not getattr(getattr(callback, method), "_is_default", False)
             for callback in self.callbacks.callbacks
             for method in _BATCH_METHODS
+            if type(callback) is not but_for
         )
 
     def settings(self) -> dict[str, Setting]:

@@ -62,6 +62,7 @@ def opening(call: calls.FitCall) -> Iterator[Fit]:
         cursor,
         stateful=[steering, *keras_state.stateful_among(calls.members(call.callbacks))],
         listener=parts.groups if call.has_batch_callbacks() else None,
+        is_free_between_stretches=True,
         settings=call.settings(),
         metrics=parts.metrics,
         name="fit",

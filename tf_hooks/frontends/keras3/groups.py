@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 
+import keras
+
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.state.cursor import DataCursor
 from tf_hooks.frontends.keras3 import calls
@@ -25,6 +27,10 @@ class BatchGroups:
         self.is_ending = False
 
     @property
+    def only_shows(self) -> bool:
+        return not self._call.has_batch_callbacks(but_for=keras.callbacks.ProgbarLogger)
+
+    @property
     def is_open(self) -> bool:
         return self._first is not None
 
@@ -41,6 +47,8 @@ class BatchGroups:
 
     def after_stretch(self, last_batch: int, results: Nest) -> None:
         if (last_batch + 1) % self._size == 0 or self._cursor.left == 0:
+            # With only a progress bar to tell, a stretch can run through several groups.
+            self._first = last_batch - last_batch % self._size
             self._end(results, is_stopped=False)
 
     def end_epoch(self, results: Nest, *, is_stopped: bool) -> None:

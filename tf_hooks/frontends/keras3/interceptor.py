@@ -11,10 +11,10 @@ import keras
 import tensorflow as tf
 
 from tf_hooks.core.api.values import Variable, stored
-from tf_hooks.core.runtime import coordination, patches
+from tf_hooks.core.runtime import coordination, graphs, patches
 from tf_hooks.core.step import gradients, recording
 from tf_hooks.core.step.gradients import Gradient
-from tf_hooks.frontends.keras3 import optimizers
+from tf_hooks.frontends.keras3 import optimizers, taming
 
 #: One for each variable; None where the loss does not depend on it.
 Gradients = list["Gradient | None"]
@@ -61,12 +61,19 @@ class _Interceptor:
         # What a float8 layer sends back for its scales are their new values, which Keras neither sums nor clips.
         count = min(len(everything), len(variables))
         places = [place for place in range(count) if not optimizers.is_overwritten_by_gradient(variables[place])]
-        prepared = self._prepared([everything[place] for place in places], [variables[place] for place in places])
+        prepared, update = self._prepared([everything[at] for at in places], [variables[at] for at in places])
         for place, gradient in zip(places, prepared, strict=True):
             everything[place] = gradient
-        return self.original(everything, trainable_variables)
+        active, first_op = recording.current(), graphs.ops_so_far() + 1
+        try:
+            return self.original(everything, trainable_variables)
+        finally:
+            if active is not None and update is not None:
+                tame = taming.of(self.optimizer, [one for one in variables if id(stored(one)) in update.gradients])
+                active.note_update(update._replace(ops=range(first_op, graphs.ops_so_far() + 1), tame=tame))
 
-    def _prepared(self, given: Gradients, variables: Sequence[Variable]) -> Gradients:
+    def _prepared(self, given: Gradients, variables: Sequence[Variable]) -> tuple[Gradients, recording.Update | None]:
+        """Returns the gradients to apply, and what hooks are to see of them."""
         applied, scale = given, self._loss_scale()
         if self.clips_first:
             applied = self._clipped(applied, scale)
@@ -74,8 +81,7 @@ class _Interceptor:
             applied = _summed_over_replicas(applied)
         # Hooks see gradients before clipping.
         shows_sum = self.reduces and not self.clips_first
-        self._show(applied if shows_sum else given, variables, scale, reduced=shows_sum)
-        return applied
+        return applied, self._shown(applied if shows_sum else given, variables, scale, reduced=shows_sum)
 
     def _loss_scale(self) -> tf.Tensor | float | None:
         if not optimizers.scales_loss(self.optimizer):
@@ -91,18 +97,18 @@ class _Interceptor:
         nan_on_overflow = tf.add_n([tf.cast(tf.reduce_sum(values * 0), tf.float32) for values in present])
         return _times(clipped, scale + nan_on_overflow)
 
-    def _show(
+    def _shown(
         self, shown: Gradients, variables: Sequence[Variable], scale: tf.Tensor | float | None, *, reduced: bool
-    ) -> None:
+    ) -> recording.Update | None:
         active = recording.current()
         if active is None or not active.in_step_graph():
-            return
+            return None
         if scale is not None:
             shown = _times(shown, 1 / scale)
         pairs = zip(shown, variables, strict=False)
         by_variable = {id(stored(variable)): gradient for gradient, variable in pairs if gradient is not None}
         dynamic_scale = scale if optimizers.scales_loss(self.optimizer) else None
-        active.note_update(recording.Update(self.optimizer, by_variable, reduced, dynamic_scale))
+        return recording.Update(self.optimizer, by_variable, reduced, dynamic_scale)
 
 
 def _times(given: Gradients, factor: tf.Tensor | float) -> Gradients:
