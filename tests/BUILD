@@ -5,6 +5,7 @@ py_library(
         "checkpoints/parts.py",
         "failing_store.py",
         "helpers.py",
+        "numerics/parts.py",
         "parity/harness.py",
     ] + glob(["**/__init__.py"]),
     data = glob(["data/**"]),

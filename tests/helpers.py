@@ -20,7 +20,9 @@ from absl.testing import parameterized
 
 import tf_hooks
 from tf_hooks import testing
+from tf_hooks.core.loop import pacing
 from tf_hooks.core.state.training_state import TrainingState
+from tf_hooks.core.step.stepper import Stepper
 from tf_hooks.frontends.keras3.subject import ModelSubject
 
 testing.set_up_devices()
@@ -151,8 +153,29 @@ def fit(model, callbacks=(), source=None, **arguments):
     return model.fit(source, callbacks=list(callbacks), **{"verbose": 0, **arguments})
 
 
+@contextlib.contextmanager
+def early_stretches():
+    """Has the run choose stretches after a few batches, whatever their pace. Yields the length of each."""
+    lengths, run_stretch = [], Stepper.run_stretch
+
+    def noted(self, *arguments, **options):
+        ran = run_stretch(self, *arguments, **options)
+        lengths.append(ran.batches)
+        return ran
+
+    with (
+        mock.patch.multiple(pacing, WARM_UP_BATCHES=2, _WORTH_BATCHES=0, STRETCH_SECS=1000),
+        mock.patch.object(Stepper, "run_stretch", noted),
+    ):
+        yield lengths
+
+
 def state_of(model):
     return TrainingState(ModelSubject(model))
+
+
+def all_values(model):
+    return [value for replicas in state_of(model).snapshot().values() for value in replicas]
 
 
 def kept(directory):

@@ -17,6 +17,8 @@ from tests import helpers
 from tests.checkpoints import parts
 from tests.helpers import At, Fetch, fit
 from tf_hooks import testing
+from tf_hooks.core.loop import pacing
+from tf_hooks.core.workers.agreement import Agreement
 
 Stop, Saver, callbacks = tf_hooks.StopAtStepHook, tf_hooks.CheckpointSaverHook, keras.callbacks
 HELD_OUT = tuple(part[:-1] for part in helpers.data(2, seed=4))
@@ -116,12 +118,50 @@ def many_cases(folder):
             run(name, [Stop(count), fetch], [saver], source=parts.records(folder), **on_records)
         results[name]["labels"] = fetch.seen[40]
 
+    quiet_cases(run, folder, model)
+
     def scaled():
         return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.05, gradient_accumulation_steps=2))
 
     model = tf_hooks.prepare_multi_worker(helpers.make_model(strategy, scaled, built=False, seed=0 if chief else 1))
     run("scaled")
     return results
+
+
+def quiet_cases(run, folder, model):
+    """Notes the length of each message that a round sends through the coordination service."""
+    endless, swap = helpers.dataset().repeat(), Agreement._swap
+
+    def counted(name, *hooks, **arguments):
+        with mock.patch.object(Agreement, "_swap", autospec=True, side_effect=swap) as swapped:
+            result = run(name, *hooks, **arguments)
+        result["messages"] = [len(call.args[1]) for call in swapped.call_args_list]
+
+    with helpers.early_stretches(), mock.patch.object(pacing, "_LONGEST", 5):
+        for steps in (20, 120):
+            saver = Saver(folder / f"quiet {steps}", 600)
+            counted(f"quiet {steps}", [tf_hooks.NumericsGuard()], [saver], source=endless, steps_per_epoch=steps)
+        asks = AsksAt(tf_hooks.global_step(model) + 32)
+        run("news", on_worker=[asks], source=endless, steps_per_epoch=200)
+    rows = tf.data.Dataset.from_tensors(helpers.data(1, batch=60_000))
+    counted("large", [], [fetch := Fetch("features")], source=rows.map(lambda x, y: (x, y / 100)))
+    for features in fetch.seen.values():
+        np.testing.assert_array_equal(features, helpers.data(1, batch=60_000)[0])
+
+
+class AsksAt(tf_hooks.Hook):
+    """Like a hook that goes by the clock, it tells nobody beforehand that it will stop the run."""
+
+    can_wait = True
+
+    def __init__(self, step):
+        self._step = step
+
+    def next_step(self, step):
+        return step + 1 if step >= self._step else None
+
+    def after_run(self, run_context, run_values):
+        run_context.request_stop()
 
 
 def mortal(folder, step, number, victim):
@@ -187,7 +227,15 @@ class ClusterTest(helpers.TestCase):
                     pairs = zip(tf.nest.flatten(task["uneven"][part]), tf.nest.flatten(expected[part]), strict=True)
                     for found, wanted in pairs:
                         np.testing.assert_allclose(found, wanted, atol=1e-5)
+        with self.subTest("no message is sent for a step where nothing is due"):
+            self.assertEqual(len(chief["quiet 120"]["messages"]), len(chief["quiet 20"]["messages"]))
+            self.assertBetween(chief["news"]["steps"], 33, 40)
+            self.assertEqual(chief["news"]["steps"], worker["news"]["steps"])
+        with self.subTest("no large tensor goes through the coordination service"):
+            self.assertLess(max(worker["large"]["messages"]), 10_000)
         steps = {
+            "quiet 120": 120,
+            "large": 1,
             "stop": 3,
             "previews": 8,
             "chief_hooks": 8,

@@ -136,12 +136,15 @@ class Mailbox:
 
     def put(self, key, value):
         with self._shared.changed:
+            self._shared.traffic.append(len(value))
             self._shared.texts[key] = value
             self._shared.changed.notify_all()
 
     def get(self, key, timeout_secs):
         with self._shared.changed:
             self._shared.changed.wait_for(lambda: key in self._shared.texts, min(timeout_secs, 0.5))
+            if key in self._shared.texts:
+                self._shared.traffic.append(len(self._shared.texts[key]))
             return self._shared.texts.get(key)
 
     def delete(self, key):
@@ -155,18 +158,30 @@ class Mailbox:
 
 class AgreementTest(helpers.TestCase):
     def on_three_workers(self, work):
-        self.shared = types.SimpleNamespace(texts={}, gone=set(), changed=threading.Condition())
+        return self.on_workers(3, work)
+
+    def on_workers(self, count, work):
+        self.shared = types.SimpleNamespace(texts={}, gone=set(), changed=threading.Condition(), traffic=[])
 
         def worker(rank):
             try:
-                return work(Agreement(Mailbox(rank, 3, self.shared), name="fit"))
+                return work(Agreement(Mailbox(rank, count, self.shared), name="fit"))
             except tf_hooks.WorkerError as error:
                 return str(error)
             finally:
                 self.shared.gone.add(rank)
 
-        with concurrent.futures.ThreadPoolExecutor(3) as pool:
-            return list(pool.map(worker, range(3), timeout=60))
+        with concurrent.futures.ThreadPoolExecutor(count) as pool:
+            return list(pool.map(worker, range(count), timeout=60))
+
+    def test_a_round_grows_no_faster_than_the_workers(self):
+        traffic = {}
+        for count in (16, 256):
+            heard = self.on_workers(count, lambda peers: peers.exchange("stop" if peers.rank == 7 else None))
+            self.assertEqual(heard, [["stop" if rank == 7 else None for rank in range(count)]] * count)
+            traffic[count] = self.shared.traffic
+        self.assertLen(traffic[256], 3 * 256 - 2)
+        self.assertLess(sum(traffic[256]), 17 * sum(traffic[16]))
 
     def test_all_hear_all_and_old_messages_go(self):
         found = self.on_three_workers(lambda peers: [peers.exchange(peers.rank + turn) for turn in range(20)][-1])

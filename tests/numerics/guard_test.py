@@ -6,47 +6,9 @@ from absl.testing import absltest, parameterized
 import tf_hooks
 from tests import helpers
 from tests.helpers import fit, make_model, shared_model
+from tests.numerics.parts import MODELS, half, spoiled
 
 Guard, layers, optimizers = tf_hooks.NumericsGuard, keras.layers, keras.optimizers
-
-
-def spoiled(*batches):
-    """Returns data with a NaN in the second replica's share of these batches, and the same without them."""
-    x, y = helpers.data()
-    keep = ~np.isin(np.arange(48) // 6, batches)
-    clean = x[keep], y[keep]
-    x[[6 * batch + 4 for batch in batches], 1] = np.nan
-    return (x, y), clean
-
-
-def embedded():
-    def lookup(x):
-        return tf.cast(x > 0, tf.int32)
-
-    inputs = keras.Input((4,))
-    rows = layers.Flatten()(layers.Embedding(2, 1)(layers.Lambda(lookup, output_shape=(4,))(inputs)))
-    return [keras.Model(inputs, rows * inputs), layers.Dense(1)]
-
-
-def half():
-    return [layers.Dense(5, dtype="mixed_float16"), layers.BatchNormalization(), layers.Dense(1)]
-
-
-MODELS = {
-    "default": lambda: make_model(rich=True),
-    "one_device": lambda: make_model("one_device"),
-    "mirrored_stretches": lambda: make_model("mirrored", rich=True, steps_per_execution=4),
-    "jit_stretches": lambda: make_model(rich=True, jit_compile=True, steps_per_execution=4),
-    "eager": lambda: make_model(rich=True, run_eagerly=True),
-    "mixed": lambda: make_model(
-        "default", lambda: optimizers.LossScaleOptimizer(optimizers.Adam(), 2.0**17), layers=half
-    ),
-    "accumulated_clipped": lambda: make_model(
-        "mirrored", lambda: optimizers.Adam(gradient_accumulation_steps=2, clipvalue=0.1)
-    ),
-    "sparse": lambda: make_model("mirrored", optimizers.SGD, layers=embedded),
-    "gan": helpers.gan,
-}
 
 
 class RefusalTest(helpers.TestCase):
@@ -57,10 +19,7 @@ class RefusalTest(helpers.TestCase):
         history = fit(expected, [tf_hooks.Hook()], clean).history
         found = fit(guarded, [guard, tf_hooks.NanTensorHook(), keras.callbacks.TerminateOnNaN()], dirty).history
         self.assert_same_weights(guarded, expected)
-        for ours, theirs in zip(
-            *(helpers.state_of(model).snapshot().values() for model in (guarded, expected)), strict=True
-        ):
-            self.assert_same_weights(ours, theirs)
+        self.assert_same_weights(helpers.all_values(guarded), helpers.all_values(expected))
         self.assertEqual(found, history)
         self.assertEqual(tf_hooks.global_step(guarded), tf_hooks.global_step(expected))
         self.assertEqual([(report.phase, report.rows) for report in guard.reports], [("input", [4])] * 2)

@@ -64,9 +64,7 @@ class ExportFolder:
 
     def delete(self, number: int) -> None:
         path, staging = self._paths(number)
-        if files.is_local(path):
-            files.retried(f"delete {path}", lambda: os.rename(path, staging))
-        else:
+        if not _moved_whole(path, staging):
             files.make_folder(staging)
             files.rename(files.join(path, _RECORD), files.join(staging, _RECORD))
             files.remove(path)
@@ -97,9 +95,17 @@ def _files_under(folder: str) -> list[str]:
     return found
 
 
+def _moved_whole(folder: str, target: str) -> bool:
+    """Renames a folder where that can be done. An object store cannot, even when it is mounted like a disk."""
+    if not files.is_local(folder):
+        return False
+    with contextlib.suppress(OSError):
+        os.rename(folder, target)
+    return not files.exists(folder)
+
+
 def _publish(staging: str, path: str) -> None:
-    if files.is_local(path):
-        files.retried(f"publish {path}", lambda: os.rename(staging, path))
+    if _moved_whole(staging, path):
         files.retried(f"publish {path}", lambda: files.sync(os.path.dirname(path)))
         return
     names = _files_under(staging)

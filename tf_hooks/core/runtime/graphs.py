@@ -33,7 +33,9 @@ def written_handles(function: Concrete) -> set[int]:
 
 def ops_so_far() -> int:
     """Returns the number that the last op of the graph being traced has got; 0 outside one."""
-    return 0 if tf.executing_eagerly() else int(tf.compat.v1.get_default_graph().version)
+    if tf.executing_eagerly():
+        return 0
+    return max(map(number_of, tf.compat.v1.get_default_graph().get_operations()), default=0)
 
 
 def number_of(op: tf.Operation) -> int:

@@ -38,10 +38,15 @@ def mean(gradients: list[Gradient]) -> Gradient:
     return scaled(add_up(gradients), 1 / len(gradients))
 
 
+def with_each_row_once(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
+    rows, positions = tf.unique(gradient.indices)
+    values = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
+    return tf.IndexedSlices(values, rows, gradient.dense_shape)
+
+
 def half_squared_norm(gradient: Gradient) -> tf.Tensor:
     if isinstance(gradient, tf.IndexedSlices):
-        rows, positions = tf.unique(gradient.indices)
-        gradient = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
+        gradient = with_each_row_once(gradient).values
     if gradient.dtype != tf.float32:
         gradient = tf.cast(gradient, tf.float32)
     return tf.raw_ops.L2Loss(t=gradient)

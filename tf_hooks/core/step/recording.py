@@ -53,10 +53,12 @@ class Recording:
 
     Args:
         loss_weight: What makes this replica's mean count for its rows, where shares can be uneven.
+        is_for_xla: Whether the trace will be compiled.
     """
 
-    def __init__(self, loss_weight: tf.Tensor | None = None) -> None:
+    def __init__(self, loss_weight: tf.Tensor | None = None, *, is_for_xla: bool = False) -> None:
         self.loss_weight = loss_weight
+        self.is_for_xla = is_for_xla
         self.values: dict[Key, Noted] = {}
         #: Keys computed inside a loop or a branch, from where no tensor can be taken.
         self.enclosed: set[Key] = set()

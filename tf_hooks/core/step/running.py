@@ -69,10 +69,10 @@ def _run_replicas(adapter: Adapter, state: TrainingState, shares: list[Nest]) ->
     all_rows = sum(rows[1:], rows[0])
     if adapter.mode != "predict":
         all_rows = collectives.sum_over_workers(strategy, all_rows)
+    loss_weights = [None] * len(rows)
     if workers > 1 and adapter.mode == "train":
-        recordings = [Recording(loss_weight=own * count / all_rows) for own in rows]
-    else:
-        recordings = [Recording() for _ in rows]
+        loss_weights = [own * count / all_rows for own in rows]
+    recordings = [Recording(weight, is_for_xla=adapter.settings.jit_compile) for weight in loss_weights]
     results: dict[int, Nest] = {}
 
     @tf.autograph.experimental.do_not_convert

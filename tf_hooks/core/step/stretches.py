@@ -55,6 +55,8 @@ class Carried(NamedTuple):
     #: Whether `batch` is yet to be used. At the end, it is the last one that was, unless it is of another shape.
     has_batch: tf.Tensor
     batch: Flat
+    #: Whether the step is traced for its shape.
+    fits: tf.Tensor
     #: Whether the data has ended, and whether any worker has been told to end the stretch.
     ran_out: tf.Tensor
     ends_soon: tf.Tensor
@@ -66,7 +68,7 @@ class Carried(NamedTuple):
     statuses: tf.Tensor
 
 
-_PULLED = ("has_batch", "batch", "ran_out", "ends_soon", "totals")
+_PULLED = ("has_batch", "batch", "fits", "ran_out", "ends_soon", "totals")
 
 
 class GraphLoop:
@@ -140,6 +142,7 @@ class GraphLoop:
             done=tf.constant(0),
             has_batch=tf.constant(False),
             batch=[batches.empty(spec) for spec in self._layout.specs],
+            fits=tf.constant(False),
             ran_out=tf.constant(False),
             ends_soon=tf.constant(False),
             totals=totals,
@@ -151,6 +154,7 @@ class GraphLoop:
             done=scalar,
             has_batch=scalar,
             batch=[spec.shape for spec in self._layout.specs],
+            fits=scalar,
             ran_out=scalar,
             ends_soon=scalar,
             totals=tf.TensorShape([2]),
@@ -158,7 +162,7 @@ class GraphLoop:
             statuses=tf.TensorShape([None, self._status_width]),
         )
         (end,) = tf.while_loop(
-            lambda carried: carried.has_batch & self._fits(carried.batch),
+            lambda carried: carried.has_batch & carried.fits,
             lambda carried: [self._turn(carried, iterator, count)],
             [before_any._replace(**self._pull(iterator, before_any))],
             shape_invariants=[shapes],
@@ -167,6 +171,7 @@ class GraphLoop:
         return Carried(*end)
 
     def _fits(self, batch: Flat) -> tf.Tensor:
+        """Ask this where the batch arrives. Of one that goes into the step, TensorFlow assumes that it fits."""
         triples = zip(batch, self._step.specs, self._layout.specs, strict=True)
         fixed = [(tensor, spec) for tensor, spec, general in triples if spec.shape != general.shape]
         if any(tensor.shape.rank is None for tensor, _ in fixed):
@@ -211,18 +216,18 @@ class GraphLoop:
                 with self._in(Phase.GATE, carried.done):
                     found, ends_soon, _ = optional.pass_gate(ends_soon)
 
-        def unpack() -> tuple[Flat, tf.Tensor]:
+        def unpack() -> tuple[Flat, tf.Tensor, tf.Tensor]:
             # A distributed iterator knows its static shapes only in its spec.
             pairs = zip(self._layout.flatten(optional.get_value()), self._layout.specs, strict=True)
             flat = [tf.ensure_shape(tensor, spec.shape) for tensor, spec in pairs]
-            return flat, tf.cast(sum(map(values.rows_in, self._layout.shares(flat))), tf.float64)
+            return flat, self._fits(flat), tf.cast(sum(map(values.rows_in, self._layout.shares(flat))), tf.float64)
 
-        flat, rows = tf.cond(found, unpack, lambda: (carried.batch, tf.zeros((), tf.float64)))
+        flat, fits, rows = tf.cond(found, unpack, lambda: (carried.batch, carried.fits, tf.zeros((), tf.float64)))
         # The order is read after the place is set, so a thread that has halted the loop sees any step that follows.
         with tf.control_dependencies([rows]), self._in(Phase.STEP, carried.done):
             has_batch = found & (self._order.read_value() < int(_Order.HALT))
         totals = carried.totals + tf.stack([rows, waited])
-        return dict(zip(_PULLED, (has_batch, flat, ~found, ends_soon, totals), strict=True))
+        return dict(zip(_PULLED, (has_batch, flat, fits, ~found, ends_soon, totals), strict=True))
 
     def _in(self, phase: Phase, done: tf.Tensor) -> contextlib.AbstractContextManager[None]:
         """The ops of the block run after the place has been set."""

@@ -62,9 +62,13 @@ class _Interceptor:
         count = min(len(everything), len(variables))
         places = [place for place in range(count) if not optimizers.is_overwritten_by_gradient(variables[place])]
         prepared, update = self._prepared([everything[at] for at in places], [variables[at] for at in places])
+        active = recording.current()
+        # Under XLA no op raises for an index.
+        if active is not None and not active.is_for_xla:
+            prepared = list(map(_safe_to_apply, prepared))
         for place, gradient in zip(places, prepared, strict=True):
             everything[place] = gradient
-        active, first_op = recording.current(), graphs.ops_so_far() + 1
+        first_op = graphs.ops_so_far() + 1
         try:
             return self.original(everything, trainable_variables)
         finally:
@@ -109,6 +113,22 @@ class _Interceptor:
         by_variable = {id(stored(variable)): gradient for gradient, variable in pairs if gradient is not None}
         dynamic_scale = scale if optimizers.scales_loss(self.optimizer) else None
         return recording.Update(self.optimizer, by_variable, reduced, dynamic_scale)
+
+
+def _safe_to_apply(gradient: Gradient | None) -> Gradient | None:
+    """Adagrad and others raise halfway through an update if a sparse gradient has both a NaN and a row twice.
+
+    A step that raises cannot be undone, so such a gradient has its rows added up first. Any other stays as it is.
+    """
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+
+    def parts(slices: tf.IndexedSlices) -> tuple[tf.Tensor, tf.Tensor]:
+        return slices.values, slices.indices
+
+    is_finite = tf.reduce_all(tf.math.is_finite(gradient.values))
+    values, indices = tf.cond(is_finite, lambda: parts(gradient), lambda: parts(gradients.with_each_row_once(gradient)))
+    return tf.IndexedSlices(values, indices, gradient.dense_shape)
 
 
 def _times(given: Gradients, factor: tf.Tensor | float) -> Gradients:
