@@ -140,8 +140,11 @@ class AnyJobTest(helpers.TestCase):
         shutil.copytree(helpers.DATA / f"formats/job_v{version}", self.dir, dirs_exist_ok=True)
         with self.warnings_about("") as said:
             model, _ = job.start(self.dir)
-        # Another processor may round differently from the one that wrote the sample.
-        self.assert_same_weights(model, Job(**SAMPLES[version]).start()[0], atol=1e-4)
+        # Another processor may round differently from the one that wrote the sample. The gradient of a bias before
+        # batch norm is all rounding, and Adam makes whole steps of that.
+        for found, expected in zip(model.weights, Job(**SAMPLES[version]).start()[0].weights, strict=True):
+            is_noise = version == 1 and found.name in ("bias", "moving_mean")
+            self.assert_same_weights([found.numpy()], [expected.numpy()], atol=1e-2 if is_noise else 1e-4)
         self.assertEqual([text for text in said if "resume" in text or "restored" in text], [])
 
 

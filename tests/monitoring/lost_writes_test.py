@@ -57,7 +57,8 @@ class LostWritesTest(helpers.TestCase):
         with self.logs_about("Cannot write") as lines:
             fit(shared_model(), hooks)
         self.assertEqual(list(tf_hooks.read_eval_metrics(self.dir)), [1, 2, 6, 7, 8])
-        self.assertEqual((len(lines), len(list(self.dir.glob("events.*")))), (1, 2))
+        # One warning for each writer.
+        self.assertEqual((len(lines), len(list(self.dir.glob("events.*")))), (2, 2))
 
     def test_keep_latest_deletes_nothing_in_vain_and_goes_on(self):
         usage, full, seen = shutil.disk_usage, [], []

@@ -230,7 +230,7 @@ class DeletedFolderTest(helpers.TestCase):
         with self.warnings_about("deleted") as warned:
             fit(shared_model(), [*hooks, At(3, delete), At(5, start_another)])
         self.assertEqual((len(warned), len(second_job), helpers.kept(folder)), (2, 1, [4, 7, 8]))
-        self.assertEqual(list(tf_hooks.read_eval_metrics(folder)), [5, 7])
+        self.assertEqual(list(tf_hooks.read_eval_metrics(folder)), [1, 3, 5, 7])
 
 
 if __name__ == "__main__":
