@@ -67,7 +67,7 @@ def subject(name):
 def guard(name, rounds):
     shared = subject(name)
     variants = {"bare fit": steps.variant(shared), "bare fit again": steps.variant(shared)}
-    measure.compare(name, {**variants, "NumericsGuard": steps.variant(shared, steps.guard)}, rounds)
+    measure.compare(name, {**variants, **steps.guards(shared)}, rounds)
 
 
 def memory(name, rounds):

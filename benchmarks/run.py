@@ -7,7 +7,7 @@ import platform
 import keras
 import tensorflow as tf
 
-from benchmarks import cluster, large, resume, scale, steps, storage
+from benchmarks import cluster, large, resume, scale, spikes, steps, storage
 from tf_hooks import testing
 
 THREE = ("MLP", "CNN", "Transformer")
@@ -28,6 +28,7 @@ def parts(rounds, estimator):
         "frozen": lambda: large.frozen_checkpoints(few),
         "saves": large.many_saves,
         "guard": lambda: [steps.guarded(name, count, **options) for name in THREE for count, options in guards],
+        "spikes": lambda: spikes.against_a_plain_rule(few),
         "start": lambda: [
             scale.importing(rounds),
             *(steps.tenth_step(name, few, lengths) for lengths in (None, 6) for name in THREE),

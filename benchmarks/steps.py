@@ -64,6 +64,17 @@ def guard(folder):
     return [tf_hooks.NumericsGuard("skip")]
 
 
+def guard_with_spikes(folder):
+    return [tf_hooks.NumericsGuard("skip", spike_sigmas=6)]
+
+
+class FetchEverything(tf_hooks.Hook):
+    """Has the values that pills are made of, and makes none."""
+
+    def before_run(self, run_context):
+        return tf_hooks.SessionRunArgs(["outputs/*", "variables/*", "gradients/*"])
+
+
 def pills(every):
     return lambda folder: [tf_hooks.HealthPillHook(folder, every_n_steps=every)]
 
@@ -88,6 +99,7 @@ def per_step(name, rounds):
         "bare fit": make(),
         "bare fit again": make(),
         "pills on every step": make(pills(1)),
+        "their fetches alone": make(lambda folder: [FetchEverything()]),
     }
     measure.compare(name, variants, 3 * rounds)
     # These act on every 100th step, so each run has at least that many.
@@ -126,8 +138,11 @@ def peers(name):
 
 def guarded(name, rounds, **options):
     shared = subject(name, **options)
-    variants = {"bare fit": variant(shared), "NumericsGuard": variant(shared, guard)}
-    measure.compare(f"{name} {options or ''}", variants, rounds)
+    measure.compare(f"{name} {options or ''}", {"bare fit": variant(shared), **guards(shared)}, rounds)
+
+
+def guards(shared):
+    return {"NumericsGuard": variant(shared, guard), "with spike_sigmas": variant(shared, guard_with_spikes)}
 
 
 def own_loop(name, rounds):

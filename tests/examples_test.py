@@ -62,6 +62,15 @@ class ExamplesTest(helpers.TestCase):
         self.assertEqual(rows, guarded_transformer.CORRUPT)
         self.assertGreater(guarded, max(0.85, clean - 0.02))
 
+    @helpers.long
+    def test_the_guard_names_each_wrong_label_and_reaches_the_clean_loss(self):
+        import wrong_labels
+
+        rows, clean, bare, guarded = wrong_labels.main()
+        self.assertEqual(rows, wrong_labels.WRONG)
+        self.assertLess(guarded, 1.1 * clean)
+        self.assertGreater(bare, 3 * clean)
+
     def test_fine_tuning_goes_on_from_the_estimators_score(self):
         import fine_tune_estimator
 

@@ -55,6 +55,13 @@ def data(batches=8, batch=BATCH, seed=0):
     return x, (x[:, :1] + x[:, 1:2] ** 2).astype("float32")
 
 
+def overflowing(source, *rows):
+    """Returns the same data with labels whose square overflows. That is a fault, and none of the input."""
+    x, y = map(np.copy, source)
+    y[list(rows)] = 1e30
+    return x, y
+
+
 def dataset(batches=8):
     return tf.data.Dataset.from_tensor_slices(data(batches)).batch(BATCH)
 

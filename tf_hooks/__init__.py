@@ -15,7 +15,7 @@ _MODULES = {
     "common.versions": ("FormatVersionError",),
     "core.api.activity": ("Whereabouts",),
     "core.api.cadence": ("SecondOrStepTimer",),
-    "core.api.faults": ("Fault", "StepRecord"),
+    "core.api.faults": ("Fault", "Spike", "StepRecord"),
     "core.api.finite": ("FiniteCheck",),
     "core.api.hook": ("RunContext", "RunValues", "SessionRunArgs", "StopReason"),
     "core.api.monitor": ("Monitor", "Glance", "StallError", "current_monitor"),
@@ -122,6 +122,7 @@ __all__ = [
     "SessionRunArgs",
     "SessionRunHook",
     "Snapshot",
+    "Spike",
     "StallError",
     "StatusHook",
     "StepCounterHook",
@@ -176,7 +177,7 @@ if TYPE_CHECKING:
     from tf_hooks.common.versions import FormatVersionError
     from tf_hooks.core.api.activity import Whereabouts
     from tf_hooks.core.api.cadence import SecondOrStepTimer
-    from tf_hooks.core.api.faults import Fault, StepRecord
+    from tf_hooks.core.api.faults import Fault, Spike, StepRecord
     from tf_hooks.core.api.finite import FiniteCheck
     from tf_hooks.core.api.hook import RunContext, RunValues, SessionRunArgs, StopReason
     from tf_hooks.core.api.monitor import Glance, Monitor, StallError, current_monitor

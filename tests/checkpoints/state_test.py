@@ -59,7 +59,7 @@ class OneDefinitionTest(helpers.TestCase):
         evaluator = tf_hooks.InMemoryEvaluatorHook(parts.batched(), 1, every_n_iter=4)
         observed = self.train([tf_hooks.NumericsGuard("skip"), evaluator, helpers.Fetch("outputs/*")], bad, y)
         self.assert_same_weights(observed, self.train([], x[rest], y[rest]))
-        rolled_back = self.train([tf_hooks.NumericsGuard("rollback")], bad, y)
+        rolled_back = self.train([tf_hooks.NumericsGuard("rollback")], *helpers.overflowing((x, y), 2 * parts.BATCH))
         self.assert_same_weights(rolled_back, self.train([], x[3 * parts.BATCH :], y[3 * parts.BATCH :]))
 
     def test_a_module_and_an_optimizer_outside_the_model(self):
@@ -124,8 +124,7 @@ class OneDefinitionTest(helpers.TestCase):
         self.assertEqual((float(np.ravel(scale.mean)[0]), len(found)), (1.0, 1))
 
     def test_a_rollback_that_a_restart_has_cut_short_says_so(self):
-        x, y = helpers.data()
-        x[6 * 6] = np.nan
+        x, y = helpers.overflowing(helpers.data(), 6 * 6)
         guard = tf_hooks.NumericsGuard("rollback", snapshot_every_steps=4)
         fit(shared_model(), [Saver(self.dir, 600), guard, Stop(5)], (x, y))
         with self.assertWarnsRegex(UserWarning, "rollback goes to step 5, where the run was resumed"):

@@ -117,7 +117,7 @@ class CommandsTest(helpers.TestCase):
                 tf_hooks.NumericsGuard(action, report_dir=self.dir),
                 tf_hooks.HealthPillHook(self.dir, {name: "predictions"}, every_n_steps=2),
             ]
-            helpers.fit(model, hooks, (x, y))
+            helpers.fit(model, hooks, (x, y) if action == "skip" else helpers.overflowing(helpers.data(), 20))
         self.assertIn("2 numeric faults", cli("report", self.dir, "-o", self.dir / "r.html")[1])
         page = Tags((self.dir / "r.html").read_text())
         self.assertIn(name, page.text)

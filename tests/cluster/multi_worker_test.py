@@ -94,7 +94,11 @@ def many_cases(folder):
     guard = tf_hooks.NumericsGuard("skip", report_dir=folder / "faults")
     run("skip", [guard], source=(x, y))
     results["skip"]["rows"] = [report.rows for report in guard.reports]
-    run("rollback", on_chief=[tf_hooks.NumericsGuard("rollback")], source=(x, y))
+    run("rollback", on_chief=[tf_hooks.NumericsGuard("rollback")], source=helpers.overflowing(helpers.data(), 16))
+    x, y = helpers.data(16)
+    y[12 * 6 + 4] = 1e4
+    guard = tf_hooks.NumericsGuard("skip", spike_sigmas=6)
+    run("spike", on_chief=[guard], source=(x, y))["rows"] = [report.rows for report in guard.reports]
     run("error", on_worker=[At(tf_hooks.global_step(model) + 2, lambda _: 1 / 0)])
     for name, where in (("worker_fails", "on_worker"), ("chief_fails", "on_chief")):
         failing = At(tf_hooks.global_step(model) + 3, lambda _: 1 / 0)
@@ -231,6 +235,8 @@ class ClusterTest(helpers.TestCase):
             self.assertEqual(len(chief["quiet 120"]["messages"]), len(chief["quiet 20"]["messages"]))
             self.assertBetween(chief["news"]["steps"], 33, 40)
             self.assertEqual(chief["news"]["steps"], worker["news"]["steps"])
+        with self.subTest("a spike in the other worker's share is named"):
+            self.assertEqual(chief["spike"]["rows"], [[4]])
         with self.subTest("no large tensor goes through the coordination service"):
             self.assertLess(max(worker["large"]["messages"]), 10_000)
         steps = {
@@ -242,6 +248,7 @@ class ClusterTest(helpers.TestCase):
             "keras": 24,
             "skip": 7,
             "rollback": 5,
+            "spike": 15,
             "short_data": 5,
             "wait": 3,
             "warm": 0,

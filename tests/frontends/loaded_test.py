@@ -74,10 +74,9 @@ class RefreshTest(helpers.TestCase):
         self.assert_same_weights(train("cut", 6, sample), train("whole", 6, X))
 
     def test_a_rollback_takes_back_statistics_too(self):
-        x, model = X.copy(), make(X)
-        x[45] = np.nan
+        model, source = make(X), helpers.overflowing((X, Y), 45)
         expected = model.layers[0](X)
-        fit(model, [At(2, lambda _: model.layers[0].adapt(X[:6])), tf_hooks.NumericsGuard("rollback")], (x, Y))
+        fit(model, [At(2, lambda _: model.layers[0].adapt(X[:6])), tf_hooks.NumericsGuard("rollback")], source)
         np.testing.assert_array_equal(model.layers[0](X), expected)
 
     def test_the_evaluator_task_and_a_replay_use_the_loaded_statistics(self):

@@ -265,7 +265,7 @@ class GuardTest(helpers.TestCase):
     def test_a_rollback_takes_back_slots_that_the_first_batch_made(self):
         step, state = with_keras()
         with tf_hooks.MonitoredSession(step, state=state, hooks=[Guard("rollback")]) as loop:
-            for batch in spoiled():
+            for batch in tf.data.Dataset.from_tensor_slices(helpers.overflowing(helpers.data(), 16)).batch(6):
                 loop.run(batch)
         np.testing.assert_equal(values_of(loop), train(with_keras(), data=dataset().skip(3)).values)
 

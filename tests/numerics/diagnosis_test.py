@@ -215,6 +215,21 @@ class DiagnosisTest(helpers.TestCase):
         self.assertEqual((len(list(self.dir.glob("*/report.json"))), bool(found)), (4, True))
         self.assertRaisesRegex(ValueError, "only a report", Guard.replay, guard.reports[-1].bundle, shared_model())
 
+    def test_a_feature_in_a_dict_is_named(self):
+        features = {name: keras.Input((1,), name=name) for name in ("age", "pulse")}
+        model = keras.Model(features, layers.Dense(1)(layers.Concatenate()(list(features.values()))))
+        model.compile("sgd", "mse")
+        x, y = helpers.data(1)
+        x[3, 1] = np.inf
+        report = self.fault(model, ({"age": x[:, :1], "pulse": x[:, 1:2]}, y))
+        self.assertEqual((report.inputs, report.rows), (["features['pulse']"], [3]))
+        self.assertIn("pulse", str(report))
+
+    def test_format_version_2(self):
+        (bundle,) = (helpers.DATA / "formats/faults_v2").glob("fault-*")
+        report = Guard.replay(bundle, make_model())
+        self.assertEqual((report.phase, report.rows, report.inputs), ("spike", [4], ["labels"]))
+
     def test_format_version_1(self):
         (bundle,) = (helpers.DATA / "formats/faults_v1").glob("fault-*")
         self.assert_report(Guard.replay(bundle, make_model()), 3, "input", None, None, [4])

@@ -24,16 +24,23 @@ class RefusalTest(helpers.TestCase):
         self.assertEqual(tf_hooks.global_step(guarded), tf_hooks.global_step(expected))
         self.assertEqual([(report.phase, report.rows) for report in guard.reports], [("input", [4])] * 2)
 
+    def test_looking_at_a_gradient_that_is_a_product_changes_no_bit(self):
+        bare, guarded = (make_model(optimizer=lambda: optimizers.SGD(0.01, 0.9), rich=True) for _ in range(2))
+        fit(bare)
+        fit(guarded, [Guard(), helpers.Fetch("gradient_norm", every_n_steps=2)])
+        self.assert_same_weights(helpers.all_values(guarded), helpers.all_values(bare))
+
     @parameterized.parameters("raise", "stop")
     def test_the_model_and_its_checkpoints_stay_clean(self, action):
         fit(model := shared_model("default", 4), [tf_hooks.StopAtStepHook(5)])
         expected, alerts = model.get_weights(), []
         hooks = [tf_hooks.CheckpointSaverHook(self.dir, save_steps=5), Guard(action, on_alert=alerts.append)]
-        try:
-            fit(model := shared_model("default", 4), hooks, spoiled(5)[0])
+        model = shared_model("default", 4)
+        if action == "raise":
+            self.assertRaisesRegex(tf_hooks.NumericsError, "at step 6", fit, model, hooks, spoiled(5)[0])
+        else:
+            fit(model, hooks, spoiled(5)[0])
             self.assertIs(tf_hooks.stop_reason(model).hook, hooks[1])
-        except tf_hooks.NumericsError as error:
-            self.assertEqual((action, error.report.step), ("raise", 6))
         self.assert_same_weights(model, expected)
         self.assertEqual((tf_hooks.latest_step(self.dir), [alert.nan_count for alert in alerts]), (5, [1]))
         model.save(self.dir / "model.keras")
@@ -52,15 +59,39 @@ class RefusalTest(helpers.TestCase):
     def test_rollback_goes_back_and_on_past_the_data(self):
         (x, y), rows = helpers.data(), np.r_[0:18, 36:48]
         fit(expected := make_model(rich=True), source=(x[rows], y[rows]))
-        saver = tf_hooks.CheckpointSaverHook(self.dir, save_steps=1)
-        fit(model := make_model(rich=True), [Guard("rollback", snapshot_every_steps=3), saver], spoiled(5)[0])
+        saver, source = tf_hooks.CheckpointSaverHook(self.dir, save_steps=1), helpers.overflowing((x, y), 34)
+        fit(model := make_model(rich=True), [Guard("rollback", snapshot_every_steps=3), saver], source)
         self.assert_same_weights(model, expected)
         np.testing.assert_array_equal(tf.train.load_variable(str(self.dir), "out/kernel"), expected.layers[-1].kernel)
+
+    def test_a_fault_in_the_input_is_skipped_and_not_rolled_back(self):
+        dirty, clean = spoiled(2, 5)
+        fit(model := shared_model(), [tf_hooks.Hook()], clean)
+        expected = model.get_weights()
+        fit(model := shared_model(), [guard := Guard("rollback", max_rollbacks=0)], dirty)
+        self.assert_same_weights(model, expected)
+        self.assertEqual([report.action for report in guard.reports], ["skip", "skip"])
+
+    def test_a_flood_is_counted_and_summed_up_and_still_names_each_row(self):
+        x, y = helpers.data(240)
+        bad = [(batch, batch % 5) for batch in range(0, 240, 2)]
+        x[[6 * batch + row for batch, row in bad], 0] = np.nan
+        y[6 * 201] = 1e30
+        guard, alerts = Guard("skip", report_dir=self.dir, on_alert=lambda alert: alerts.append(alert)), []
+        with self.logs_about("") as lines:
+            fit(shared_model(), [guard], (x, y))
+        of_the_input = [report for report in guard.reports if report.phase == "input"]
+        self.assertEqual([report.rows for report in of_the_input], [[row] for _, row in bad])
+        self.assertEqual(sum(alert.nan_count for alert in alerts), 120)
+        self.assertEqual(sum(report.repeats_step is None for report in of_the_input), 10)
+        self.assertLen(list(self.dir.glob("fault-*")), 11)
+        self.assertLess(len("\n".join(lines).splitlines()), 60)
+        self.assertRegex("\n".join(lines), r"100 batches refused so far(?s:.*)Square(?s:.*)120 batches refused in all")
 
     def test_a_second_fault_goes_further_back_and_then_it_raises(self):
         with self.assertRaisesRegex(tf_hooks.NumericsError, "max_rollbacks=2") as raised:
             guard = Guard("rollback", snapshot_every_steps=2, max_rollbacks=2)
-            fit(shared_model(), [guard], spoiled(4, 5, 6)[0])
+            fit(shared_model(), [guard], helpers.overflowing(helpers.data(), 24, 30, 36))
         self.assertEqual([report.step for report in guard.reports], [5, 5, 3])
         self.assertIs(raised.exception.report, guard.reports[-1])
 
@@ -98,7 +129,14 @@ class RefusalTest(helpers.TestCase):
         self.assertEqual((tf_hooks.DebugDumpDir(self.dir).first_bad().step, len(alerts)), (4, 1))
 
     @parameterized.parameters(
-        {"on_fault": "ignore"}, {"max_skips": -1}, {"max_bytes": "ten"}, {"snapshot_every_steps": 0}
+        {"on_fault": "ignore"},
+        {"max_skips": -1},
+        {"max_bytes": "ten"},
+        {"snapshot_every_steps": 0},
+        {"spike_sigmas": 0},
+        {"spike_window": 1},
+        {"max_loss": np.nan},
+        {"max_gradient_norm": "1"},
     )
     def test_bad_arguments(self, **arguments):
         self.assertRaisesRegex(ValueError, next(iter(arguments)), Guard, **arguments)

@@ -171,7 +171,7 @@ def _faults(run: Run) -> str:
         facts = _facts([("bundle", folder), ("what", "Its report.json cannot be read.")])
         sections.append(f'<section class="fault"><h3>A damaged bundle</h3>{facts}</section>')
     if not sections:
-        return _note("None has left a bundle. NumericsGuard(report_dir=...) keeps one for each.")
+        return _note("None has left a bundle. NumericsGuard(report_dir=...) keeps them.")
     return "".join(sections) + _more(len(run.faults) - _MAX_FAULTS)
 
 

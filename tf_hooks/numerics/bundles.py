@@ -13,21 +13,21 @@ import tensorflow as tf
 
 from tf_hooks.common import codec, files, log
 from tf_hooks.common.versions import check_version
+from tf_hooks.core.api.faults import Spike
 from tf_hooks.core.api.state import MismatchError, RunState, Snapshot
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.dumps import budget, records
 from tf_hooks.frontends.replaying import make_replayer
 from tf_hooks.numerics import diagnosis, remedies
+from tf_hooks.numerics.evidence import Evidence, Scene
 from tf_hooks.numerics.report import FaultReport
 
-VERSION = 1
+VERSION = 2
 REPORT, TENSORS = "report.json", "tensors" + records.SUFFIX
 _MAX_REPORT_BYTES = 256 * 2**20
 
 
-def evidence_from(
-    state: RunState, snapshot: Snapshot, names: dict[str, str], scene: dict[str, Any]
-) -> diagnosis.Evidence:
+def evidence_from(state: RunState, snapshot: Snapshot, names: dict[str, str], scene: Scene) -> Evidence:
     """Pairs each share of the batch with its replica's values. `names` gives their names in the snapshot."""
     entries = state.entries
     own = {
@@ -35,17 +35,15 @@ def evidence_from(
         for name, saved in names.items()
         if entries[name].per_replica and entries[name].copies
     }
-    values = [{name: [copies[replica % len(copies)]] for name, copies in own.items()} for replica in scene["replicas"]]
-    return diagnosis.Evidence(scene["step"], tuple(scene["symptoms"]), scene["shares"], values)
+    values = [{name: [copies[replica % len(copies)]] for name, copies in own.items()} for replica in scene.replicas]
+    return Evidence(scene, values)
 
 
-def write(
-    allowance: budget.Budget, folder: str, report: FaultReport, snapshot: Snapshot, scene: dict[str, Any]
-) -> None:
+def write(allowance: budget.Budget, folder: str, report: FaultReport, snapshot: Snapshot, scene: Scene) -> None:
     """Writes a bundle within the budget, or failing that the report alone, and sets `report.bundle`."""
     path = os.path.join(folder, f"fault-{report.step:09d}-{uuid.uuid4().hex[:6]}")
     arrays: list[np.ndarray] = []
-    replay = codec.split({"scene": scene, "values": snapshot.values, "kinds": snapshot.kinds}, arrays)
+    replay = codec.split({"scene": scene._asdict(), "values": snapshot.values, "kinds": snapshot.kinds}, arrays)
     tensors = [records.Tensor(str(index), "", "DebugIdentity", array) for index, array in enumerate(arrays)]
     for kept, how in ((tensors, replay), ([], None)):
         text = json.dumps({"version": VERSION, **report.to_json(), "replay": how}).encode()
@@ -92,14 +90,16 @@ def replay(path: str, model: Foreign) -> FaultReport:
         saved = codec.join(tree, [stored.read() for stored in records.scan(os.path.join(path, TENSORS))])
     except (IndexError, OSError) as error:
         raise ValueError(f"The tensors in {path} are missing or cut short.") from error
-    largest = max(saved["scene"]["shares"], key=lambda share: np.size(tf.nest.flatten(share)[0]))
+    scene = Scene(**saved["scene"])
+    scene = scene._replace(spikes=tuple(Spike(*spike) for spike in scene.spikes))
+    largest = max(scene.shares, key=lambda share: np.size(tf.nest.flatten(share)[0]))
     replayer = make_replayer(model, largest)
     snapshot = Snapshot(recorded.step, saved["values"], saved["kinds"], {})
     try:
         names = replayer.restore(snapshot)
     except MismatchError as error:
         raise ValueError(f"{path} is a fault of another model:\n{error}") from None
-    report = diagnosis.diagnose(replayer, evidence_from(replayer.state, snapshot, names, saved["scene"]))
+    report = diagnosis.diagnose(replayer, evidence_from(replayer.state, snapshot, names, scene))
     report.recent_losses, report.recent_gradient_norms = recorded.recent_losses, recorded.recent_gradient_norms
     report.remedy, report.bundle = remedies.remedy(report), path
     return report

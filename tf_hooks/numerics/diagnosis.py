@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -16,6 +15,8 @@ from tf_hooks.core.api.replay import Replayer
 from tf_hooks.core.api.state import RunState, Values
 from tf_hooks.core.api.values import Nest
 from tf_hooks.health import pills
+from tf_hooks.numerics import inputs, spikes
+from tf_hooks.numerics.evidence import Evidence, Scene
 from tf_hooks.numerics.provenance import Origin, Provenance
 from tf_hooks.numerics.report import FaultReport
 
@@ -23,21 +24,13 @@ from tf_hooks.numerics.report import FaultReport
 _SYMPTOM_ORDER = ("loss", "state", "gradient", "update")
 
 
-class Evidence(NamedTuple):
-    """All that a replay needs beside the model."""
-
-    step: int
-    symptoms: tuple[str, ...]
-    #: Each replica's share of the batch, in the order of the rows.
-    shares: list[Nest]
-    #: For each share, the values that were its replica's own: statistics and seeds.
-    own_values: list[Values]
-
-
 def diagnose(replayer: Replayer, evidence: Evidence) -> FaultReport:
     """Replays each replica's share on the replayer's weights, which it leaves as they are."""
-    symptoms = [symptom for symptom in _SYMPTOM_ORDER if symptom in evidence.symptoms]
-    shares = [tf.nest.map_structure(values.as_tensor, share) for share in evidence.shares]
+    scene = evidence.scene
+    if scene.spikes:
+        return spikes.diagnose(replayer, evidence)
+    symptoms = [symptom for symptom in _SYMPTOM_ORDER if symptom in scene.symptoms]
+    shares = [tf.nest.map_structure(values.as_tensor, share) for share in scene.shares]
     sizes = [int(values.rows_in(share)) for share in shares]
     errors: list[str] = []
     replays = [_replay(replayer, share, own, errors) for share, own in zip(shares, evidence.own_values, strict=True)]
@@ -47,16 +40,14 @@ def diagnose(replayer: Replayer, evidence: Evidence) -> FaultReport:
     for symptom in symptoms:
         found = {index: origins[symptom] for index, origins in enumerate(replays) if symptom in origins}
         if found:
-            return _report(replayer.state, evidence.step, symptom, found, sizes)
+            return _report(replayer.state, scene, symptom, found, sizes)
     detail = (
         f"the {symptoms[0]} was not finite, but replaying the batch did not reproduce that, so the cause is unknown"
     )
-    return FaultReport(
-        evidence.step, symptoms[0], detail=detail + (f" ({errors[0]})" if errors else ""), reproduced=False
-    )
+    return FaultReport(scene.step, symptoms[0], detail=detail + (f" ({errors[0]})" if errors else ""), reproduced=False)
 
 
-def _report(state: RunState, step: int, symptom: str, found: dict[int, Origin], sizes: Sequence[int]) -> FaultReport:
+def _report(state: RunState, scene: Scene, symptom: str, found: dict[int, Origin], sizes: Sequence[int]) -> FaultReport:
     replica = min(found, key=lambda index: (found[index].phase != "input", found[index].order))
     first = found[replica]
     alike = {
@@ -75,7 +66,11 @@ def _report(state: RunState, step: int, symptom: str, found: dict[int, Origin], 
     scales_loss = any(isinstance(one, keras.optimizers.LossScaleOptimizer) for one in state.optimizers.values())
     if symptom == "gradient" and scales_loss:
         detail += ", and the loss scale has collapsed"
-    return FaultReport(step, phase, first.layer, first.op_type, rows, first.inputs, first.output, first.source, detail)
+    report = FaultReport(scene.step, phase, first.layer, first.op_type, rows, first.inputs, first.output, first.source)
+    report.detail = detail
+    if first.input_name is not None:
+        report.inputs = list(dict.fromkeys([first.input_name, *inputs.not_finite(scene.shares)]))
+    return report
 
 
 def _replay(replayer: Replayer, share: Nest, own_values: Values, errors: list[str]) -> dict[str, Origin]:
@@ -103,10 +98,11 @@ def _label_out_of_range(error: Exception, share: Nest) -> Origin | None:
     match = re.search(r"label value of -?[0-9]+ which is outside the valid range of \[0, ([0-9]+)\)", str(error))
     if match is None:
         return None
-    for array in map(np.asarray, tf.nest.flatten(values.parts_of(share)[1])):
+    labels = {name: np.asarray(leaf) for name, leaf in inputs.by_name(share).items() if name.startswith("labels")}
+    for name, array in labels.items():
         wrong = ~((array >= 0) & (array < int(match.group(1))))
         if wrong.any():
             rows = np.flatnonzero(wrong.reshape(len(array), -1).any(axis=1)).tolist()
             detail = f"the label {array[wrong][0]} is outside the classes 0 to {int(match.group(1)) - 1}"
-            return Origin(0, "input", detail, pills.health_pill(array), rows)
+            return Origin(0, "input", detail, pills.health_pill(array), rows, input_name=name)
     return None

@@ -17,8 +17,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.core.api.replay import Replayer
-from tf_hooks.core.api.values import Nest, parts_of
+from tf_hooks.core.api.values import Nest
 from tf_hooks.health import pills
+from tf_hooks.numerics.inputs import by_name, not_finite
 
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (keras.__file__, tf.__file__, np.__file__, os.path.dirname(__file__))
@@ -62,6 +63,8 @@ class Origin:
     inputs: list[pills.HealthPill] = dataclasses.field(default_factory=list)
     #: An Inf that comes from a constant, such as a mask. It is to blame only once it turns into something worse.
     deliberate: bool = False
+    #: That of the feature or label, in the phase "input".
+    input_name: str | None = None
 
 
 def _array(value: Any) -> np.ndarray | None:
@@ -97,22 +100,19 @@ class Provenance:
             for name, entry in replayer.state.entries.items()
             if entry.copies
         }
-        for part, nest in zip(("features", "labels", "sample weights"), parts_of(share), strict=True):
-            for leaf in tf.nest.flatten(nest):
-                self._note_input(part, leaf)
+        bad_rows = not_finite([share])
+        for name, leaf in by_name(share).items():
+            self._note_input(name, leaf, bad_rows.get(name, []))
 
-    def _note_input(self, part: str, leaf: Any) -> None:
+    def _note_input(self, name: str, leaf: Any, bad_rows: list[int]) -> None:
         values = leaf.flat_values if isinstance(leaf, tf.RaggedTensor) else getattr(leaf, "values", leaf)
-        array = None if leaf is None else _array(values)
+        array = _array(values)
         if array is None:
             return
         self._from_batch.add(self._id(values))
         if _is_bad(array):
-            dense = leaf.to_tensor() if isinstance(leaf, tf.RaggedTensor) else keras.ops.convert_to_numpy(leaf)
-            detail = f"the batch's {part} came with a NaN or an Inf"
-            origin = Origin(
-                next(self._order), "input", detail, pills.health_pill(array), self._bad_rows(np.asarray(dense))
-            )
+            detail = f"the batch's {name} came with a NaN or an Inf"
+            origin = Origin(next(self._order), "input", detail, pills.health_pill(array), bad_rows, input_name=name)
             self._origins[self._id(values)] = origin
 
     def origin_of(self, values: Sequence[Any]) -> Origin | None:

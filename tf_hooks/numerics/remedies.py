@@ -25,15 +25,25 @@ _GROWTH = 100
 
 
 def remedy(report: FaultReport) -> str:
+    if report.phase == "spike" and not report.has_diverged:
+        return _for_a_spike(report)
     if not report.reproduced:
         return "Dump the step itself with DumpingDebugHook(on_fault_only=True), or try without jit_compile."
     growing = any(
         len(series) > 1 and abs(series[-1]) > _GROWTH * abs(series[0]) > 0
         for series in (report.recent_losses, report.recent_gradient_norms)
     )
-    if growing and report.phase != "input":
+    if report.has_diverged or (growing and report.phase != "input"):
         return _DIVERGING if report.action == "rollback" else f"{_DIVERGING} on_fault='rollback' goes back."
     if report.phase == "input" and report.action not in ("skip", "rollback"):
         return f"{_BY_PHASE['input']} on_fault='skip' gets past them meanwhile."
     by_op = (text for ops, text in _BY_OP.items() if report.op_type in ops and report.phase not in ("update", "state"))
     return next(by_op, _BY_PHASE[report.phase])
+
+
+def _for_a_spike(report: FaultReport) -> str:
+    advice = "Check these rows and their labels." if report.rows else "Check this batch."
+    if report.inputs:
+        advice = f"Check the units and the source of {report.inputs[0]} in these rows."
+    advice += " If the data is right, raise spike_sigmas or the limit."
+    return advice

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
+from tf_hooks.common.names import few_of
 from tf_hooks.common.tables import printable, strict_json
+from tf_hooks.core.api.faults import Spike
 from tf_hooks.health.pills import HealthPill
 
 _SHOWN_ROWS, _SHOWN_INPUTS = 12, 3
@@ -17,7 +20,7 @@ class FaultReport:
 
     #: The update that was refused.
     step: int
-    #: "input", "forward", "loss", "gradient", "update" or "state".
+    #: "input", "forward", "loss", "gradient", "update", "state" or "spike".
     phase: str
     #: The first layer and op that made a bad value out of good ones, where there is one and the replay found it.
     layer: str | None = None
@@ -30,7 +33,7 @@ class FaultReport:
     source: str | None = None
     detail: str = ""
     remedy: str = ""
-    #: False if replaying the batch gave no fault; then `phase` is only where the step showed one.
+    #: False if replaying the batch gave no fault, so that `phase` is only where the step showed one; also for a repeat.
     reproduced: bool = True
     recent_losses: list[float] = dataclasses.field(default_factory=list)
     recent_gradient_norms: list[float] = dataclasses.field(default_factory=list)
@@ -38,17 +41,42 @@ class FaultReport:
     action: str | None = None
     #: The folder of the evidence, if it was kept.
     bundle: str | None = None
+    #: The features and labels that are not finite or out of range, under names such as `features['age']`.
+    inputs: list[str] = dataclasses.field(default_factory=list)
+    #: For a spike: each figure that was too high.
+    spikes: list[Spike] = dataclasses.field(default_factory=list)
+    #: For a spike: the layers whose gradients grew most, each with how many times.
+    gradient_growth: dict[str, float] = dataclasses.field(default_factory=dict)
+    #: For a spike: whether the weights now make one of an earlier batch too.
+    has_diverged: bool = False
+    #: In a flood of faults: the step of the one whose diagnosis stands for this, which was not replayed.
+    repeats_step: int | None = None
+
+    @property
+    def is_in_the_batch(self) -> bool:
+        """Whether the data is to blame, and not the weights."""
+        return self.phase == "input" or (self.phase == "spike" and not self.has_diverged)
+
+    @property
+    def listed_rows(self) -> str:
+        """The first few of the rows, as text."""
+        rows = ", ".join(map(str, self.rows[:_SHOWN_ROWS]))
+        if len(self.rows) > _SHOWN_ROWS:
+            return f"{rows}, ... ({len(self.rows)} in all)"
+        return rows
 
     def facts(self) -> list[tuple[str, str]]:
         """Returns the labelled lines of the report."""
-        rows = ", ".join(map(str, self.rows[:_SHOWN_ROWS]))
         facts = [
             ("what", self.detail),
+            *[(spike.figure.replace("_", " "), _against_its_range(spike)) for spike in self.spikes],
             ("layer", self.layer),
             ("op", self.op_type),
             *[("input", str(pill)) for pill in self.input_pills[:_SHOWN_INPUTS]],
             ("output" if self.op_type else "values", self.output_pill and str(self.output_pill)),
-            ("rows", rows + (f", ... ({len(self.rows)} in all)" if len(self.rows) > _SHOWN_ROWS else "")),
+            ("rows", self.listed_rows),
+            ("inputs", few_of(self.inputs) if len(self.inputs) > 1 else None),
+            ("gradients grew", ", ".join(f"{layer} {times:.3g}x" for layer, times in self.gradient_growth.items())),
             ("source", self.source),
             ("recent losses", " ".join(f"{value:.3g}" for value in self.recent_losses)),
             ("gradient norms", " ".join(f"{value:.3g}" for value in self.recent_gradient_norms)),
@@ -65,7 +93,7 @@ class FaultReport:
 
     def to_json(self) -> dict[str, Any]:
         """Returns the report as strict JSON, in which a number that is not finite is text."""
-        return dict(strict_json(dataclasses.asdict(self)))
+        return dict(strict_json({**dataclasses.asdict(self), "spikes": [spike._asdict() for spike in self.spikes]}))
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> FaultReport:
@@ -80,7 +108,18 @@ class FaultReport:
         report.output_pill = fields["output_pill"] and pill(fields["output_pill"])
         report.recent_losses = list(map(float, report.recent_losses))
         report.recent_gradient_norms = list(map(float, report.recent_gradient_norms))
+        report.spikes = [
+            Spike(given["figure"], *(float(given[name]) for name in Spike._fields[1:]))
+            for given in fields.get("spikes", ())
+        ]
+        report.gradient_growth = {layer: float(times) for layer, times in report.gradient_growth.items()}
         return report
+
+
+def _against_its_range(spike: Spike) -> str:
+    if math.isnan(spike.usual):
+        return f"{spike.value:.4g}, in the run's first batch"
+    return f"{spike.value:.4g}; lately about {spike.usual:.3g}, from {spike.low:.3g} to {spike.high:.3g}"
 
 
 class NumericsError(ArithmeticError):

@@ -3,9 +3,68 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import NamedTuple
 
+from tf_hooks.common import checks
 from tf_hooks.core.api.fetches import Fetch
+
+#: The figures of a batch that can spike.
+FIGURES = ("loss", "gradient_norm", "statistics")
+
+
+class Spike(NamedTuple):
+    """A finite figure of a batch that has risen above its limit.
+
+    Attributes:
+        figure: "loss", "gradient_norm", or "statistics": how far the batch moves those of batch normalisation.
+        value: This batch's.
+        limit: The highest value that would have passed.
+        usual: The median of the last few batches; NaN for the first.
+        low: The lowest of the recent batches.
+        high: The highest of them.
+    """
+
+    figure: str
+    value: float
+    limit: float
+    usual: float
+    low: float
+    high: float
+
+
+class SpikeRule(NamedTuple):
+    """The limits on a batch's figures. An infinite one is off."""
+
+    sigmas: float
+    window: int
+    max_loss: float
+    max_gradient_norm: float
+
+    @classmethod
+    def from_arguments(
+        cls, spike_sigmas: object, spike_window: object, max_loss: object, max_gradient_norm: object
+    ) -> SpikeRule | None:
+        """Checks the arguments, and returns None if they set no limit."""
+        sigmas = loss = norm = math.inf
+        if spike_sigmas is not None:
+            sigmas = checks.positive("spike_sigmas", spike_sigmas)
+        if max_loss is not None:
+            loss = checks.number("max_loss", max_loss, minimum=-math.inf)
+        if max_gradient_norm is not None:
+            norm = checks.positive("max_gradient_norm", max_gradient_norm)
+        window = checks.integer("spike_window", spike_window, minimum=4)
+        if min(sigmas, loss, norm) == math.inf:
+            return None
+        return cls(sigmas, window, loss, norm)
+
+    def fixed_limit(self, figure: str) -> float:
+        return {"loss": self.max_loss, "gradient_norm": self.max_gradient_norm}.get(figure, math.inf)
+
+
+def is_a_statistic(variable_name: str) -> bool:
+    """Other state may jump on purpose, as a counter or the copy of a network does."""
+    return variable_name.endswith(("moving_mean", "moving_variance"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,13 +73,16 @@ class Fault:
 
     Attributes:
         step: The step that the batch belonged to.
-        symptoms: Which of "loss", "gradient", "state" and "update" were not finite. If any was, the batch was undone.
+        symptoms: Which of "loss", "gradient", "state" and "update" were not finite, or else "spike". If there is
+            any, the batch was undone.
         nans: The fetches given to `Session.watch_for_nan` that held a NaN.
+        spikes: With the symptom "spike", each figure that was too high.
     """
 
     step: int
     symptoms: tuple[str, ...]
     nans: tuple[Fetch, ...] = ()
+    spikes: tuple[Spike, ...] = ()
 
 
 class StepRecord(NamedTuple):

@@ -44,6 +44,7 @@ class Kind(str, enum.Enum):
     OPS = "ops"
     # Outputs of the step that no hook asks for.
     LOSS_SCALE = "loss_scale"
+    ROWS = "rows"
     RETURNED = "returned"
     STATUS = "status"
 
@@ -70,6 +71,7 @@ class Key(NamedTuple):
 
 
 LOSS = Key(Kind.LOSS)
+ROWS = Key(Kind.ROWS)
 FEATURES = Key(Kind.FEATURES)
 LABELS = Key(Kind.LABELS)
 GRADIENT_NORM = Key(Kind.GRADIENT_NORM)

@@ -22,6 +22,8 @@ class Replayed(NamedTuple):
     gradients: list[tf.Tensor]
     #: What the step raised.
     error: Exception | None
+    #: By the name of its weight, the norm of each gradient.
+    gradient_norms: dict[str, float]
 
 
 class Replayer(Protocol):
@@ -37,7 +39,7 @@ class Replayer(Protocol):
     def sandbox(self, own_values: Values) -> AbstractContextManager[None]:
         """Opens a `with` block in which the variables are one replica's, with these values, and writes are undone."""
 
-    def run(self, share: Nest, listener: OpListener) -> Replayed:
+    def run(self, share: Nest, listener: OpListener | None = None) -> Replayed:
         """Inside `sandbox`, runs the step on a nest of tensors, and calls `listener(op_type, inputs, outputs)`."""
 
     def joined(self, shares: Sequence[Nest]) -> Nest:

@@ -140,19 +140,35 @@ class Session(Protocol):
     def input_totals(self) -> tuple[int, float]:
         """Returns the examples that all workers have seen in this run, and this one's seconds of waiting for input."""
 
-    def last_batch(self) -> dict[int, Nest]:
-        """Returns the shares of the last batch by replica, in the order of its rows."""
+    def last_batch(self, *, applied: bool = False) -> dict[int, Nest]:
+        """Returns the shares of the last batch by replica, in the order of its rows.
+
+        With `applied`, it is the latest that has ended a stretch and was not undone; there may be none.
+        """
 
     def watch_for_nan(self, fetch: Fetch) -> None:
         """Tests a fetch on every step inside the graph; `after_fault` follows a step on which it holds a NaN.
 
-        Call this, `check_numerics` and `hold_signals` no later than `after_create_session`.
+        Call this, `check_numerics`, `refuse_spikes` and `hold_signals` no later than `after_create_session`.
         """
 
     def check_numerics(self, *, refuse: bool) -> None:
         """Undoes each batch with a non-finite loss, gradient, update or layer state, and calls `after_fault`.
 
         Unless some hook says `refuse=True`, the batch is then applied after all.
+        """
+
+    def refuse_spikes(
+        self,
+        *,
+        spike_sigmas: float | None = None,
+        spike_window: int = 128,
+        max_loss: float | None = None,
+        max_gradient_norm: float | None = None,
+    ) -> None:
+        """Like `check_numerics(refuse=True)`, and undoes spikes too. The arguments are those of `NumericsGuard`.
+
+        Where hooks set different limits, the lowest hold, with the longest window.
         """
 
     @property

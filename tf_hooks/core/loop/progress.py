@@ -41,6 +41,7 @@ class RunProgress(Progress):
         self._script = settings.Script(self._state, {**of_the_data, **more_settings})
         if run.clock.step == 0:
             self._script.forget_earlier_runs()
+        run.program.spike_memory.forget()
         self._snapshotter = Snapshotter(run, self._script, team.peers)
         self._resumer = Resumer(run, self._script, team)
         self._rollbacks = Rollbacks(run, team)

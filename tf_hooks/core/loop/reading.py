@@ -111,10 +111,9 @@ class FetchReader:
         totals = self._peers.call("totals")
         return sum(examples for examples, _ in totals), totals[self._peers.rank][1]
 
-    def last_batch(self) -> dict[int, Nest]:
-        numbered = [
-            list(enumerate(shares, rank * len(shares))) for rank, shares in enumerate(self._peers.call("batch"))
-        ]
+    def last_batch(self, *, applied: bool) -> dict[int, Nest]:
+        by_worker = self._peers.call("batch", applied)
+        numbered = [list(enumerate(shares, rank * len(shares))) for rank, shares in enumerate(by_worker)]
         in_order = collectives.in_batch_order(numbered)
         return {replica: tf.nest.map_structure(values.to_numpy, share) for replica, share in in_order}
 
@@ -147,10 +146,11 @@ class FetchReader:
         # Some versions of Keras give Python floats.
         return dict(tf.nest.map_structure(lambda value: np.asarray(value)[()], self._metrics()))
 
-    def _own_shares(self) -> list[Nest]:
-        if self._stepper.batch is None:
+    def _own_shares(self, applied: bool) -> list[Nest]:
+        batch = self._stepper.applied_batch if applied else self._stepper.batch
+        if batch is None:
             return []
-        return self._program.layout.shares(self._stepper.batch)
+        return self._program.layout.shares(batch)
 
     def _run_again(self, *keys: Key) -> None:
         self._again = self._stepper.run_again([Key.from_message(key) for key in keys])

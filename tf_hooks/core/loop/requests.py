@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from tf_hooks.core.api.faults import SpikeRule
 from tf_hooks.core.api.fetches import Fetch, Key
 from tf_hooks.core.step.checks import NO_CHECKS, Checks
 from tf_hooks.core.workers.agreement import Agreement
@@ -16,6 +17,7 @@ class StandingRequests:
     def __init__(self) -> None:
         self._fixed = False
         self._numerics = False
+        self._spike_rules: list[SpikeRule] = []
         #: By key, the fetches to test for NaN as this worker's hooks wrote them.
         self._nan_fetches: dict[Key, list[Fetch]] = {}
         self.checks = NO_CHECKS
@@ -31,6 +33,10 @@ class StandingRequests:
             self._must_be_in_time("check_numerics")
         self._numerics = True
         self.refuse |= refuse
+
+    def refuse_spikes(self, rule: SpikeRule) -> None:
+        self._must_be_in_time("refuse_spikes")
+        self._spike_rules.append(rule)
 
     def watch_for_nan(self, key: Key, fetch: Fetch) -> None:
         if key not in self._nan_fetches:
@@ -50,7 +56,9 @@ class StandingRequests:
     def fix(self, peers: Agreement) -> None:
         """Adds what the other workers' hooks have asked."""
         mine = [self._numerics, self.refuse, self.saves, sorted(self.signals), self.grace_secs, list(self._nan_fetches)]
-        for numerics, refuse, saves, signals, grace_secs, nan_keys in peers.exchange(mine):
+        rules = []
+        for numerics, refuse, saves, signals, grace_secs, nan_keys, sent in peers.exchange([*mine, self._spike_rules]):
+            rules += [SpikeRule(*rule) for rule in sent]
             self._numerics |= numerics
             self.refuse |= refuse
             self.saves |= saves
@@ -58,8 +66,15 @@ class StandingRequests:
             self.grace_secs = min(self.grace_secs, grace_secs)
             for key in map(Key.from_message, nan_keys):
                 self._nan_fetches.setdefault(key, [key])
-        self.checks = Checks(self._numerics, tuple(sorted(self._nan_fetches)))
+        self.checks = Checks(self._numerics, tuple(sorted(self._nan_fetches)), _strictest(rules))
         self._fixed = True
 
     def fetches_behind(self, keys: Iterable[Key]) -> tuple[Fetch, ...]:
         return tuple(fetch for key in keys for fetch in self._nan_fetches[key])
+
+
+def _strictest(rules: list[SpikeRule]) -> SpikeRule | None:
+    if not rules:
+        return None
+    sigmas, windows, losses, norms = zip(*rules, strict=True)
+    return SpikeRule(min(sigmas), max(windows), min(losses), min(norms))

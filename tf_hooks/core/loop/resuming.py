@@ -101,6 +101,7 @@ class Resumer:
         progress = resume.snapshot.progress
         if progress["static_shapes"] is not None:
             self._run.stepper.use_static_shapes([progress["static_shapes"], *progress.get("more_static_shapes", ())])
+        self._run.program.spike_memory.write(progress.get("spikes"))
         self._run.hooks.set_state(progress["callbacks"], by_class_alone=not snapshots.has_settings(resume.snapshot))
         if "recompiled_settings" in progress and not resume.keep_variables:
             self._follow_recompile()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 from tf_hooks.core.api.state import Values
 from tf_hooks.core.loop.saving import Saved
 from tf_hooks.core.loop.team import Team
@@ -13,6 +15,7 @@ class _Held(NamedTuple):
     values: Values
     calls: int
     epoch: int
+    spikes: np.ndarray | None
 
 
 class Rollbacks:
@@ -46,8 +49,10 @@ class Rollbacks:
             self._hold(tag)
 
     def _hold(self, tag: str) -> None:
-        self._run.program.find_state()
-        self._held[tag] = _Held(self._state.snapshot_on_the_host(), self._run.clock.exact_calls, self._run.cursor.epoch)
+        program, _, clock, cursor, _ = self._run
+        program.find_state()
+        values = self._state.snapshot_on_the_host()
+        self._held[tag] = _Held(values, clock.exact_calls, cursor.epoch, program.spike_memory.read())
 
     def _return_to(self, tag: str) -> None:
         held, clock = self._held[tag], self._run.clock
@@ -58,5 +63,6 @@ class Rollbacks:
         if held.epoch != self._run.cursor.epoch:
             self._state.subject.reset_metrics()
         clock.set(held.calls)
+        self._run.program.spike_memory.write(held.spikes)
         self._run.hooks.forget_deadlines()
         self._run.stepper.forget_steps_after(clock.step)

@@ -112,6 +112,7 @@ class Run:
         with self.turn():
             self._hooks.call("after_create_session", self.session, self.session)
         self._requests.fix(self.peers)
+        self._parts.program.prepare_for(self._requests.checks)
         self._agree_on_needs()
         if progress is not None and self._requests.saves:
             self._parts.monitor.hold_signals(self._requests.signals, self._requests.grace_secs)
@@ -288,7 +289,7 @@ class Run:
 
     def _fault(self, failure: Status) -> Fault:
         if failure.symptoms:
-            return Fault(self.clock.step + 1, failure.symptoms)
+            return Fault(self.clock.step + 1, failure.symptoms, spikes=failure.spikes)
         # The batch has been applied, and may be one of several in its step.
         step = (self.clock.exact_calls - 1) // self.clock.calls_per_step + 1
         return Fault(step, (), self._requests.fetches_behind(failure.nan_keys))

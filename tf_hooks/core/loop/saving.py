@@ -89,6 +89,7 @@ class Snapshotter:
             "calls_per_step": clock.calls_per_step,
             "optimizer_counts": clock.counter is not None,
             "settings": self._script.settings,
+            "spikes": program.spike_memory.read(),
         }
         if program.was_rebuilt:
             progress["recompiled_settings"] = self._script.current()

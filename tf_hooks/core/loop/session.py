@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
@@ -12,7 +13,7 @@ from tf_hooks.common import checks, events
 from tf_hooks.core.api import fetches
 from tf_hooks.core.api import signals as signal_names
 from tf_hooks.core.api.activity import Doing
-from tf_hooks.core.api.faults import StepRecord
+from tf_hooks.core.api.faults import SpikeRule, StepRecord
 from tf_hooks.core.api.fetches import Fetch, Kind
 from tf_hooks.core.api.hook import HookBase, StopReason
 from tf_hooks.core.api.session import BatchFunction, Data, Results, Session
@@ -174,8 +175,8 @@ class LiveSession(Session):
     def input_totals(self) -> tuple[int, float]:
         return self._parts.reader.input_totals()
 
-    def last_batch(self) -> dict[int, Nest]:
-        return self._parts.reader.last_batch()
+    def last_batch(self, *, applied: bool = False) -> dict[int, Nest]:
+        return self._parts.reader.last_batch(applied=applied)
 
     def watch_for_nan(self, fetch: Fetch) -> None:
         self.check(fetch)
@@ -190,6 +191,28 @@ class LiveSession(Session):
 
     def check_numerics(self, *, refuse: bool) -> None:
         self._parts.requests.check_numerics(refuse=refuse)
+
+    def refuse_spikes(
+        self,
+        *,
+        spike_sigmas: float | None = None,
+        spike_window: int = 128,
+        max_loss: float | None = None,
+        max_gradient_norm: float | None = None,
+    ) -> None:
+        rule = SpikeRule.from_arguments(spike_sigmas, spike_window, max_loss, max_gradient_norm)
+        self.check_numerics(refuse=True)
+        if rule is None:
+            return
+        # The checks need this trace in any case, and it shows whether the step has the figures.
+        self._parts.program.find_state()
+        for figure in ("loss", "gradient_norm"):
+            if rule.fixed_limit(figure) < math.inf:
+                try:
+                    self.check(figure)
+                except ValueError as error:
+                    raise ValueError(f"max_{figure} has nothing to limit. {error}") from None
+        self._parts.requests.refuse_spikes(rule)
 
     @property
     def recent_steps(self) -> list[StepRecord]:

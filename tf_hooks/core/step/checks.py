@@ -9,15 +9,17 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_hooks.core.api import fetches, values
+from tf_hooks.core.api.faults import Spike, SpikeRule
 from tf_hooks.core.api.fetches import Key, Kind
 from tf_hooks.core.api.values import Nest
-from tf_hooks.core.step import symptoms
+from tf_hooks.core.step import spikes, symptoms
 from tf_hooks.core.step.catalog import Catalog
 from tf_hooks.core.step.running import Outputs
 from tf_hooks.core.step.symptoms import SYMPTOMS, Verdict
 from tf_hooks.core.workers import collectives
 
-# A status row has these, then a flag per symptom, and then a flag per key that is watched for NaN.
+# A status row has these, then a flag per symptom, a flag per key that is watched for NaN, and the numbers of any
+# judgement of spikes.
 _HALT, _LOSS, _GRADIENT_NORM, _FIRST_FLAG = range(4)
 
 
@@ -26,6 +28,8 @@ class Checks(NamedTuple):
 
     numerics: bool = False
     nan_keys: tuple[Key, ...] = ()
+    #: Only with `numerics`.
+    spikes: SpikeRule | None = None
 
     def __bool__(self) -> bool:
         return self.numerics or bool(self.nan_keys)
@@ -34,7 +38,7 @@ class Checks(NamedTuple):
     def status_width(self) -> int:
         if not self:
             return 0
-        return _FIRST_FLAG + len(SYMPTOMS) + len(self.nan_keys)
+        return _FIRST_FLAG + len(SYMPTOMS) + len(self.nan_keys) + (spikes.WIDTH if self.spikes else 0)
 
 
 NO_CHECKS = Checks()
@@ -64,11 +68,19 @@ class Status(NamedTuple):
     def symptoms(self) -> tuple[str, ...]:
         """If there is any, the step has been undone."""
         flags = self.row[_FIRST_FLAG : _FIRST_FLAG + len(SYMPTOMS)]
-        return tuple(symptom for symptom, flag in zip(SYMPTOMS, flags, strict=True) if flag > 0)
+        found = tuple(symptom for symptom, flag in zip(SYMPTOMS, flags, strict=True) if flag > 0)
+        # An infinity is above any limit too.
+        return tuple(symptom for symptom in found if symptom != "spike") or found
+
+    @property
+    def spikes(self) -> tuple[Spike, ...]:
+        if self.symptoms != ("spike",):
+            return ()
+        return spikes.spikes_in(list(self.row[-spikes.WIDTH :]))
 
     @property
     def nan_keys(self) -> list[Key]:
-        flags = self.row[_FIRST_FLAG + len(SYMPTOMS) :]
+        flags = self.row[_FIRST_FLAG + len(SYMPTOMS) :][: len(self.checks.nan_keys)]
         return [key for key, flag in zip(self.checks.nan_keys, flags, strict=True) if flag > 0]
 
 
@@ -87,14 +99,17 @@ def status_row(outputs: Outputs, catalog: Catalog, checks: Checks, verdict: Verd
         verdict: That of the numeric checks, if `checks.numerics`.
     """
     unknown = tf.constant(math.nan)
-    flags, norm = verdict or (tf.zeros(len(SYMPTOMS)), unknown)
+    flags, norm, judgement = verdict or Verdict(tf.zeros(len(SYMPTOMS)), unknown)
     if checks.nan_keys:
         nans = tf.stack([symptoms.has_nan(_watched(key, outputs, catalog)) for key in checks.nan_keys])
         if not all(_is_the_same_everywhere(key, catalog) for key in checks.nan_keys):
             nans = collectives.sum_over_workers(catalog.state.subject.strategy, nans)
         flags = tf.concat([flags, nans], 0)
     loss = tf.cast(outputs.get(fetches.LOSS, unknown), tf.float32)
-    return tf.concat([tf.stack([tf.reduce_max(flags), loss, norm]), flags], 0)
+    parts = [tf.stack([tf.reduce_max(flags), loss, norm]), flags]
+    if judgement is not None:
+        parts.append(judgement.numbers)
+    return tf.concat(parts, 0)
 
 
 def _is_the_same_everywhere(key: Key, catalog: Catalog) -> bool:

@@ -88,7 +88,7 @@ class Foresight:
         """Follows anything but a step that may have changed them."""
         self._slots_are_moderate.assign(False)
 
-    def trace(self, flat: Flat) -> tuple[Outputs, Verdict]:
+    def trace(self, flat: Flat, judge: symptoms.Judge | None) -> tuple[Outputs, Verdict]:
         """Adds the checked step to the graph that is being traced."""
         before, is_tame = undo.Undo(self._the_rest), self._are_tame_now()
         given = self._nodes.inputs_from(flat, self._nodes.names)
@@ -96,8 +96,8 @@ class Foresight:
         early = [name for name in outputs if name.partition(":")[0] in self._first_names]
         found = self._first.add_to_the_trace(given, [*early, *sorted(self._second.needs)])
         keys = Signs.keys_among(self._symbolic, self._catalog)
-        signs = Signs(_with_tensors({key: self._symbolic[key] for key in keys}, found), self._catalog)
-        looks_sound = signs.look_sound(before) & (signs.squared_norm < _MODERATE) & is_tame
+        signs = Signs(_with_tensors({key: self._symbolic[key] for key in keys}, found), self._catalog, before, judge)
+        looks_sound = signs.look_finite() & ~signs.is_spike & (signs.squared_norm < _MODERATE) & is_tame
         doubts = collectives.sum_over_workers(self._catalog.state.subject.strategy, tf.cast(~looks_sound, tf.float32))
         is_clear = tf.equal(doubts, 0)
         self._slots_are_moderate.assign(is_clear, read_value=False)
@@ -107,7 +107,7 @@ class Foresight:
             computed = [name for name in sorted(self._second.needs - given.keys()) if found[name].dtype.is_floating]
             waiting = {name: tf.identity(found[name]) for name in computed}
         found = {**self._second.add_to_the_trace(found | waiting, outputs), **found}
-        verdict = symptoms.find_and_undo(signs, is_clear, [before, held], self._catalog)
+        verdict = symptoms.find_and_undo(signs, is_clear, [before, held])
         return _with_tensors(self._symbolic, found), verdict
 
     def _are_tame_now(self) -> tf.Tensor:

@@ -38,6 +38,18 @@ def mean(gradients: list[Gradient]) -> Gradient:
     return scaled(add_up(gradients), 1 / len(gradients))
 
 
+def computed_aside(gradient: Gradient) -> Gradient:
+    """Returns the same gradient, such that reading it changes no rounding in the optimizer.
+
+    TensorFlow reorders a chain of products unless something reads a link of it, and SGD's learning rate can end such a
+    chain. So a gradient that is a product is multiplied out again, with two changes of sign that keep the two apart.
+    """
+    if not tf.is_symbolic_tensor(gradient) or gradient.op.type != "Mul" or len(gradient.consumers()) > 1:
+        return gradient
+    left, right = map(computed_aside, gradient.op.inputs)
+    return -(-left * right)
+
+
 def with_each_row_once(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
     rows, positions = tf.unique(gradient.indices)
     values = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))

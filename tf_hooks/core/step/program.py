@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from tf_hooks.core.step.catalog import Catalog
 from tf_hooks.core.step.checks import NO_CHECKS, Checks, status_row
 from tf_hooks.core.step.foresight import Foresight
 from tf_hooks.core.step.running import Outputs
+from tf_hooks.core.step.spikes import SpikeMemory
 from tf_hooks.core.step.tracing import Traced
 
 _ALWAYS = (running.RETURNED, fetches.LOSS, running.STATUS)
@@ -80,6 +82,7 @@ class StepProgram:
         #: Whether the step has changed in the middle of a run.
         self.was_rebuilt = False
         self.followers: followers.Followers = {}
+        self.spike_memory = SpikeMemory()
         #: The subject's revision that the traces are of; None once the spec has changed under them.
         self._revision: int | None = adapter.subject.revision()
         if element_spec is not None:
@@ -148,6 +151,11 @@ class StepProgram:
     def align_optimizers(self) -> None:
         """Has an optimizer that has taken no step start from the weights as they are now."""
         followers.catch_up(self.state, self.followers)
+
+    def prepare_for(self, checks: Checks) -> None:
+        """Comes before a run's first step. XLA needs all the variables of a step on one device."""
+        devices = (entry.copies[0].device for entry in self.state.entries.values() if entry.copies)
+        self.spike_memory.start(checks.spikes, next(devices, None))
 
     def doubt_the_slots(self) -> None:
         """Follows a change of the variables from outside the step."""
@@ -265,7 +273,9 @@ class StepProgram:
             self.state.restore(start)
             raise
         if checks:
-            verdict = None if before is None else symptoms.check_afterwards(outputs, catalog, before)
+            verdict = (
+                None if before is None else symptoms.check_afterwards(outputs, catalog, before, self._judge(checks))
+            )
             outputs[running.STATUS] = status_row(outputs, catalog, checks, verdict)
         self._eager_catalog = catalog
         if usage is not None:
@@ -324,16 +334,21 @@ class StepProgram:
         def checked(flat: Flat) -> Outputs:
             verdict = None
             if foresight is not None:
-                outputs, verdict = foresight.trace(flat)
+                outputs, verdict = foresight.trace(flat, self._judge(checks))
             elif checks.numerics:
                 before = undo.Undo(writes)
                 outputs = trace.whole(flat)
-                verdict = symptoms.check_afterwards(outputs, trace.catalog, before)
+                verdict = symptoms.check_afterwards(outputs, trace.catalog, before, self._judge(checks))
             else:
                 outputs = trace.whole(flat)
             return {**outputs, running.STATUS: status_row(outputs, trace.catalog, checks, verdict)}
 
         return _Trace(Traced(checked, trace.whole.specs), trace.catalog, foresight)
+
+    def _judge(self, checks: Checks) -> symptoms.Judge | None:
+        if checks.spikes is None:
+            return None
+        return functools.partial(self.spike_memory.judge, checks.spikes)
 
     def _preview(self, trace: _Trace, keys: Keys) -> preview.Preview | None:
         if keys not in trace.previews:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from types import FrameType
@@ -40,10 +41,10 @@ class EagerReplayer(Replayer):
             with state.localized(), _everything_eager(), self._program.adapter.observing(state):
                 yield
 
-    def run(self, share: Nest, listener: OpListener) -> Replayed:
+    def run(self, share: Nest, listener: OpListener | None = None) -> Replayed:
         record, error = recording.Recording(), None
         results: Nest = None
-        with graphs.listening_to_ops(listener), record.active():
+        with contextlib.nullcontext() if listener is None else graphs.listening_to_ops(listener), record.active():
             try:
                 results = tf.nest.map_structure(values.as_tensor, self._program.adapter.step(share))
             except Exception as raised:
@@ -52,7 +53,14 @@ class EagerReplayer(Replayer):
             loss = record.loss(results, replicas=1)
         losses = [loss] if loss is not None else [results[name] for name in recording.names_of_losses(results)]
         given = [gradient for update in record.updates for gradient in update.gradients.values()]
-        return Replayed(losses, [gradients.dense_values(gradient) for gradient in given], error)
+        return Replayed(losses, [gradients.dense_values(gradient) for gradient in given], error, self._norms_in(record))
+
+    def _norms_in(self, record: recording.Recording) -> dict[str, float]:
+        """A weight that is updated twice counts with its first gradient, as it does in a fetch."""
+        first = {variable: one for update in reversed(record.updates) for variable, one in update.gradients.items()}
+        named = {name: first.get(id(values.stored(weight))) for name, weight in self.state.weights.items()}
+        halves = {name: gradients.half_squared_norm(one) for name, one in named.items() if one is not None}
+        return {name: math.sqrt(2 * float(half)) for name, half in halves.items()}
 
     def joined(self, shares: Sequence[Nest]) -> Nest:
         return joining.join_nests(shares, joining.Reduce.CONCAT)

@@ -22,7 +22,7 @@ from tf_hooks.core.workers import collectives
 
 #: What the step returned, and the row that its checks made.
 RETURNED, STATUS = Key(Kind.RETURNED), Key(Kind.STATUS)
-#: A step's outputs. Those two, the loss and a loss scale are one value; each other is a list, by local replica.
+#: A step's outputs. Those two, the rows, the loss and a loss scale are one value; the others are lists, by replica.
 Outputs = dict[Key, Nest]
 
 
@@ -46,8 +46,9 @@ def run(
     """
     with contextlib.ExitStack() as stack:
         made = stack.enter_context(ops.collecting()) if watched else []
-        replicas = _run_replicas(adapter, state, shares)
+        replicas, all_rows = _run_replicas(adapter, state, shares)
     found = _Findings(state, replicas)
+    found.outputs[fetches.ROWS] = all_rows
     found.add_recorded_values()
     for key in watched:
         found.add(key, [ops.pick(Watch.from_key(key), made)], Reduce.WHOLE)
@@ -60,12 +61,11 @@ def run(
     return found.outputs, found.catalog()
 
 
-def _run_replicas(adapter: Adapter, state: TrainingState, shares: list[Nest]) -> list[_Replica]:
+def _run_replicas(adapter: Adapter, state: TrainingState, shares: list[Nest]) -> tuple[list[_Replica], tf.Tensor]:
+    """Returns the rows of the whole batch too."""
     strategy = state.subject.strategy
     count, workers = strategy.num_replicas_in_sync, coordination.rank_and_size(strategy)[1]
-    rows = [1.0]
-    if count > 1:
-        rows = [tf.cast(values.rows_in(share), tf.float32) for share in shares]
+    rows = [tf.cast(values.rows_in(share), tf.float32) for share in shares]
     all_rows = sum(rows[1:], rows[0])
     if adapter.mode != "predict":
         all_rows = collectives.sum_over_workers(strategy, all_rows)
@@ -87,7 +87,8 @@ def _run_replicas(adapter: Adapter, state: TrainingState, shares: list[Nest]) ->
         )
     with adapter.observing(state):
         strategy.run(on_replica, args=(indices,))
-    return [_Replica(recordings[index], results[index], rows[index] / all_rows) for index in range(len(shares))]
+    portions = [own / all_rows for own in rows] if count > 1 else [1.0]
+    return [_Replica(recordings[index], results[index], portions[index]) for index in range(len(shares))], all_rows
 
 
 class _Findings:

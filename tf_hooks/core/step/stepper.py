@@ -93,6 +93,8 @@ class Stepper:
         self._have_run: set[Hashable] = set()
         self._loop_shapes: Shapes | None = None
         self.batch: Flat | None = None
+        #: The latest that has ended a stretch and was not undone.
+        self.applied_batch: Flat | None = None
         self.values = StepValues()
         self.recent: collections.deque[StepRecord] = collections.deque(maxlen=_RECENT_STEPS)
         #: The shapes that get a trace of their own: the first ones that the job met, as in Keras.
@@ -156,8 +158,10 @@ class Stepper:
             rows = [outputs[running.STATUS].numpy().tolist()] if checks else []
         self.batch = flat
         failure = self._account(1, outputs, rows, checks)
-        if keys and not _undid(failure):
-            self.values.add(keys, outputs, catalog, self._program.layout.shares(flat), self._peers)
+        if not _undid(failure):
+            self.applied_batch = flat
+            if keys:
+                self.values.add(keys, outputs, catalog, self._program.layout.shares(flat), self._peers)
         return Ran(1, failure)
 
     @property
@@ -191,6 +195,8 @@ class Stepper:
             failed = self._account(done, loop.outputs_of(end), rows, checks)
         if done < count and end.has_batch:
             return Ran(done + 1, self.run_batch(list(end.batch), (), checks).failure)
+        if done and not _undid(failed):
+            self.applied_batch = self.batch
         is_quiet = self._peers.size > 1 and done == count and failed is None and not end.ends_soon
         return Ran(done, failed, ran_out=done < count and bool(end.ran_out), is_quiet=is_quiet)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -18,9 +18,13 @@ from tf_hooks.core.step import gradients, undo
 from tf_hooks.core.step.catalog import Catalog
 from tf_hooks.core.step.gradients import Gradient
 from tf_hooks.core.step.running import Outputs
+from tf_hooks.core.step.spikes import Judgement
 from tf_hooks.core.workers import collectives
 
-SYMPTOMS = ("loss", "gradient", "state", "update")
+_NOT_FINITE = ("loss", "gradient", "state", "update")
+SYMPTOMS = (*_NOT_FINITE, "spike")
+#: Takes a batch's figures and its rows.
+Judge = Callable[[tf.Tensor, tf.Tensor], Judgement]
 # A loss scale this low no longer excuses an overflow.
 _COLLAPSED_LOSS_SCALE = 1.0
 # Up to this many values, starting an op costs more than running it.
@@ -32,6 +36,7 @@ class Verdict(NamedTuple):
     flags: tf.Tensor
     #: NaN for a step that shows no optimizer its gradients.
     gradient_norm: tf.Tensor
+    judgement: Judgement | None = None
 
 
 class _Scaled(NamedTuple):
@@ -40,29 +45,54 @@ class _Scaled(NamedTuple):
 
 
 class Signs:
-    """The losses and gradients of a step."""
+    """The losses and gradients of a step, and what it has written since `before`."""
 
-    def __init__(self, outputs: Outputs, catalog: Catalog) -> None:
+    def __init__(self, outputs: Outputs, catalog: Catalog, before: undo.Undo, judge: Judge | None) -> None:
+        self.strategy, self._before = catalog.state.subject.strategy, before
         self.losses = _floats_in([outputs[key] for key in catalog.losses])
         self.scaled = [
             _Scaled(gradients.add_up(outputs[key]), outputs.get(Key(Kind.LOSS_SCALE, key.name)))
             for key in catalog.expand(fetches.EVERY_GRADIENT)
         ]
         self.squared_norm = 2 * _total([gradients.half_squared_norm(item.gradient) for item in self.scaled])
+        self.gradient_norm = tf.sqrt(self.squared_norm) if self.scaled else tf.constant(math.nan)
+        self.judgement = None
+        if judge is not None:
+            loss = tf.cast(outputs.get(fetches.LOSS, math.nan), tf.float32)
+            figures = tf.stack([loss, self._norm_unless_probing(), self._move_of_the_statistics()])
+            self.judgement = judge(figures, outputs[fetches.ROWS])
+
+    def _norm_unless_probing(self) -> tf.Tensor:
+        """A loss scale finds its size by overflowing."""
+        if all(item.dynamic_scale is None for item in self.scaled):
+            return self.gradient_norm
+        return tf.where(tf.math.is_finite(self.gradient_norm), self.gradient_norm, math.nan)
+
+    def _move_of_the_statistics(self) -> tf.Tensor:
+        """Batch normalisation hides a batch in other units from the loss and the gradients, but remembers it."""
+        moves = [undo.read(item.copy) - old for item, old in self._before.checked() if item.is_a_statistic]
+        if not moves:
+            return tf.constant(math.nan)
+        return tf.sqrt(2 * collectives.sum_over_workers(self.strategy, size_of_each(moves)))
 
     @staticmethod
     def keys_among(outputs: Outputs, catalog: Catalog) -> list[Key]:
         """Returns those of the outputs that are needed for this."""
-        return [key for key in outputs if key in catalog.losses or key.kind in (Kind.GRADIENT, Kind.LOSS_SCALE)]
+        kinds = Kind.GRADIENT, Kind.LOSS_SCALE, Kind.ROWS
+        return [key for key in outputs if key in catalog.losses or key.kind in kinds]
 
-    def look_sound(self, before: undo.Undo) -> tf.Tensor:
-        """Returns whether these and the values written since `before` have a finite sum, as for nearly any step."""
-        written = size_of_each(_summed_by_shape([undo.read(item.copy) for item, _ in before.checked()]))
+    @property
+    def is_spike(self) -> tf.Tensor:
+        return tf.constant(False) if self.judgement is None else self.judgement.is_spike
+
+    def look_finite(self) -> tf.Tensor:
+        """Returns whether all of it has a finite sum, as for nearly any step."""
+        written = size_of_each(_summed_by_shape([undo.read(item.copy) for item, _ in self._before.checked()]))
         scalar_losses = [loss if loss.shape.rank == 0 else _size(loss) for loss in self.losses]
         return tf.math.is_finite(_total([*scalar_losses, self.squared_norm, written]))
 
 
-def find_and_undo(signs: Signs, is_clear: tf.Tensor, undos: Sequence[undo.Undo], catalog: Catalog) -> Verdict:
+def find_and_undo(signs: Signs, is_clear: tf.Tensor, undos: Sequence[undo.Undo]) -> Verdict:
     """Takes a close look at a step that has run, unless it `is_clear`."""
 
     def put_back() -> None:
@@ -71,21 +101,23 @@ def find_and_undo(signs: Signs, is_clear: tf.Tensor, undos: Sequence[undo.Undo],
 
     on_one_device = len({item.copy.device for one in undos for item in one.written}) <= 1
     with graphs.conds_as_single_ops() if on_one_device else contextlib.nullcontext():
-        flags = tf.cond(is_clear, lambda: tf.zeros(len(SYMPTOMS)), lambda: _look_closely(signs, undos))
-        flags = collectives.sum_over_workers(catalog.state.subject.strategy, flags)
+        flags = tf.cond(is_clear, lambda: tf.zeros(len(_NOT_FINITE)), lambda: _look_closely(signs, undos))
+        flags = collectives.sum_over_workers(
+            signs.strategy, tf.concat([flags, tf.cast([signs.is_spike], tf.float32)], 0)
+        )
         tf.cond(tf.reduce_max(flags) > 0, put_back, lambda: None)
-    return Verdict(flags, tf.sqrt(signs.squared_norm) if signs.scaled else tf.constant(math.nan))
+    return Verdict(flags, signs.gradient_norm, signs.judgement)
 
 
-def check_afterwards(outputs: Outputs, catalog: Catalog, before: undo.Undo) -> Verdict:
+def check_afterwards(outputs: Outputs, catalog: Catalog, before: undo.Undo, judge: Judge | None) -> Verdict:
     """Checks what a step has written. That holds for any optimizer and any step."""
-    signs = Signs(outputs, catalog)
-    return find_and_undo(signs, signs.look_sound(before), [before], catalog)
+    signs = Signs(outputs, catalog, before, judge)
+    return find_and_undo(signs, signs.look_finite(), [before])
 
 
 def _look_closely(signs: Signs, undos: Sequence[undo.Undo]) -> tf.Tensor:
     """The sum may have overflowed, a loss scale may be probing, or a mask may be -inf on purpose."""
-    found: dict[str | None, list[tf.Tensor]] = {symptom: [] for symptom in SYMPTOMS}
+    found: dict[str | None, list[tf.Tensor]] = {symptom: [] for symptom in _NOT_FINITE}
     found["loss"] = [_poison(loss) for loss in signs.losses]
     for gradient, scale in signs.scaled:
         poison = tf.cast(_poison(gradients.dense_values(gradient)), tf.float32)
@@ -97,7 +129,7 @@ def _look_closely(signs: Signs, undos: Sequence[undo.Undo]) -> tf.Tensor:
         if item.symptom == "state":
             new = tf.where(tf.math.is_finite(old), new, tf.zeros_like(new))
         found[item.symptom].append(_poison(new))
-    return tf.cast(tf.math.is_nan(tf.stack([_total(found[symptom]) for symptom in SYMPTOMS])), tf.float32)
+    return tf.cast(tf.math.is_nan(tf.stack([_total(found[symptom]) for symptom in _NOT_FINITE])), tf.float32)
 
 
 def size_of_each(tensors: Sequence[tf.Tensor]) -> tf.Tensor:

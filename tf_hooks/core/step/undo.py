@@ -7,6 +7,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_hooks.core.api import values
+from tf_hooks.core.api.faults import is_a_statistic
 from tf_hooks.core.runtime import graphs, resources
 from tf_hooks.core.state.training_state import TableEntry, TrainingState, VariableEntry
 
@@ -17,6 +18,7 @@ class Written(NamedTuple):
     copy: tf.Variable
     #: "state" or "update" if a value in it that is not finite is a fault.
     symptom: str | None
+    is_a_statistic: bool = False
 
     @property
     def is_checked(self) -> bool:
@@ -31,12 +33,12 @@ class Writes(NamedTuple):
 def possible_writes(state: TrainingState) -> Writes:
     found: dict[int, Written] = {}
     tables = []
-    for entry in state.entries.values():
+    for name, entry in state.entries.items():
         if isinstance(entry, TableEntry):
             tables.append(entry)
         elif isinstance(entry, VariableEntry):
             for index, copy in enumerate(entry.copies):
-                found.setdefault(id(copy), Written(copy, _symptom(entry, index)))
+                found.setdefault(id(copy), Written(copy, _symptom(entry, index), is_a_statistic(name)))
     return Writes(list(found.values()), tables)
 
 

@@ -107,6 +107,7 @@ class _Interceptor:
         active = recording.current()
         if active is None or not active.in_step_graph():
             return None
+        shown = [None if gradient is None else gradients.computed_aside(gradient) for gradient in shown]
         if scale is not None:
             shown = _times(shown, 1 / scale)
         pairs = zip(shown, variables, strict=False)
