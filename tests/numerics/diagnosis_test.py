@@ -220,9 +220,9 @@ class DiagnosisTest(helpers.TestCase):
         model = keras.Model(features, layers.Dense(1)(layers.Concatenate()(list(features.values()))))
         model.compile("sgd", "mse")
         x, y = helpers.data(1)
-        x[3, 1] = np.inf
+        x[3, 1] = y[5] = np.inf
         report = self.fault(model, ({"age": x[:, :1], "pulse": x[:, 1:2]}, y))
-        self.assertEqual((report.inputs, report.rows), (["features['pulse']"], [3]))
+        self.assertEqual((report.inputs, report.rows), (["features['pulse']", "labels"], [3, 5]))
         self.assertIn("pulse", str(report))
 
     def test_format_version_2(self):

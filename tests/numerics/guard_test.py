@@ -88,6 +88,11 @@ class RefusalTest(helpers.TestCase):
         self.assertLess(len("\n".join(lines).splitlines()), 60)
         self.assertRegex("\n".join(lines), r"100 batches refused so far(?s:.*)Square(?s:.*)120 batches refused in all")
 
+    def test_a_repeat_that_was_not_replayed_blames_no_op(self):
+        fit(shared_model(), [guard := Guard("skip")], helpers.overflowing(helpers.data(24), *range(0, 144, 12)))
+        self.assertEqual([report.op_type for report in guard.reports], ["Square"] * 10 + [None] * 2)
+        self.assertRegex(str(guard.reports[-1]), "not replayed, and has the symptoms of step 10, where Square")
+
     def test_a_second_fault_goes_further_back_and_then_it_raises(self):
         with self.assertRaisesRegex(tf_hooks.NumericsError, "max_rollbacks=2") as raised:
             guard = Guard("rollback", snapshot_every_steps=2, max_rollbacks=2)

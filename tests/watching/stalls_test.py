@@ -48,7 +48,7 @@ def stuck(folder, where, signals):
     elif where == "hook":
         hooks.append(At(6, block))
     elif where == "callback":
-        hooks.append(keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, _: batch == 6 and block()))
+        hooks.append(keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: batch == 6 and block()))
     elif where == "evaluation":
         data = iter([helpers.dataset(), helpers.calling_at(2, block, helpers.dataset())])
         hooks.append(tf_hooks.InMemoryEvaluatorHook(lambda: next(data), every_n_iter=6))

@@ -50,6 +50,12 @@ def _scale_of(values: list[float]) -> _Scale:
     return whole
 
 
+def _label(value: float) -> str:
+    if 999 < abs(value) < 10**6:
+        return f"{float(f'{value:.3g}'):,.0f}"
+    return f"{value:.3g}"
+
+
 def mark_class(what: str) -> str:
     return f"mark {what}" if what in ("skip", "rollback", "restart") else "mark"
 
@@ -72,7 +78,7 @@ class _Canvas:
             y = self.y(share)
             parts += [
                 f'<line class="grid" x1="{_LEFT}" x2="{_WIDTH - _EDGE}" y1="{y}" y2="{y}"/>',
-                f'<text x="{_LEFT - 5}" y="{y + 4}" text-anchor="end">{self.scale.value_at(share):.3g}</text>',
+                f'<text x="{_LEFT - 5}" y="{y + 4}" text-anchor="end">{_label(self.scale.value_at(share))}</text>',
             ]
         for step in dict.fromkeys(round(self._first + share * (self._last - self._first)) for share in shares):
             anchor = "end" if step == self._last > self._first else "middle"

@@ -95,7 +95,7 @@ def render(run: Run) -> str:
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{escape(run.name)}: run report</title><style>{_STYLE}</style></head><body>
-<h1>{escape(run.name)}</h1>{_note(headline(run))}
+<h1>{escape(run.name)}</h1>{_note(f"{headline(run)}; as of {_date(time.time())}")}
 {body}
 </body></html>
 """

@@ -69,7 +69,9 @@ def _report(state: RunState, scene: Scene, symptom: str, found: dict[int, Origin
     report = FaultReport(scene.step, phase, first.layer, first.op_type, rows, first.inputs, first.output, first.source)
     report.detail = detail
     if first.input_name is not None:
-        report.inputs = list(dict.fromkeys([first.input_name, *inputs.not_finite(scene.shares)]))
+        bad_rows = inputs.not_finite(scene.shares)
+        report.inputs = list(dict.fromkeys([first.input_name, *bad_rows]))
+        report.rows = sorted(set(rows).union(*bad_rows.values()))
     return report
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Hashable
 
@@ -16,6 +17,8 @@ _REPLAYS, _STEPS_PER_REPLAY = 10, 200
 # A replay is all that can name the rows of some spikes.
 _REPLAYS_OF_SPIKES = 30
 _IN_FULL = 3
+# So many spikes within so many steps are more than wrong labels usually make.
+_SUSPICIOUS_SPIKES, _SUSPICIOUS_STEPS = 20, 2000
 
 
 @dataclasses.dataclass
@@ -40,12 +43,14 @@ class Repeats:
         model = allowance.model
         if scene.spikes:
             report = spikes.without_a_replay(scene)
+        elif model.inputs and model.inputs[0] in bad_rows:
+            rows = sorted(set().union(*bad_rows.values()))
+            report = FaultReport(scene.step, "input", rows=rows, detail=model.detail, inputs=model.inputs)
+            report.output_pill, report.remedy = inputs.pill_of(model.inputs[0], scene.shares), model.remedy
         else:
-            rows = bad_rows.get(model.inputs[0], []) if model.inputs else []
-            report = FaultReport(scene.step, model.phase, model.layer, model.op_type, rows, source=model.source)
-            report.detail, report.inputs, report.remedy = model.detail, model.inputs, model.remedy
-            if rows:
-                report.output_pill = inputs.pill_of(model.inputs[0], scene.shares)
+            # Another op may be to blame this time, so none is named.
+            detail = f"it was not replayed, and has the symptoms of step {model.step}, where {model.detail}"
+            report = FaultReport(scene.step, model.phase, detail=detail, remedy=model.remedy)
         report.reproduced, report.repeats_step = False, model.step
         return report
 
@@ -73,10 +78,15 @@ class FaultLog:
 
     def __init__(self) -> None:
         self._tallies: dict[Hashable, _Tally] = {}
+        #: By phase, that of the latest fault that was replayed.
+        self._latest: dict[str, _Tally] = {}
+        self._steps_of_plain_spikes: collections.deque[int] = collections.deque(maxlen=_SUSPICIOUS_SPIKES)
 
     def add(self, report: FaultReport, outcome: str) -> None:
         cause = report.phase, report.layer, report.op_type, report.action, *report.inputs[:1]
-        tally = self._tallies.setdefault(cause, _Tally(report))
+        if report.repeats_step is None or report.inputs:
+            self._latest[report.phase] = self._tallies.setdefault(cause, _Tally(report))
+        tally = self._latest[report.phase]
         tally.count, tally.last_step = tally.count + 1, report.step
         if report.repeats_step is not None:
             if str(tally.count).rstrip("0") == "1":
@@ -87,6 +97,19 @@ class FaultLog:
             rows = f" Rows: {report.listed_rows}." if report.rows else ""
             log.event(
                 printable(f"step {report.step}: fault {tally.count} of its kind: {report.detail}.{rows} {outcome}")
+            )
+
+    def warn_if_the_data_may_be_right(self, report: FaultReport) -> None:
+        """Takes a spike that has been skipped. A rare class looks just like a wrong label that is in range."""
+        steps = self._steps_of_plain_spikes
+        if report.inputs:
+            return
+        steps.append(report.step)
+        if len(steps) == _SUSPICIOUS_SPIKES and steps[-1] - steps[0] < _SUSPICIOUS_STEPS:
+            log.warn(
+                f"Over {_SUSPICIOUS_SPIKES / _SUSPICIOUS_STEPS:.0%} of the batches are refused as spikes, with no "
+                "value out of range. If those rows are right, as those of a rare class are, the model will never "
+                "learn them. Then raise spike_sigmas, or use max_gradient_norm in its place."
             )
 
     def close(self) -> None:

@@ -101,7 +101,7 @@ class NumericsGuard(Hook):
         return bundles.replay(checks.path("bundle", bundle), model)
 
     def begin(self) -> None:
-        self._rollbacks = self._skips = 0
+        self._rollbacks = self._skips = self._last_rollback_step = 0
         self._last_good: StepRecord | None = None
         self._journal: journal.Journal | None = None
         self._repeats, self._log = floods.Repeats(), floods.FaultLog()
@@ -144,6 +144,8 @@ class NumericsGuard(Hook):
             self._log.add(report, "Stopping.")
         elif report.action == "skip":
             self._log.add(report, "Skipping the batch.")
+            if self._would_be_learnt(report):
+                self._log.warn_if_the_data_may_be_right(report)
         else:
             self._snapshots.go_back(session)
             if self._journal is not None:
@@ -168,8 +170,8 @@ class NumericsGuard(Hook):
         """Returns the action, and why if that is to give up."""
         if self._action in ("raise", "stop"):
             return self._action, ""
-        if self._action == "rollback" and not report.is_in_the_batch:
-            self._rollbacks += 1
+        if self._action == "rollback" and self._calls_for_a_rollback(report):
+            self._rollbacks, self._last_rollback_step = self._rollbacks + 1, report.step
             if self._rollbacks > self._max_rollbacks:
                 return "raise", f"The run has gone bad again after max_rollbacks={self._max_rollbacks} rollbacks."
             return "rollback", ""
@@ -181,6 +183,15 @@ class NumericsGuard(Hook):
         if self._skips > self._max_skips:
             return "raise", f"{self._skips} batches in a row were bad, which is more than max_skips={self._max_skips}."
         return "skip", ""
+
+    def _calls_for_a_rollback(self, report: FaultReport) -> bool:
+        """A rise that a rollback has not cured is a lasting one, such as that of a new term in the loss."""
+        if report.is_in_the_batch:
+            return False
+        if not self._would_be_learnt(report):
+            return True
+        has_been_tried = self._rollbacks > 0 and report.step <= self._last_rollback_step + self._snapshot_steps
+        return not has_been_tried and self._rollbacks < self._max_rollbacks
 
     def _would_be_learnt(self, report: FaultReport) -> bool:
         """Returns whether a run of such batches comes to an end by itself, as the new level."""
@@ -218,10 +229,11 @@ class NumericsGuard(Hook):
         self._session = None
 
     def get_state(self) -> dict[str, Any]:
-        return {"rollbacks": self._rollbacks}
+        return {"rollbacks": self._rollbacks, "last_rollback_step": self._last_rollback_step}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._rollbacks = state["rollbacks"] if self._action == "rollback" else 0
+        self._last_rollback_step = state.get("last_rollback_step", 0)
 
 
 def _scene_of(session: Session, fault: Fault) -> Scene:

@@ -85,7 +85,8 @@ class Team:
         self._stopping.agree([Wish(*statement.wish) for statement in heard], may_halt=not in_step)
         assigned = {place for statement in heard for place in statement.assigned}
         if assigned:
-            self._mirror.spread(assigned)
+            with self._mirror.not_watching():
+                self._mirror.spread(assigned)
         if any(statement.is_stale for statement in heard):
             self.refresh()
         return _common([Plan(*statement.plan) for statement in heard])

@@ -29,6 +29,13 @@ def rank_and_size(strategy: tf.distribute.Strategy) -> tuple[int, int]:
     return int(extended._id_in_cluster), int(extended._num_workers)
 
 
+def ordering_tokens(strategy: tf.distribute.Strategy) -> list[tf.Tensor]:
+    """Returns the handles that a strategy's collective ops take to stay in order. They stand for no state."""
+    reducers = [getattr(strategy.extended, name, None) for name in ("_cross_device_ops", "_host_cross_device_ops")]
+    tokens = [launcher._ordering_token for reducer in reducers for launcher in getattr(reducer, "_launchers", ())]
+    return [token.handle for token in tokens if token is not None]
+
+
 def _tasks(strategy: tf.distribute.Strategy) -> list[tuple[str, int]]:
     cluster = strategy.extended._cluster_spec
     jobs = [job for job in ("chief", "worker") if job in cluster.jobs]

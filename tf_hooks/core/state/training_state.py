@@ -14,7 +14,7 @@ from tf_hooks.common.names import unique
 from tf_hooks.core.api import values
 from tf_hooks.core.api.state import KINDS, EntryKind, RunState, Value, Values
 from tf_hooks.core.api.values import Foreign, Variable
-from tf_hooks.core.runtime import graphs, resources, variables
+from tf_hooks.core.runtime import coordination, graphs, resources, variables
 from tf_hooks.core.state.naming import Directory
 from tf_hooks.core.state.subject import Contents, Inventory, Setting, Subject
 
@@ -151,6 +151,7 @@ class TrainingState(RunState):
         """Takes in the variables and tables behind the handles that the step uses."""
         own = [entry for name, entry in self._entries.items() if not name.startswith(INCLUDED)]
         known = {id(handle) for entry in own for handle in entry.handles}
+        known.update(map(id, coordination.ordering_tokens(self.subject.strategy)))
         new = [handle for handle in handles if id(handle) not in known and id(handle) not in self._looked_up]
         self._looked_up.update({id(handle): handle for handle in new})
         owners = resources.owners_of(new, likely_owners)
