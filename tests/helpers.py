@@ -23,7 +23,7 @@ from tf_hooks import testing
 from tf_hooks.core.loop import pacing
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step.stepper import Stepper
-from tf_hooks.frontends.keras3.subject import ModelSubject
+from tf_hooks.frontends.any_keras.subject import ModelSubject
 
 testing.set_up_devices()
 

@@ -33,8 +33,8 @@ _MODULES = {
     "evaluation.results": ("read_eval_metrics",),
     "frontends.custom_loop.session": ("MonitoredSession",),
     "frontends.hook": ("Hook", "SessionRunHook"),
-    "frontends.keras3.driver": ("prepare_multi_worker",),
-    "frontends.keras3.queries": ("global_step", "stop_reason"),
+    "frontends.any_keras.driver": ("prepare_multi_worker",),
+    "frontends.any_keras.queries": ("global_step", "stop_reason"),
     "frontends.replaying": ("make_replayer",),
     "frontends.roles": ("select_hooks", "chief_only"),
     "health.alerts": ("NumericsAlert", "NumericsAlertRegistry"),
@@ -193,10 +193,10 @@ if TYPE_CHECKING:
     from tf_hooks.evaluation.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
     from tf_hooks.evaluation.in_memory import InMemoryEvaluatorHook
     from tf_hooks.evaluation.results import read_eval_metrics
+    from tf_hooks.frontends.any_keras.driver import prepare_multi_worker
+    from tf_hooks.frontends.any_keras.queries import global_step, stop_reason
     from tf_hooks.frontends.custom_loop.session import MonitoredSession
     from tf_hooks.frontends.hook import Hook, SessionRunHook
-    from tf_hooks.frontends.keras3.driver import prepare_multi_worker
-    from tf_hooks.frontends.keras3.queries import global_step, stop_reason
     from tf_hooks.frontends.replaying import make_replayer
     from tf_hooks.frontends.roles import chief_only, select_hooks
     from tf_hooks.health.alerts import NumericsAlert, NumericsAlertRegistry

@@ -12,7 +12,7 @@ from tests import helpers
 from tests.helpers import fit, make_model
 from tests.numerics.parts import MODELS, embedded, spoiled
 from tf_hooks.core.step import foresight
-from tf_hooks.frontends.keras3 import taming
+from tf_hooks.frontends.keras_base import taming
 
 Guard, optimizers = tf_hooks.NumericsGuard, keras.optimizers
 FORESEEN = [name for name in MODELS if name not in ("jit_stretches", "eager")]

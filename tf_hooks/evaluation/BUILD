@@ -9,5 +9,6 @@ py_library(
         "//tf_hooks/common",
         "//tf_hooks/core/api",
         "//tf_hooks/frontends",
+        "//tf_hooks/frontends/keras_base",
     ],
 )

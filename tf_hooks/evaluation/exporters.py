@@ -26,6 +26,7 @@ from tf_hooks.core.api.finite import FiniteCheck
 from tf_hooks.core.api.hook import listed
 from tf_hooks.core.api.state import RunState, Values
 from tf_hooks.evaluation.folders import ExportFolder
+from tf_hooks.frontends.keras_base import kinds
 
 Metrics = Mapping[str, Any]
 
@@ -80,7 +81,7 @@ class Exporter:
         return path
 
     def check(self, model: object) -> None:
-        if isinstance(model, keras.Model):
+        if kinds.is_model(model):
             return
         if model is None or self._format == "keras" or not self._signatures:
             raise ValueError(
@@ -109,7 +110,7 @@ class Exporter:
             return
         given: Any = self._signatures
         signatures = _checked_signatures(given(model)) if _makes_signatures(given) else given
-        if not isinstance(model, keras.Model):
+        if not kinds.is_model(model):
             tf.saved_model.save(model, folder, signatures)
             return
         # Keras lists every endpoint on stdout, and not all versions can be told not to.
@@ -117,7 +118,7 @@ class Exporter:
             if not signatures:
                 model.export(folder)
                 return
-            archive = keras.export.ExportArchive()
+            archive = kinds.package_of(model).export.ExportArchive()
             archive.track(model)
             for name, function in signatures.items():
                 # Traced afresh, since an earlier trace holds the training variables and not the exported ones.

@@ -18,7 +18,8 @@ py_library(
         "//tf_hooks/cluster",
         "//tf_hooks/core/api",
         "//tf_hooks/core/step",
+        "//tf_hooks/frontends/any_keras",
         "//tf_hooks/frontends/custom_loop",
-        "//tf_hooks/frontends/keras3",
+        "//tf_hooks/frontends/keras_base",
     ],
 )

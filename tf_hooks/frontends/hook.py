@@ -7,10 +7,11 @@ from typing import Any
 import keras
 
 from tf_hooks.core.api.hook import HookBase
-from tf_hooks.frontends.keras3 import driver, privates
+from tf_hooks.frontends.any_keras import driver
+from tf_hooks.frontends.keras_base import kinds, privates
 
 
-class Hook(HookBase, keras.callbacks.Callback):
+class Hook(HookBase, kinds.Callback):
     """A Keras callback that sees inside the training step, on exactly the steps that it asks for.
 
     It also runs in a `MonitoredSession`. With `every_n_steps`, it runs on the multiples of that; with

@@ -9,8 +9,9 @@ from tf_hooks.core.api import values
 from tf_hooks.core.api.replay import Replayer
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.step.replay import EagerReplayer
+from tf_hooks.frontends.any_keras import adapter, models
 from tf_hooks.frontends.custom_loop.session import MonitoredSession
-from tf_hooks.frontends.keras3 import adapter, privates
+from tf_hooks.frontends.keras_base import privates
 
 
 def make_replayer(target: keras.Model | MonitoredSession, batch: Nest) -> Replayer:
@@ -28,7 +29,7 @@ def make_replayer(target: keras.Model | MonitoredSession, batch: Nest) -> Replay
         program = target.new_program(spec)
     else:
         privates.check_stack(target)
-        if not target.compiled:
+        if not models.is_compiled(target):
             raise ValueError("A replay needs the model compiled as in the run.")
         program = adapter.program_of(target, "train", spec)
     if program.adapter.subject.strategy.num_replicas_in_sync > 1:

@@ -9,6 +9,7 @@ import keras
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.core.api.hook import HookBase, listed
+from tf_hooks.frontends.keras_base import kinds
 
 
 def select_hooks(
@@ -25,8 +26,8 @@ def select_hooks(
     model.fit(x, y, callbacks=callbacks)
     ```
     """
-    everywhere = listed("training_hooks", training_hooks, keras.callbacks.Callback)
-    on_chief = listed("training_chief_hooks", training_chief_hooks, keras.callbacks.Callback)
+    everywhere = listed("training_hooks", training_hooks, kinds.callbacks())
+    on_chief = listed("training_chief_hooks", training_chief_hooks, kinds.callbacks())
     chosen = everywhere
     if run_config.is_chief(config):
         chosen = everywhere + on_chief
@@ -45,6 +46,6 @@ def chief_only(callback: keras.callbacks.Callback, config: RunConfig | None = No
     model.fit(x, y, callbacks=[tf_hooks.chief_only(keras.callbacks.CSVLogger("log.csv"))])
     ```
     """
-    if not isinstance(callback, keras.callbacks.Callback):
+    if not isinstance(callback, kinds.callbacks()):
         raise TypeError(f"callback must be a Keras callback. Received: callback={callback!r}.")
-    return next(iter(select_hooks((), [callback], config)), keras.callbacks.Callback())
+    return next(iter(select_hooks((), [callback], config)), kinds.Callback())

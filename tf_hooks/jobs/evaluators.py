@@ -24,8 +24,11 @@ from tf_hooks.core.loop.signals import Signals
 from tf_hooks.core.state import snapshots
 from tf_hooks.core.state.training_state import CAPTURED, TrainingState
 from tf_hooks.evaluation import exporters, results
-from tf_hooks.frontends.keras3 import data, evaluation, models, optimizers
-from tf_hooks.frontends.keras3.subject import ModelSubject
+from tf_hooks.frontends.any_keras import evaluation, models, optimizers
+from tf_hooks.frontends.any_keras.subject import ModelSubject
+from tf_hooks.frontends.keras3 import models as models3
+from tf_hooks.frontends.keras_base import kinds
+from tf_hooks.frontends.keras_base import layers as insides
 from tf_hooks.frontends.plain import inputs
 from tf_hooks.jobs.specs import EvalSpec
 from tf_hooks.watching import status_hook, writing
@@ -188,17 +191,19 @@ class _Follower:
         self._build(model)
 
     def _build(self, model: keras.Model) -> None:
-        if not all(layer.built for layer in (model, *models.sublayers(model))):
-            if evaluation.overrides_evaluate(model):
+        if not all(layer.built for layer in (model, *insides.sublayers(model))):
+            if evaluation.overrides_evaluate(model) or kinds.is_keras2(model):
                 # Only the model knows what it makes of the data.
                 self._evaluator(Evaluation(self._state, self._spec.data, 1, [], self._config, 0, Signals()))
             else:
-                models.build_symbolically(model, data.local_input(inputs.made(self._spec.data)).dataset.element_spec)
-        if model.optimizer is not None and optimizers.inner(model.optimizer).use_ema:
+                models3.build_symbolically(
+                    model, models.local_input(model, inputs.made(self._spec.data)).dataset.element_spec
+                )
+        if kinds.is_optimizer(model.optimizer) and optimizers.keeps_averages(model.optimizer):
             self._kinds.append("optimizer")
-            if not model.optimizer.built:
+            if not optimizers.is_built(model.optimizer):
                 with models.scope(model):
-                    model.optimizer.build(model.trainable_variables)
+                    optimizers.build(model.optimizer, model.trainable_variables)
         self._state.rediscover()
 
     def follow(self, max_steps: int | None) -> None:

@@ -12,6 +12,7 @@ from tf_hooks.core.api.hook import listed
 from tf_hooks.core.api.session import Data, checked_data
 from tf_hooks.evaluation.exporters import Exporter, checked_exporters
 from tf_hooks.frontends.hook import Hook
+from tf_hooks.frontends.keras_base import kinds
 
 _THROTTLE_SECS = checks.Default(600)
 
@@ -45,7 +46,8 @@ class TrainSpec:
     ) -> None:
         self.data = _data_from(data, input_fn)
         self.max_steps = checks.optional_integer("max_steps", max_steps)
-        self.hooks = listed("hooks", hooks, Callback) + listed("callbacks", fit_kwargs.pop("callbacks", ()), Callback)
+        self.hooks = listed("hooks", hooks, kinds.callbacks())
+        self.hooks += listed("callbacks", fit_kwargs.pop("callbacks", ()), kinds.callbacks())
         self.fit_kwargs = fit_kwargs
 
 

@@ -16,6 +16,7 @@ from tf_hooks.core.api.session import BatchFunction, Data
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.frontends.custom_loop.session import MonitoredSession
 from tf_hooks.frontends.hook import Hook
+from tf_hooks.frontends.keras_base import kinds
 from tf_hooks.frontends.roles import select_hooks
 from tf_hooks.monitoring.logging_tensor import LoggingTensorHook
 from tf_hooks.monitoring.step_counter import StepCounterHook
@@ -120,7 +121,7 @@ class MonitoredTrainingSession(MonitoredSession):
             step_fn,
             data,
             state=state,
-            hooks=with_standard_hooks(config, listed("hooks", hooks, keras.callbacks.Callback)),
+            hooks=with_standard_hooks(config, listed("hooks", hooks, kinds.callbacks())),
             chief_only_hooks=chief_only_hooks,
             config=config,
             strategy=strategy,

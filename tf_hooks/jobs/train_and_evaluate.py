@@ -13,8 +13,9 @@ from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import log
 from tf_hooks.core.api.session import Session
 from tf_hooks.core.runtime import coordination
+from tf_hooks.frontends.any_keras import driver
 from tf_hooks.frontends.hook import Hook
-from tf_hooks.frontends.keras3 import driver, privates
+from tf_hooks.frontends.keras_base import privates
 from tf_hooks.frontends.plain import inputs
 from tf_hooks.jobs import evaluators
 from tf_hooks.jobs.specs import EvalSpec, TrainSpec
@@ -65,7 +66,7 @@ def train_and_evaluate(
         if not isinstance(spec, kind):
             raise TypeError(f"{name} must be a tf_hooks.{kind.__name__}. Received: {name}={spec!r}.")
     if config.task_type not in ("chief", "master", "worker", "evaluator"):
-        raise ValueError(f"There is no work for a {config.task_type!r} task: Keras 3 has no ParameterServerStrategy.")
+        raise ValueError(f"There is no work for a {config.task_type!r} task: tf_hooks has no ParameterServerStrategy.")
     outcome = evaluators.Outcome(run_config.model_dir_of(config, "train_and_evaluate"), eval_spec)
     with log.context(run_config.task_name(config)):
         if config.task_type == "evaluator":

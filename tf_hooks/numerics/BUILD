@@ -11,6 +11,7 @@ py_library(
         "//tf_hooks/core/api",
         "//tf_hooks/dumps",
         "//tf_hooks/frontends",
+        "//tf_hooks/frontends/keras_base",
         "//tf_hooks/health",
     ],
 )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -63,7 +62,7 @@ def _report(state: RunState, scene: Scene, symptom: str, found: dict[int, Origin
     detail = first.detail
     if sizes[replica] == 0:
         detail += f", since replica {replica} got an empty share of a batch of {sum(sizes)}"
-    scales_loss = any(isinstance(one, keras.optimizers.LossScaleOptimizer) for one in state.optimizers.values())
+    scales_loss = any(hasattr(one, "dynamic_growth_steps") for one in state.optimizers.values())
     if symptom == "gradient" and scales_loss:
         detail += ", and the loss scale has collapsed"
     report = FaultReport(scene.step, phase, first.layer, first.op_type, rows, first.inputs, first.output, first.source)

@@ -5,25 +5,23 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import linecache
-import os
 import sys
 import sysconfig
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.common import stacks
 from tf_hooks.core.api.replay import Replayer
 from tf_hooks.core.api.values import Nest
+from tf_hooks.frontends.keras_base import kinds
 from tf_hooks.health import pills
 from tf_hooks.numerics.inputs import by_name, not_finite
 
-_LIBRARIES = tuple(
-    os.path.dirname(path) + os.sep for path in (keras.__file__, tf.__file__, np.__file__, os.path.dirname(__file__))
-)
+_LIBRARIES = ("keras", "tf_keras", "tensorflow", "numpy", "tf_hooks")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _WRITES = (
     "AssignVariableOp",
@@ -198,7 +196,7 @@ class Provenance:
         phase, layer, line, sealed = "loss", None, None, False
         for frame in self._stack():
             code = frame.f_code
-            if not code.co_filename.startswith(_LIBRARIES) and not _is_standard(code.co_filename):
+            if stacks.module_of(frame).partition(".")[0] not in _LIBRARIES and not _is_standard(code.co_filename):
                 line = code.co_filename, frame.f_lineno
             owner = (
                 frame.f_locals.get("self")
@@ -209,14 +207,16 @@ class Provenance:
                 phase, sealed = "gradient", True
             elif hasattr(owner, "apply_gradients"):
                 phase, sealed = "update", True
-            elif code.co_name == "compute_loss" or isinstance(owner, keras.losses.Loss):
+            elif code.co_name == "compute_loss" or kinds.is_a(owner, "losses.Loss"):
                 phase, layer, sealed = "loss", None, False
             elif (
-                isinstance(owner, keras.Operation) and not sealed and (layer is None or _is_named_by_user(owner, frame))
+                kinds.is_a(owner, "Operation", "layers.Layer")
+                and not sealed
+                and (layer is None or _is_named_by_user(owner, frame))
             ):
                 # The insides of one of Keras' own layers are nothing that the user wrote or named.
                 phase, layer = "forward", owner.name
-                sealed = type(owner).__module__.startswith("keras.") and not isinstance(owner, keras.Model)
+                sealed = type(owner).__module__.startswith(kinds.MODULES) and not kinds.is_model(owner)
             elif isinstance(owner, tf.Module) and not sealed:
                 phase, layer = "forward", owner.name
         return Place(phase, layer, line, op_type)
@@ -238,9 +238,7 @@ def _is_standard(filename: str) -> bool:
 
 def _is_named_by_user(operation: Any, frame: FrameType) -> bool:
     """Whether an operation is a layer, or stands in a functional model in place of one."""
-    return isinstance(operation, keras.Layer) or bool(
-        frame.f_back and frame.f_back.f_code.co_filename.endswith("functional.py")
-    )
+    return kinds.is_layer(operation) or bool(frame.f_back and frame.f_back.f_code.co_filename.endswith("functional.py"))
 
 
 def _layer_in(variable: str) -> str | None:

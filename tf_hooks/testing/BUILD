@@ -12,6 +12,7 @@ py_library(
         "//tf_hooks/core/api",
         "//tf_hooks/core/runtime",
         "//tf_hooks/frontends",
+        "//tf_hooks/frontends/any_keras",
         "//tf_hooks/frontends/custom_loop",
         "//tf_hooks/frontends/keras3",
         "//tf_hooks/stopping",

@@ -19,10 +19,11 @@ from tf_hooks.common import codec
 from tf_hooks.core.api.hook import RunContext, RunValues
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.runtime import graphs
+from tf_hooks.frontends.any_keras import models
+from tf_hooks.frontends.any_keras.queries import global_step
 from tf_hooks.frontends.custom_loop.session import MonitoredSession
 from tf_hooks.frontends.hook import Hook
-from tf_hooks.frontends.keras3 import calls, models
-from tf_hooks.frontends.keras3.queries import global_step
+from tf_hooks.frontends.keras3 import models as models3
 from tf_hooks.stopping.limits import StopAtStepHook
 from tf_hooks.testing.combinations import combinations, get_strategy
 
@@ -43,11 +44,11 @@ class _Subject:
         self.model, self._data, self._front_end = model, data, front_end
         if front_end == "loop":
             # Keras cannot make variables inside a replica's trace.
-            models.build_symbolically(model, self._batches().element_spec)
+            models3.build_symbolically(model, self._batches().element_spec)
         self._start = [variable.numpy() for variable in self._variables()]
         self._step = tf.function(model.train_step)
         # That build makes an iterator for one batch and drops it, which is slow.
-        calls.skip_early_build(model)
+        models.skip_early_build(model)
         # Stock Keras cannot run stretches under every strategy, so the measure is a hook that only stops.
         self.train([StopAtStepHook(last_step=_STOP)])
         self.expected = model.get_weights()

@@ -12,6 +12,8 @@ py_library(
         "//tf_hooks/core/runtime",
         "//tf_hooks/core/state",
         "//tf_hooks/frontends",
+        "//tf_hooks/frontends/any_keras",
         "//tf_hooks/frontends/keras3",
+        "//tf_hooks/frontends/keras_base",
     ],
 )

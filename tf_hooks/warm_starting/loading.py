@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf_hooks.common import checks
 from tf_hooks.core.api.values import copies, stored
 from tf_hooks.core.runtime import coordination
-from tf_hooks.frontends.keras3 import derived, models, optimizers
+from tf_hooks.frontends.any_keras import derived, models, optimizers
 from tf_hooks.warm_starting import remapping
 from tf_hooks.warm_starting.planning import Plan, Value
 from tf_hooks.warm_starting.report import Remapped, WarmStartError, WarmStartReport

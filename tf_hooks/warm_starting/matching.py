@@ -9,7 +9,7 @@ from collections.abc import Collection
 import keras
 
 from tf_hooks.core.state import naming
-from tf_hooks.frontends.keras3 import models
+from tf_hooks.frontends.keras3 import models as models3
 from tf_hooks.warm_starting.sources.source import Source
 from tf_hooks.warm_starting.targets import Target
 
@@ -40,7 +40,7 @@ def spelled_for(source: Source, target: Target, variable: str, name: str) -> str
     path, _, leaf = name.rpartition("/")
     if source.naming != "indexed" or layer is None or leaf.isdecimal():
         return name
-    key = models.keys_in_keras_files(layer).get(id(target.variables[variable]))
+    key = models3.keys_in_keras_files(layer).get(id(target.variables[variable]))
     return name if key is None else f"{path}/{key}".lstrip("/")
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_hooks.common import checks, log
 from tf_hooks.core.api.values import copies
-from tf_hooks.frontends.keras3.vocabularies import Vocabulary, as_text, has_vocabulary
+from tf_hooks.frontends.any_keras.vocabularies import Vocabulary, as_text, has_vocabulary
 from tf_hooks.warm_starting import matching, remapping, slots, structure, vocabularies
 from tf_hooks.warm_starting.report import WarmStartError
 from tf_hooks.warm_starting.settings import WarmStartSettings

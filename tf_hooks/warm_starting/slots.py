@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import keras
-
 from tf_hooks.core.state.naming import Directory
-from tf_hooks.frontends.keras3 import naming, optimizers
+from tf_hooks.frontends.any_keras import optimizers
+from tf_hooks.frontends.keras3 import optimizers as optimizers3
+from tf_hooks.frontends.keras_base import kinds
 from tf_hooks.warm_starting.sources.source import Source
 
 # For each slot: its name under Keras 2, and under tf.compat.v1.train.
@@ -33,7 +33,8 @@ class SlotFinder:
         self._source = source
         self._optimizer = optimizers.inner(optimizer)
         self._family = next(
-            (name for name in _NAMES if isinstance(self._optimizer, getattr(keras.optimizers, name))), ""
+            (name for name in _NAMES if kinds.is_a(self._optimizer, f"optimizers.{name}", f"optimizers.legacy.{name}")),
+            "",
         )
         # Keras 2 puts scopes such as training/Adam before a slot's name.
         self._by_ending: dict[str, str] = {}
@@ -68,7 +69,7 @@ class SlotFinder:
         return next((SlotSource(name) for name in candidates if name), None)
 
     def _by_position(self, variable: Any) -> SlotSource | None:
-        own = optimizers.own_variables(self._optimizer)
+        own = optimizers3.own_variables(self._optimizer)
         for prefix in ("optimizer/inner_optimizer/vars", "optimizer/vars"):
             saved = [self._source.tensors.get(f"{prefix}/{index}") for index in range(len(own) + 1)]
             if [stored and stored.shape for stored in saved] == [*(tuple(v.shape) for v in own), None]:
@@ -78,7 +79,7 @@ class SlotFinder:
 
 def slots_by_weight(optimizer: Any, weights: Directory[Any]) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
-    for name, variable in naming.slots_of(optimizer, weights).items():
+    for name, variable in optimizers.slots_of(optimizer, weights).items():
         weight, _, slot = name.rpartition("/")
         if weight in weights and slot != "gradient_accumulator":
             found.setdefault(weight, {})[slot] = variable

@@ -10,7 +10,8 @@ import keras
 import tensorflow as tf
 
 from tf_hooks.core.api.values import is_variable
-from tf_hooks.frontends.keras3 import models
+from tf_hooks.frontends.any_keras import models
+from tf_hooks.frontends.keras3 import models as models3
 from tf_hooks.warm_starting.sources.source import Source
 from tf_hooks.warm_starting.targets import Target
 
@@ -31,7 +32,7 @@ def _covers_both(pairs: dict[str, str], target: Target, tensors: Any) -> dict[st
 def _by_keras_position(target: Target, source: Source) -> dict[str, str]:
     if source.format != "Keras 3" or not isinstance(target.root, keras.Layer):
         return {}
-    positions = models.positions_in_keras_files(target.root)
+    positions = models3.positions_in_keras_files(target.root)
     aliases = {key.replace("_layer_checkpoint_dependencies", "layers"): name for key, name in source.aliases.items()}
     found = {name: aliases.get(positions.get(id(variable), "")) for name, variable in target.variables.items()}
     return _covers_both({name: tensor for name, tensor in found.items() if tensor}, target, source.weights)

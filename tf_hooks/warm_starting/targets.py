@@ -15,8 +15,10 @@ from tf_hooks.core.api import fetches
 from tf_hooks.core.api.state import RunState
 from tf_hooks.core.api.values import is_variable, stored
 from tf_hooks.core.state.naming import Directory
-from tf_hooks.frontends.keras3 import models, naming, privates, vocabularies
-from tf_hooks.frontends.keras3.subject import ModelSubject
+from tf_hooks.frontends.any_keras import naming, vocabularies
+from tf_hooks.frontends.any_keras.subject import ModelSubject
+from tf_hooks.frontends.keras3 import models as models3
+from tf_hooks.frontends.keras_base import privates
 from tf_hooks.warm_starting.report import WarmStartError
 
 
@@ -51,7 +53,7 @@ class Target:
             raise WarmStartError("The target has no variables yet. Build it first, or pass a WarmStartHook to fit.")
         self.stems = naming.automatic_stems(self.layers.values())
         self.variables = Directory(variables, self.stems)
-        factors = [factor for layer in self.layers.values() for factor in models.lora_factors(layer)]
+        factors = [factor for layer in self.layers.values() for factor in models3.lora_factors(layer)]
         self.lora_factors = {self.variables.find(factor) for factor in factors}
         #: Those that Keras' own files hold. They lack LoRA factors, and the weights in a `tf.Module`.
         lookups = filter(vocabularies.has_vocabulary, self.layers.values())

@@ -34,7 +34,7 @@ def watch(hook: object, limit_secs: float, on_stall: Callable[[], None]) -> Call
 def _was_given(hook: object, frame: FrameType) -> bool:
     """Returns whether a frame is that of a `fit` or the like, or of a session being entered, with this hook."""
     function, module = frame.f_code.co_name, stacks.module_of(frame)
-    if module.startswith("keras.") and function in ("fit", "evaluate", "predict"):
+    if module.startswith(("keras.", "tf_keras.")) and function in ("fit", "evaluate", "predict"):
         given = frame.f_locals.get("callbacks")
         given = getattr(given, "callbacks", given)
     elif module.startswith("tf_hooks.") and function == "__enter__":

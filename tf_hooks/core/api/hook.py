@@ -209,20 +209,21 @@ class HookBase:
         return self
 
 
-def listed(name: str, given: object, kind: type) -> list[Any]:
+def listed(name: str, given: object, kind: type | tuple[type, ...]) -> list[Any]:
     """Returns an argument that holds several objects as a list, checked.
 
     Args:
         name: The argument's name.
         given: Its value. None is an empty list.
-        kind: The class of each item.
+        kind: The class of each item, or several of one name.
     """
     if given is None:
         return []
+    kind_name = kind[0].__name__ if isinstance(kind, tuple) else kind.__name__
     if isinstance(given, (kind, str)) or not isinstance(given, Iterable):
-        raise TypeError(f"{name} must be a list of {kind.__name__} objects. Received: {name}={given!r}.")
+        raise TypeError(f"{name} must be a list of {kind_name} objects. Received: {name}={given!r}.")
     items = list(given)
     for item in items:
         if not isinstance(item, kind):
-            raise TypeError(f"{name} must hold only {kind.__name__} objects. Received: {item!r}.")
+            raise TypeError(f"{name} must hold only {kind_name} objects. Received: {item!r}.")
     return items

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.saved_model import save_context
 
+from tf_hooks.core.api import values
 from tf_hooks.core.runtime import patches
 
 TABLES = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
@@ -32,6 +33,24 @@ def as_first_replica() -> contextlib.AbstractContextManager[None]:
     if save_context.in_save_context():
         return contextlib.nullcontext()
     return save_context.save_context(tf.saved_model.SaveOptions())
+
+
+@contextlib.contextmanager
+def as_plain(variable: tf.Variable, like: tf.Variable, *, for_an_export: bool) -> Iterator[None]:
+    """Makes a variable act as its first copy, with the value of `like`. It has nothing inside that could be swapped."""
+    first = values.copies(variable)[0]
+    with contextlib.ExitStack() as stack:
+        if like is not first:
+            stack.callback(first.assign, values.read(first), read_value=False)
+            first.assign(values.read(like), read_value=False)
+        if isinstance(variable, tf.distribute.DistributedValues):
+            # To read a statistic over all replicas would be a collective op.
+            for owner in (variable, vars(variable).get("_variable", variable)):
+                stack.enter_context(patches.patched(owner, "_get_cross_replica", first.read_value))
+            # An export does this by itself, and fails inside it.
+            if not for_an_export:
+                stack.enter_context(as_first_replica())
+        yield
 
 
 def is_between_steps() -> bool:

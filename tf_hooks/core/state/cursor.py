@@ -102,7 +102,11 @@ class DataCursor:
     def begin_epoch(self) -> None:
         reader = self.reader
         reader.begin_epoch()
-        if reader.iterator is None or not (self.in_epoch or self.input.steps_per_epoch):
+        is_anew = self.input.walk == "epochs, each anew"
+        if is_anew and reader.iterators_made == 0:
+            self._new_iterator()
+        goes_on = self.input.walk == "epochs of one pass" or (self.input.steps_per_epoch and not is_anew)
+        if reader.iterator is None or not (self.in_epoch or goes_on):
             self._new_iterator()
         if self.consumed == 0:
             self.outset = Outset(reader.epochs_ended, randomness.get_state(), reader.read_variables())
@@ -119,7 +123,9 @@ class DataCursor:
         if self._ran_out:
             self.reader.drop_iterator()
             self.consumed, self._ran_out = 0, False
-        elif batches and self.consumed >= batches and not early:
+            if self.input.walk == "epochs of one pass":
+                self.epochs = self.epoch + 1
+        elif self.input.walk == "epochs" and batches and self.consumed >= batches and not early:
             self._new_iterator()
         self.reader.end_epoch()
         self.epoch += 1

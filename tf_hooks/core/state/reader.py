@@ -20,15 +20,23 @@ _MOST_EDGES = 2000
 # A larger variable that the input only reads is taken for data.
 _LARGEST_DIAL = 2**16
 
+#: What the batches come from. Only "python" has state that TensorFlow cannot see.
+Kind = Literal["dataset", "arrays", "python"]
+#: When iterators are made, which matters since each can move a shuffle on:
+#: - "epochs": as an epoch begins, unless `steps_per_epoch` is set, and again when the data has been used up.
+#: - "epochs, each anew": one before all, and one as each epoch begins.
+#: - "epochs of one pass": only one, and training ends with it.
+#: - "stream": only one, and there are no epochs.
+Walk = Literal["epochs", "epochs, each anew", "epochs of one pass", "stream"]
+
 
 class Input(Protocol):
     """The training data, as a front end has prepared it."""
 
-    dataset: Iterable[Nest]
-    #: What the batches come from. Only "python" has state that TensorFlow cannot see.
-    kind: Literal["dataset", "arrays", "python"]
-    #: "epochs" of a set length, or one "stream". A position in the one means nothing in the other.
-    walk: Literal["epochs", "stream"]
+    #: A dataset, a distributed one, or any iterable of batches.
+    dataset: Data
+    kind: Kind
+    walk: Walk
     steps_per_epoch: int | None
     num_batches: int | None
     batch_size: int | None

@@ -52,17 +52,19 @@ def seek(cursor: DataCursor, bookmark: Bookmark, way: Way) -> set[str]:
     source = cursor.input
     cursor.reader.expect_saves(way.method)
     cursor.reader.assign_dials(bookmark.dials)
-    if bookmark.walk != source.walk:
+    if bookmark.walk != source.walk and "stream" in (bookmark.walk, source.walk):
         log.info("The checkpoint is from another kind of loop, so the data starts from its beginning.")
         return set()
+    if bookmark.walk != source.walk:
+        bookmark = _in_another_walk(bookmark, cursor)
     if bookmark.epoch < cursor.epoch:
         return set()  # The user has chosen a later initial_epoch.
     if bookmark.batch_size and source.batch_size and bookmark.batch_size != source.batch_size:
         bookmark = _in_other_batches(bookmark, cursor)
-    if source.walk == "epochs" and list(bookmark.lengths) != [source.steps_per_epoch, source.num_batches]:
+    if source.walk != "stream" and list(bookmark.lengths) != [source.steps_per_epoch, source.num_batches]:
         _start_other_data(cursor, bookmark, way)
     elif way.method == "restart":
-        is_done = source.walk == "epochs" and _is_at_the_end_of_an_epoch(bookmark)
+        is_done = source.walk != "stream" and _is_at_the_end_of_an_epoch(bookmark)
         cursor.go_to_epoch(bookmark.epoch + is_done)
     else:
         return _Seeker(cursor, bookmark, way).go()
@@ -72,6 +74,18 @@ def seek(cursor: DataCursor, bookmark: Bookmark, way: Way) -> set[str]:
 def _is_at_the_end_of_an_epoch(bookmark: Bookmark) -> bool:
     steps_per_epoch, num_batches = bookmark.lengths
     return bookmark.in_epoch and bookmark.batch == (steps_per_epoch or num_batches)
+
+
+def _in_another_walk(bookmark: Bookmark, cursor: DataCursor) -> Bookmark:
+    """Returns the same batch of the same epoch, if that is as long. The two Kerases shuffle in their own ways."""
+    source, (old_steps, old_batches) = cursor.input, bookmark.lengths
+    if (old_steps or old_batches) != (source.steps_per_epoch or source.num_batches):
+        return bookmark
+    consumed = bookmark.batch
+    if old_steps and source.steps_per_epoch and source.walk != "epochs, each anew":
+        consumed = bookmark.consumed % (source.num_batches or bookmark.consumed + 1)
+    lengths = [source.steps_per_epoch, source.num_batches]
+    return dataclasses.replace(bookmark, consumed=consumed, lengths=lengths, iterator=None, last_batch=None)
 
 
 def _in_other_batches(bookmark: Bookmark, cursor: DataCursor) -> Bookmark:

@@ -148,7 +148,7 @@ def for_this_worker(state: TrainingState, name: str, saved: list[Value]) -> list
     local = len(entry.copies)
     if len(saved) == strategy.num_replicas_in_sync:
         return saved[rank * local : (rank + 1) * local] or saved[:1]
-    if entry.kind == "metric" and getattr(entry.variable, "aggregation", None) == "sum":
+    if entry.kind == "metric" and getattr(entry.variable, "aggregation", None) in ("sum", tf.VariableAggregation.SUM):
         total = np.sum(saved, axis=0, dtype=np.asarray(saved[0]).dtype)
         parts = [np.zeros_like(total)] * local
         if rank == 0:

@@ -41,6 +41,8 @@ class Settings(NamedTuple):
     joins_results: bool = False
     #: Whether the loss is a sum over rows, so that the replicas' losses need no weights.
     sums_losses: bool = False
+    #: Whether results other than metrics are added up over all replicas.
+    sums_results: bool = False
 
 
 class Adapter(Protocol):

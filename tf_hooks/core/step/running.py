@@ -58,6 +58,8 @@ def run(
     else:
         found.add_loss(summed=adapter.settings.sums_losses)
         found.add_results(joined=adapter.settings.joins_results)
+        if adapter.settings.sums_results:
+            found.sum_results()
     return found.outputs, found.catalog()
 
 
@@ -153,6 +155,19 @@ class _Findings:
             self.outputs[RETURNED] = by_replica[0]
         else:
             self.outputs[RETURNED] = tf.nest.map_structure(_mean, *by_replica)
+
+    def sum_results(self) -> None:
+        """Follows `add_results`."""
+        if self._strategy.num_replicas_in_sync == 1 or not isinstance(self._first.results, dict):
+            return
+        metrics = self._state.subject.metric_names()
+        for name, first in self._first.results.items():
+            if name not in metrics and isinstance(first, tf.Tensor) and first.dtype.is_numeric:
+                local = tf.add_n([replica.results[name] for replica in self._replicas])
+                self.outputs[RETURNED] = {
+                    **self.outputs[RETURNED],
+                    name: collectives.sum_over_workers(self._strategy, local),
+                }
 
     def _add_joined_result(self, name: str) -> Nest:
         """Returns a float as the whole batch's mean, and anything else as this worker's part of the batch."""

@@ -14,7 +14,8 @@ py_library(
         "//tf_hooks/core/state",
         "//tf_hooks/core/step",
         "//tf_hooks/frontends:package",
-        "//tf_hooks/frontends/keras3",
+        "//tf_hooks/frontends/any_keras",
+        "//tf_hooks/frontends/keras_base",
         "//tf_hooks/frontends/plain",
     ],
 )

@@ -20,9 +20,10 @@ from tf_hooks.core.runtime import graphs, iterators
 from tf_hooks.core.state.cursor import DataCursor
 from tf_hooks.core.step.adapter import Settings
 from tf_hooks.core.step.program import StepProgram
+from tf_hooks.frontends.any_keras import contents, evaluation, frames, observing
 from tf_hooks.frontends.custom_loop.loop import Loop
 from tf_hooks.frontends.custom_loop.subject import LoopSubject
-from tf_hooks.frontends.keras3 import contents, evaluation, frames, observing, privates
+from tf_hooks.frontends.keras_base import kinds, privates
 from tf_hooks.frontends.plain import functions, inputs
 
 # A bare `tf.function` traces each shape of batch by itself. This many get the same, and the rest share one trace.
@@ -141,9 +142,8 @@ class MonitoredSession:
             run.stopping.signals.deliver()
 
     def new_program(self, spec: Nest | None) -> StepProgram:
-        observe = observing.layers_and_optimizers
         return StepProgram(
-            functions.FunctionAdapter(self._step_fn, self._subject, "train", self._settings, observe), spec
+            functions.FunctionAdapter(self._step_fn, self._subject, "train", self._settings, observing.training), spec
         )
 
     def _program_for(self, stream: inputs.Stream) -> StepProgram:
@@ -185,9 +185,9 @@ class MonitoredSession:
 
 def _checked_hooks(argument: str, given: object) -> list[HookBase]:
     hooks = []
-    for callback in listed(argument, given, keras.callbacks.Callback):
+    for callback in listed(argument, given, kinds.callbacks()):
         # `chief_only` gives the other tasks a callback that does nothing.
-        if type(callback) is keras.callbacks.Callback:
+        if type(callback) in (keras.callbacks.Callback, kinds.Callback):
             continue
         name = callback.__class__.__name__
         if not isinstance(callback, HookBase):

@@ -15,8 +15,9 @@ from tf_hooks.core.api.values import Foreign
 from tf_hooks.core.runtime import patches
 from tf_hooks.core.state.subject import Inventory
 from tf_hooks.core.step import clock
-from tf_hooks.frontends.keras3 import contents, naming, optimizers
-from tf_hooks.frontends.keras3.subject import KerasParts
+from tf_hooks.frontends.any_keras import contents, naming, optimizers
+from tf_hooks.frontends.any_keras.subject import KerasParts
+from tf_hooks.frontends.keras_base import kinds
 
 #: By the ids of a state's objects, for as long as all of them live. So no note may refer to one of those.
 _memos: dict[frozenset[int], dict[str, Any]] = {}
@@ -47,7 +48,7 @@ class LoopSubject(KerasParts):
     def metric_names(self) -> list[str]:
         names = []
         for name, metric in self._contents.metrics.items():
-            names += naming.metric_names([metric]) if hasattr(metric, "metrics") else [name]
+            names += naming.metric_names([metric]) if naming.holds_metrics(metric) else [name]
         return names
 
     def name_of_metric(self, metric: keras.Metric) -> str:
@@ -91,20 +92,22 @@ class LoopSubject(KerasParts):
 
 def _lone_model(state: Mapping[str, Foreign]) -> str:
     """Returns the name of the one Keras model, or else of the one module; an empty one if there is no such."""
-    models = [name for name, thing in state.items() if isinstance(thing, keras.Model)]
+    models = [name for name, thing in state.items() if kinds.is_model(thing)]
     if not models:
         trainable = (keras.Layer, tf.Module)
         holders = [
-            name for name, thing in state.items() if isinstance(thing, trainable) and not contents.is_optimizer(thing)
+            name
+            for name, thing in state.items()
+            if isinstance(thing, trainable) and not contents.is_optimizer(thing) and not kinds.is_metric(thing)
         ]
-        if len(holders) == 1 and not isinstance(state[holders[0]], keras.Layer):
+        if len(holders) == 1 and not kinds.is_layer(state[holders[0]]):
             models = holders
     return models[0] if len(models) == 1 else ""
 
 
 def _under_the_names_of_fit(state: Mapping[str, Foreign], root_name: str) -> dict[str, Foreign]:
     new_names = {root_name: ""}
-    keras_optimizers = [name for name, thing in state.items() if isinstance(thing, keras.Optimizer)]
+    keras_optimizers = [name for name, thing in state.items() if kinds.is_optimizer(thing)]
     if len(keras_optimizers) == 1 and "optimizer" not in state:
         new_names[keras_optimizers[0]] = "optimizer"
     # The model comes first, so that what it shares with another item has the name that it has under `fit`.

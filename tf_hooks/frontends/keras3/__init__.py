@@ -1,1 +1,1 @@
-"""Keras 3's `fit`, `evaluate` and `predict`. Keras' private parts are used only here."""
+"""The insides of Keras 3."""

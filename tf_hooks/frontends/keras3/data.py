@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -13,16 +13,16 @@ import tensorflow as tf
 from tf_hooks.core.api.session import Data
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.runtime.pipelines import Pipeline
-from tf_hooks.frontends.keras3 import privates
+from tf_hooks.core.state.reader import Kind, Walk
+from tf_hooks.frontends.keras_base import privates
 
-Kind = Literal["dataset", "arrays", "python"]
 _KINDS: dict[str, Kind] = {"TFDatasetAdapter": "dataset", "ArrayDataAdapter": "arrays"}
 
 
 class Input:
     """The dataset behind one of Keras' epoch iterators."""
 
-    walk: Literal["epochs", "stream"] = "epochs"
+    walk: Walk = "epochs"
 
     def __init__(self, epoch_iterator: Any, class_weight: dict[int, float] | None = None) -> None:
         privates.require(epoch_iterator, "_get_iterator", "data_adapter", "steps_per_epoch", "catch_stop_iteration")
@@ -52,19 +52,10 @@ class Input:
         self._adapter.on_epoch_end()
 
 
-def parts_of(data: Data) -> tuple[Data, Data, Data]:
-    """Returns `x`, `y` and `sample_weight`, given anything that `evaluate` takes or a tuple of arrays."""
-    if isinstance(data, tuple):
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        return x, y, sample_weight
-    return data, None, None
-
-
-def local_input(data: Data) -> Input:
-    """Returns the same kinds of data as an undistributed input."""
+def local_input(model: keras.Model, x: Data, y: Data, sample_weight: Data) -> Input:
+    """Returns data for an evaluation as an undistributed input."""
     from keras.src.backend.tensorflow.trainer import TFEpochIterator
 
-    x, y, sample_weight = parts_of(data)
     return Input(TFEpochIterator(tf.distribute.get_strategy(), x=x, y=y, sample_weight=sample_weight))
 
 

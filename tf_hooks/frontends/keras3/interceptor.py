@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_hooks.core.api.values import Variable, stored
+from tf_hooks.core.api.values import Variable, copies, read, stored
 from tf_hooks.core.runtime import coordination, graphs, patches
 from tf_hooks.core.step import gradients, recording
 from tf_hooks.core.step.gradients import Gradient
-from tf_hooks.frontends.keras3 import optimizers, taming
+from tf_hooks.frontends.keras3 import optimizers
+from tf_hooks.frontends.keras_base import taming
 
 #: One for each variable; None where the loss does not depend on it.
 Gradients = list["Gradient | None"]
@@ -73,7 +75,7 @@ class _Interceptor:
             return self.original(everything, trainable_variables)
         finally:
             if active is not None and update is not None:
-                tame = taming.of(self.optimizer, [one for one in variables if id(stored(one)) in update.gradients])
+                tame = _tame(self.optimizer, [one for one in variables if id(stored(one)) in update.gradients])
                 active.note_update(update._replace(ops=range(first_op, graphs.ops_so_far() + 1), tame=tame))
 
     def _prepared(self, given: Gradients, variables: Sequence[Variable]) -> tuple[Gradients, recording.Update | None]:
@@ -114,6 +116,20 @@ class _Interceptor:
         by_variable = {id(stored(variable)): gradient for gradient, variable in pairs if gradient is not None}
         dynamic_scale = scale if optimizers.scales_loss(self.optimizer) else None
         return recording.Update(self.optimizer, by_variable, reduced, dynamic_scale)
+
+
+def _tame(optimizer: keras.Optimizer, weights: Sequence[Variable]) -> recording.Tame | None:
+    parts = optimizers.workers_of(optimizer)
+    wrappers = [one for one in (optimizer, optimizers.inner(optimizer)) if one not in parts]
+    rates = {id(getattr(part, "_learning_rate", None)) for part in parts}
+    slots = [one for owner in (*wrappers, *parts) for one in optimizers.own_variables(owner) if id(one) not in rates]
+    return taming.of([taming.Part(part, functools.partial(_rate_of, part)) for part in parts], wrappers, weights, slots)
+
+
+def _rate_of(optimizer: keras.Optimizer) -> tf.Tensor:
+    if optimizers.schedule_of(optimizer) is None:
+        return read(copies(optimizer._learning_rate)[0])
+    return optimizer.learning_rate
 
 
 def _safe_to_apply(gradient: Gradient | None) -> Gradient | None:

@@ -9,29 +9,35 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
-from keras.src.utils.naming import to_snake_case
 
-from tf_hooks.core.api.values import Nest, Variable, stored
+from tf_hooks.core.api.values import Nest, Variable, plain_name, stored
 from tf_hooks.core.runtime import iterators, patches, variables
+from tf_hooks.core.step.adapter import Settings
+from tf_hooks.frontends.keras3 import data
+from tf_hooks.frontends.keras_base import privates
+from tf_hooks.frontends.keras_base.layers import Wrap, all_layers, attributes, sums_losses
 
 
-def sublayers(layer: keras.Layer) -> list[keras.Layer]:
-    return list(layer._flatten_layers(include_self=False, recursive=False))
-
-
-def children(layer: keras.Layer) -> list[keras.Layer]:
-    """Returns the layers directly inside `layer`, without the functional model that a Sequential hides."""
-    hidden = getattr(layer, "_functional", None)
-    return [child for child in sublayers(layer) if child is not hidden]
-
-
-def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+def own_weights(layer: keras.Layer) -> list[Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
-def forward_method(layer: keras.Layer) -> str:
-    """Returns the name of the method that computes a layer's output."""
-    return "call" if getattr(layer, "quantization_mode", None) is None else "quantized_call"
+def loose_weights(layer: keras.Layer) -> list[tf.Variable]:
+    """Returns the plain variables that a layer holds, which Keras does not list."""
+    return [variable for _, variable in attributes(layer, tf.Variable)]
+
+
+def name_of(layer: keras.Layer) -> str:
+    return str(layer.name)
+
+
+def name_in(layer: keras.Layer, weight: Variable) -> str:
+    return plain_name(weight).rpartition("/")[2]
+
+
+def with_call_wrapped(layer: keras.Layer, wrap: Wrap) -> contextlib.AbstractContextManager[None]:
+    method = "call" if getattr(layer, "quantization_mode", None) is None else "quantized_call"
+    return patches.patched(layer, method, wrap(getattr(layer, method)))
 
 
 def keys_in_keras_files(layer: keras.Layer) -> dict[int, str]:
@@ -58,18 +64,13 @@ def lora_factors(layer: keras.Layer) -> list[keras.Variable]:
     return [weight for weight in own_weights(layer) if weight.name.startswith("lora_")]
 
 
-def own_seeds(layer: keras.Layer) -> list[keras.Variable]:
+def own_seeds(layer: keras.Layer) -> list[Variable]:
     return [generator.state for generator in layer._seed_generators]
 
 
 def global_seed() -> keras.Variable | None:
     """Returns the state behind `keras.random` calls that have no seed, if any was made."""
     return getattr(global_state.get_global_attribute("global_seed_generator"), "state", None)
-
-
-def automatic_name(layer: keras.Layer) -> str:
-    """Returns the name that Keras numbers for layers of this class."""
-    return str(to_snake_case(type(layer).__name__))
 
 
 def has_value(variable: Variable) -> bool:
@@ -87,10 +88,6 @@ def miscounts_metrics(model: keras.Model) -> bool:
     )
 
 
-def has_stock_step(model: keras.Model) -> bool:
-    return getattr(model.train_step, "__func__", None) is keras.Model.train_step
-
-
 def build_symbolically(model: keras.Model, spec: Nest) -> None:
     """Builds the layers, loss, metrics and optimizer from the shapes of a batch."""
     batch = tf.nest.map_structure(lambda leaf: None if iterators.stands_for_none(leaf) else leaf, spec)
@@ -103,12 +100,6 @@ def scope(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
     if strategy is None:
         return contextlib.nullcontext()
     return strategy.scope()
-
-
-def sums_losses(model: keras.Model) -> bool:
-    """Whether the compiled loss adds up its rows, in which case Keras does not divide it among replicas."""
-    losses = tf.nest.flatten(vars(model).get("loss"))
-    return all(getattr(loss, "reduction", None) == "sum" for loss in losses)
 
 
 def without_strategy(model: keras.Model) -> contextlib.AbstractContextManager[None]:
@@ -134,10 +125,6 @@ def reporting_assignments(
     return patches.patched(variable, "_direct_assign", assign)
 
 
-def all_layers(model: keras.Model) -> list[keras.Layer]:
-    return list(model._flatten_layers())
-
-
 def positions_in_keras_files(layer: keras.Layer) -> dict[int, str]:
     """Returns where Keras' own formats keep each variable, by its id: `layers/dense_1/vars/0`."""
     from keras.src.saving import saving_lib
@@ -159,3 +146,45 @@ def positions_in_keras_files(layer: keras.Layer) -> dict[int, str]:
             stack.enter_context(without_lora(inner))
         saving_lib._save_state(layer, Recorder(), None, "", set())
     return {id(v): f"{path}/vars/{key}".lstrip("/") for path, store in stores.items() for key, v in store.items()}
+
+
+def settings_of(model: keras.Model) -> Settings:
+    steps_per_execution = int(model.steps_per_execution)
+    return Settings(
+        eager=bool(model.run_eagerly or tf.config.functions_run_eagerly()),
+        jit_compile=bool(model.jit_compile),
+        steps_per_execution=steps_per_execution,
+        static_traces=int(steps_per_execution == 1 and data.keras_traces_static_shapes()),
+        sums_losses=sums_losses(model),
+    )
+
+
+def step(model: keras.Model, mode: str, share: Nest) -> Nest:
+    return getattr(model, f"{mode}_step")(share)
+
+
+def is_compiled(model: keras.Model) -> bool:
+    return bool(model.compiled)
+
+
+def metrics_of(model: keras.Model) -> list[keras.Metric]:
+    """A subclass that overrides `metrics` hides the ones that Keras made for it."""
+    return [*model.metrics, *keras.Model.metrics.fget(model)]
+
+
+def counters_of(model: keras.Model) -> dict[str, Variable]:
+    return {}
+
+
+def loss_weights(model: keras.Model) -> Nest:
+    return getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
+
+
+def final_logs(model: keras.Model, last_logs: Nest) -> dict[str, Any]:
+    return dict(model._get_metrics_result_or_logs(last_logs))
+
+
+def skip_early_build(model: keras.Model) -> None:
+    """Turns off the build before the callbacks, which fails on a multi-worker batch. The run builds instead."""
+    privates.require(model, "_maybe_symbolic_build")
+    vars(model)["_maybe_symbolic_build"] = lambda *args, **kwargs: None

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import re
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.common.names import unique
 from tf_hooks.core.api import values
+from tf_hooks.core.api.values import Variable, stored
 from tf_hooks.core.runtime import patches
 from tf_hooks.core.step.gradients import Gradient
-from tf_hooks.frontends.keras3 import privates
+from tf_hooks.frontends.keras3 import models
+from tf_hooks.frontends.keras_base import privates
 
 
 def inner(optimizer: keras.Optimizer) -> keras.Optimizer:
@@ -32,10 +37,21 @@ def workers_of(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     return list(getattr(core, "optimizers", [core]))
 
 
-def outermost(found: Collection[keras.Optimizer]) -> list[keras.Optimizer]:
-    """Leaves out those that are parts of a group."""
-    parts = {id(part) for optimizer in found if is_group(optimizer) for part in workers_of(optimizer)}
-    return [optimizer for optimizer in found if id(optimizer) not in parts]
+def held_by(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Returns the optimizers that only this one calls."""
+    return workers_of(optimizer) if is_group(optimizer) else []
+
+
+def may_refuse(optimizer: keras.Optimizer) -> bool:
+    return scales_loss(optimizer)
+
+
+def build(optimizer: keras.Optimizer, weights: list[Variable]) -> None:
+    optimizer.build(weights)
+
+
+def is_built(optimizer: keras.Optimizer) -> bool:
+    return bool(optimizer.built)
 
 
 def scales_loss(optimizer: keras.Optimizer) -> bool:
@@ -66,25 +82,6 @@ def set_calls(optimizer: keras.Optimizer, calls: int) -> None:
 
 def calls_per_update(optimizer: keras.Optimizer) -> int:
     return max((int(part.gradient_accumulation_steps or 1) for part in workers_of(optimizer)), default=1)
-
-
-def updates(optimizer: keras.Optimizer) -> int:
-    return int(calls_variable(optimizer).numpy()) // calls_per_update(optimizer)
-
-
-class UpdateCounter:
-    """An optimizer as the counter of a run's steps."""
-
-    def __init__(self, optimizer: keras.Optimizer) -> None:
-        self.optimizer = optimizer
-        self.calls_per_step = calls_per_update(optimizer)
-        self.may_refuse = scales_loss(optimizer)
-
-    def read(self) -> int:
-        return int(calls_variable(self.optimizer).numpy())
-
-    def write(self, calls: int) -> None:
-        set_calls(self.optimizer, calls)
 
 
 def learning_rate(optimizer: keras.Optimizer) -> np.floating:
@@ -120,7 +117,7 @@ def own_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._variables)
 
 
-def averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
+def averages(optimizer: keras.Optimizer, weights: Mapping[str, Variable]) -> list[tuple[Variable, Variable]]:
     """Returns each weight with its moving average, once there has been an update to average."""
     core = inner(optimizer)
     if not (core.use_ema and core.built and calls_variable(core).numpy() > 0):
@@ -168,3 +165,41 @@ def taking_reduced_gradients(optimizer: keras.Optimizer, *, clipped: bool) -> It
             stack.enter_context(patches.patched(core, "_backend_apply_gradients", apply_on_this_replica))
             stack.enter_context(patches.patched(extended, "_use_merge_call", use_merge_call))
         yield
+
+
+def slots_of(optimizer: keras.Optimizer, weights: Mapping[str, Variable]) -> dict[str, Variable]:
+    """Returns an optimizer's variables, a slot as `<weight>/<slot>`: `dense/kernel/momentum`."""
+    owners = _weights_by_stem(optimizer, weights)
+    found: dict[str, Variable] = {}
+    uses: collections.Counter[str] = collections.Counter()
+    for variable in own_variables(inner(optimizer)):
+        name = variable.name
+        # Weights can share a stem. Then the first slot of a name is the first weight's, and so on.
+        for stem in _stems_of(name):
+            if uses[name] < len(owners.get(stem, ())):
+                weight = owners[stem][uses[name]]
+                uses[name] += 1
+                name = f"{weight}/{name.removeprefix(stem)}"
+                break
+        found[unique(name, found)] = variable
+    if scales_loss(optimizer):
+        found.update({f"loss_scale/{variable.name}": variable for variable in own_variables(optimizer)})
+    return {name: variable for name, variable in found.items() if models.has_value(variable)}
+
+
+def _weights_by_stem(optimizer: keras.Optimizer, weights: Mapping[str, Variable]) -> dict[str, list[str]]:
+    """Keras names a slot after its weight's path: `dense_kernel_momentum` has the stem `dense_kernel_`."""
+    names = {id(stored(variable)): name for name, variable in weights.items()}
+    owners = collections.defaultdict(list)
+    for index, variable in enumerate(trained_variables(optimizer)):
+        name = names.get(id(stored(variable)), f"variable{index}")
+        owners[re.sub("[/:]", "_", getattr(variable, "path", variable.name)) + "_"].append(name)
+        owners[""].append(name)
+    return owners
+
+
+def _stems_of(slot: str) -> list[str]:
+    """Returns the stems that a slot's name may have, the longest first."""
+    if slot == "accumulator":  # All that Keras 3.8 calls Adagrad's slots.
+        return [""]
+    return [slot[: index + 1] for index in reversed(range(len(slot))) if slot[index] == "_"]

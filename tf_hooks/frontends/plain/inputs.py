@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Literal
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +14,7 @@ from tf_hooks.core.api.session import Data
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.runtime import coordination
 from tf_hooks.core.runtime.pipelines import Pipeline
+from tf_hooks.core.state.reader import Kind, Walk
 from tf_hooks.core.step.batches import Shares
 
 
@@ -112,7 +112,7 @@ def _spec_for_any_rows(leaf: tf.Tensor | None) -> tf.TypeSpec:
 class Stream:
     """One pass through some data, as the `Input` of a cursor."""
 
-    walk: Literal["epochs", "stream"] = "stream"
+    walk: Walk = "stream"
     steps_per_epoch: int | None = None
 
     def __init__(self, data: Data, strategy: tf.distribute.Strategy) -> None:
@@ -121,8 +121,8 @@ class Stream:
         self._dataset_spec: Nest | None = None
         self.pipeline = Pipeline(data)
         self.batch_size = self.pipeline.batch_size
-        self.dataset: Iterable[Nest]
-        self.kind: Literal["dataset", "arrays", "python"] = "python"
+        self.dataset: Data
+        self.kind: Kind = "python"
         self.num_batches: int | None = None
         self.endless = False
         if isinstance(data, (tf.data.Dataset, tf.distribute.DistributedDataset)):

@@ -13,7 +13,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 from tf_hooks.checkpoints import bundles
 from tf_hooks.checkpoints.reader import Reader
 from tf_hooks.common.names import unique
-from tf_hooks.frontends.keras3.vocabularies import as_text
+from tf_hooks.frontends.any_keras.vocabularies import as_text
 from tf_hooks.warm_starting.sources.source import Source, Stored, natural_order
 
 _GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"

@@ -13,10 +13,12 @@ from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Foreign, Variable
 from tf_hooks.core.runtime import variables
 from tf_hooks.core.state.subject import Inventory
-from tf_hooks.frontends.keras3 import models, naming, vocabularies
+from tf_hooks.frontends.any_keras import models, naming, vocabularies
+from tf_hooks.frontends.keras3 import models as models3
+from tf_hooks.frontends.keras_base import kinds
+from tf_hooks.frontends.keras_base import layers as insides
 
 _KINDS = "a model, a layer, a tf.Module, an optimizer, a metric, a variable, a table or a random generator"
-_HIDDEN = (tf.Module, keras.Loss, keras.Variable, *variables.TABLES)
 
 
 @dataclasses.dataclass
@@ -34,6 +36,10 @@ class Contents:
     tables: dict[str, Foreign] = dataclasses.field(default_factory=dict)
     #: What the layers hold beside their weights.
     hidden: Contents | None = None
+
+
+def _hidden_kinds() -> tuple[type, ...]:
+    return tf.Module, keras.Variable, *kinds.classes("losses.Loss"), *variables.TABLES
 
 
 def is_optimizer(thing: object) -> bool:
@@ -113,7 +119,7 @@ def inventory_of(found: Contents, metrics: Iterable[keras.Metric], root_name: st
         metric_variables=naming.metric_variables(metrics),
         tables={**found.tables, **hidden.tables},
         vocabularies=vocabularies.among(layers),
-        others={name: one for name, one in unlisted.items() if not one.trainable and models.has_value(one)},
+        others={name: one for name, one in unlisted.items() if not one.trainable and models3.has_value(one)},
         found_in_modules=frozenset(weights.keys() - listed),
         stems=naming.automatic_stems(layers.values()),
         root_name=root_name,
@@ -123,7 +129,7 @@ def inventory_of(found: Contents, metrics: Iterable[keras.Metric], root_name: st
 def _add_new(weights: dict[str, Variable], candidates: Mapping[str, Variable]) -> None:
     known = {id(values.stored(weight)) for weight in weights.values()}
     for name, variable in candidates.items():
-        if models.has_value(variable) and id(values.stored(variable)) not in known:
+        if models3.has_value(variable) and id(values.stored(variable)) not in known:
             weights[unique(name, weights)] = variable
 
 
@@ -143,11 +149,11 @@ class _Search:
         found = self.found
         if values.is_variable(thing):
             found.variables[unique(path, found.variables)] = thing
-        elif isinstance(thing, keras.Layer):
+        elif kinds.is_layer(thing):
             self._visit_layers(path, thing)
-        elif isinstance(thing, keras.Optimizer):
+        elif kinds.is_optimizer(thing):
             naming.add_optimizer(found.optimizers, path, thing)
-        elif isinstance(thing, keras.Metric):
+        elif kinds.is_metric(thing):
             found.metrics[path] = thing
         elif isinstance(thing, (tf.random.Generator, keras.random.SeedGenerator)):
             found.seeds[path] = thing.state
@@ -155,7 +161,7 @@ class _Search:
             found.tables[path] = thing
         elif is_optimizer(thing):
             self._visit_other_optimizer(path, thing)
-        elif isinstance(thing, (tf.__internal__.tracking.AutoTrackable, keras.Loss)):
+        elif isinstance(thing, (tf.__internal__.tracking.AutoTrackable, *kinds.classes("losses.Loss"))):
             self._visit_attributes(path, thing)
 
     def _visit_layers(self, path: str, outer: keras.Layer) -> None:
@@ -171,7 +177,7 @@ class _Search:
         for path, layer in own.layers.items():
             if vocabularies.has_vocabulary(layer):
                 continue  # Its tables serve only `adapt`.
-            for attribute, thing in naming.attributes(layer, _HIDDEN):
+            for attribute, thing in insides.attributes(layer, _hidden_kinds()):
                 self.visit(_inside(path, attribute.lstrip("_")), thing)
         own.hidden, self.found = self.found, own
 
@@ -190,7 +196,7 @@ class _Search:
         elif isinstance(value, (list, tuple)):
             for index, item in enumerate(value):
                 self._visit_attribute(path, f"{attribute}_{index}", item)
-        elif isinstance(value, keras.Layer):
+        elif kinds.is_layer(value):
             self.visit(_inside(path, value.name), value)
         elif values.is_variable(value):
             own_name = values.plain_name(value).rpartition("/")[2]

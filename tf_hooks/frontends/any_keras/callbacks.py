@@ -14,22 +14,23 @@ from tf_hooks.common import codec, files, log
 from tf_hooks.common.best_effort import BestEffort
 from tf_hooks.core.api.hook import HookBase
 from tf_hooks.core.loop.dispatch import Stateful
+from tf_hooks.frontends.keras_base import kinds
 
 _FIELDS = {
-    keras.callbacks.EarlyStopping: ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
-    keras.callbacks.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
-    keras.callbacks.ModelCheckpoint: ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
-    keras.callbacks.TensorBoard: ("_global_train_batch", "_global_test_batch", "_previous_epoch_iterations"),
+    "EarlyStopping": ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
+    "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
+    "ModelCheckpoint": ("best", "_batches_seen_since_last_saving", "_last_batch_seen", "epochs_since_last_save"),
+    "TensorBoard": ("_global_train_batch", "_global_test_batch", "_previous_epoch_iterations"),
 }
 
 
 class _Fields:
     """Some attributes of a callback."""
 
-    def __init__(self, callback: keras.callbacks.Callback, kind: type) -> None:
+    def __init__(self, callback: keras.callbacks.Callback, kind: str) -> None:
         self._callback = callback
         self._fields = _FIELDS[kind]
-        self.state_key = f"keras.{kind.__name__}:{getattr(callback, 'monitor', '')}"
+        self.state_key = f"keras.{kind}:{getattr(callback, 'monitor', '')}"
 
     def get_state(self) -> dict[str, Any]:
         return {name: getattr(self._callback, name) for name in self._fields if hasattr(self._callback, name)}
@@ -102,14 +103,23 @@ class _CsvRows:
             # Rows after the saved ones are of epochs that will be done again. Other content is not ours to cut.
             if logger.append and not files.read(logger.filename).startswith(text):
                 return
-            logger.csv_file.truncate(0)
-            logger.csv_file.buffer.write(text)
-            logger.csv_file.flush()
+            self._replace_the_rows(text)
             logger.keys = state["keys"]
             if logger.keys is not None:
                 logger.writer = csv.DictWriter(logger.csv_file, ["epoch", *logger.keys], delimiter=logger.sep)
             elif logger.append:
                 logger.append_header = not text
+
+    def _replace_the_rows(self, text: bytes) -> None:
+        logger = self._callback
+        if kinds.is_keras2(logger):
+            logger.csv_file.close()
+            files.write(logger.filename, text)
+            logger.csv_file = files.gfile.GFile(logger.filename, "a")
+        else:
+            logger.csv_file.truncate(0)
+            logger.csv_file.buffer.write(text)
+            logger.csv_file.flush()
 
 
 def stateful_among(callbacks: Iterable[keras.callbacks.Callback]) -> list[Stateful]:
@@ -117,10 +127,10 @@ def stateful_among(callbacks: Iterable[keras.callbacks.Callback]) -> list[Statef
     for callback in {id(callback): callback for callback in callbacks}.values():
         if isinstance(callback, HookBase):
             continue
-        found += [_Fields(callback, kind) for kind in _FIELDS if isinstance(callback, kind)]
-        if isinstance(callback, keras.callbacks.History):
+        found += [_Fields(callback, kind) for kind in _FIELDS if kinds.is_a(callback, f"callbacks.{kind}")]
+        if kinds.is_a(callback, "callbacks.History"):
             found.append(_History(callback))
-        if isinstance(callback, keras.callbacks.CSVLogger) and files.is_local(callback.filename):
+        if kinds.is_a(callback, "callbacks.CSVLogger") and files.is_local(callback.filename):
             found.append(_CsvRows(callback))
         if hasattr(callback, "get_state") and hasattr(callback, "set_state"):
             found.append(_Own(callback))
@@ -129,7 +139,7 @@ def stateful_among(callbacks: Iterable[keras.callbacks.Callback]) -> list[Statef
 
 def out_of_patience(callback: keras.callbacks.Callback | None) -> str | None:
     """Returns why an `EarlyStopping` has stopped the run, if it has."""
-    if not isinstance(callback, keras.callbacks.EarlyStopping):
+    if not kinds.is_a(callback, "callbacks.EarlyStopping"):
         return None
     if callback.stopped_epoch and callback.wait >= callback.patience:
         return f"{callback.monitor} has not improved for {callback.wait} epochs"
@@ -138,4 +148,4 @@ def out_of_patience(callback: keras.callbacks.Callback | None) -> str | None:
 
 def swaps_in_averages(callback: keras.callbacks.Callback) -> bool:
     """Returns whether a callback leaves the averaged weights in the model between epochs."""
-    return isinstance(callback, keras.callbacks.SwapEMAWeights) and bool(callback.swap_on_epoch)
+    return kinds.is_a(callback, "callbacks.SwapEMAWeights") and bool(callback.swap_on_epoch)

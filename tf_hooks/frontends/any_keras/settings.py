@@ -10,11 +10,13 @@ import zlib
 from types import FunctionType
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.core.state.subject import Inventory, Setting
-from tf_hooks.frontends.keras3 import optimizers
+from tf_hooks.frontends.any_keras import models, optimizers
+from tf_hooks.frontends.keras_base import calls, kinds
 
 # These differ between two runs of one script.
 _NOT_SETTINGS = ("name", "seed")
@@ -26,16 +28,25 @@ def settings_of(model: Foreign, inventory: Inventory) -> dict[str, Setting]:
         found.update({f"{name}/{key}": value for key, value in _of_optimizer(optimizers.inner(optimizer)).items()})
     for path, layer in inventory.layers.items():
         found.update({f"{path}/{key}": value for key, value in _of_layer(layer).items()})
-    layers = [layer for layer in inventory.layers.values() if not isinstance(layer, keras.layers.InputLayer)]
+    layers = [layer for layer in inventory.layers.values() if not kinds.is_a(layer, "layers.InputLayer")]
     counts = collections.Counter(type(layer).__name__ for layer in layers)
     found["layers"] = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
     found["compute_dtype"] = ", ".join(sorted({str(layer.compute_dtype) for layer in layers}))
-    if isinstance(model, keras.Model) and model.compiled:
+    if kinds.is_model(model) and models.is_compiled(model):
         losses = tf.nest.flatten(vars(model).get("loss"))
         found["loss"] = ", ".join(map(described, losses))
-        weights = getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
+        weights = models.loss_weights(model)
         found["loss_weights"] = ", ".join(map(described, tf.nest.flatten(weights)))
     return found
+
+
+def of_the_call(call: calls.FitCall) -> dict[str, Setting]:
+    class_weight = call.given.get("class_weight")
+    schedulers = [one for one in calls.members(call.callbacks) if kinds.is_a(one, "callbacks.LearningRateScheduler")]
+    return {
+        "class_weight": class_weight and str({str(key): float(one) for key, one in sorted(class_weight.items())}),
+        "LearningRateScheduler": ", ".join(described(one.schedule) for one in schedulers) or None,
+    }
 
 
 def _of_optimizer(optimizer: keras.Optimizer) -> dict[str, Setting]:
@@ -54,7 +65,7 @@ def _of_optimizer(optimizer: keras.Optimizer) -> dict[str, Setting]:
 def _of_layer(layer: keras.Layer) -> dict[str, Setting]:
     """Returns those that people tune and that change no weight's shape. A layer's whole config can be large."""
     found: dict[str, Setting] = {}
-    is_of_keras = type(layer).__module__.startswith("keras.")
+    is_of_keras = type(layer).__module__.startswith(kinds.MODULES)
     for name, value in vars(layer).items():
         if is_of_keras and isinstance(value, float) and not name.startswith("_"):
             found[name] = value
@@ -68,6 +79,8 @@ def _plain_config(thing: Foreign) -> dict[str, Setting]:
     # A class of the user's need not have a config.
     with contextlib.suppress(Exception):
         config = thing.get_config()
+    # The legacy optimizers of tf_keras give what their variables hold.
+    config = {key: float(str(value)) if isinstance(value, np.floating) else value for key, value in config.items()}
     return {key: value for key, value in config.items() if key not in _NOT_SETTINGS and isinstance(value, Setting)}
 
 
@@ -75,12 +88,12 @@ def described(thing: Foreign) -> str:
     """Returns a function, a schedule, a loss or a regularizer in words that are the same in any process."""
     if isinstance(thing, Setting):
         return str(thing)
-    if inspect.isfunction(thing) and not thing.__module__.startswith(("keras.", "tensorflow.")):
+    if inspect.isfunction(thing) and not thing.__module__.startswith((*kinds.MODULES, "tensorflow.")):
         return _own_function(thing)
     if hasattr(thing, "__name__"):
         return str(thing.__name__)
     config: dict[str, object] = dict(_plain_config(thing))
-    if isinstance(thing, keras.optimizers.schedules.PiecewiseConstantDecay):
+    if kinds.is_a(thing, "optimizers.schedules.PiecewiseConstantDecay"):
         config = {"boundaries": list(map(float, thing.boundaries)), "values": list(map(float, thing.values))}
     return f"{type(thing).__name__}({json.dumps(config, sort_keys=True)})"
 

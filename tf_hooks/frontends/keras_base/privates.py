@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from tf_hooks.core.runtime import patches
+from tf_hooks.frontends.keras_base import kinds
 
 
 def unsupported(missing: str) -> RuntimeError:
@@ -21,14 +22,15 @@ def require(owner: object, *names: str) -> None:
             raise unsupported(f"{type(owner).__name__}.{name}")
 
 
-def check_stack(model: object) -> None:
-    """Refuses anything but a Keras 3 model on the TensorFlow backend."""
-    if not isinstance(model, keras.Model):
+def check_stack(model: Any) -> None:
+    """Refuses anything but a model of tf_keras, or of Keras 3 on the TensorFlow backend."""
+    if not kinds.is_model(model):
         raise TypeError(
-            f"tf_hooks needs a Keras 3 model. Received a {type(model).__module__}.{type(model).__name__}. "
-            "Build it with `import keras`, not tf_keras, and leave TF_USE_LEGACY_KERAS unset."
+            f"tf_hooks needs a Keras 3 model or one of tf_keras. Received a {type(model).__module__}."
+            f"{type(model).__name__}. For anything else, write the step and use tf_hooks.MonitoredSession."
         )
-    check_backend()
+    if not kinds.is_keras2(model):
+        check_backend()
     check_strategy(model.distribute_strategy)
 
 
@@ -42,7 +44,7 @@ def check_backend() -> None:
 
 def check_strategy(strategy: tf.distribute.Strategy) -> None:
     if "ParameterServerStrategy" in type(strategy).__name__:
-        raise RuntimeError("Keras 3 cannot train under ParameterServerStrategy. Use tf_hooks.make_strategy().")
+        raise RuntimeError("tf_hooks cannot train under ParameterServerStrategy. Use tf_hooks.make_strategy().")
 
 
 def remake_functions(model: keras.Model) -> None:

@@ -16,7 +16,9 @@ import tensorflow as tf
 
 from tf_hooks.common import log
 from tf_hooks.core.api import values
-from tf_hooks.frontends.keras3 import models, privates
+from tf_hooks.frontends.any_keras import models
+from tf_hooks.frontends.keras_base import kinds, privates
+from tf_hooks.frontends.keras_base import layers as insides
 
 _changes = 0
 
@@ -44,23 +46,31 @@ def note_change(layers: list[keras.Layer]) -> None:
 def _models_around(layers: list[keras.Layer]) -> list[keras.Model]:
     """A layer does not point to the models that hold it, so this asks the garbage collector."""
     wanted = set(map(id, layers))
-    built = [thing for thing in gc.get_objects() if issubclass(type(thing), keras.Model) and vars(thing).get("built")]
-    return [model for model in built if not wanted.isdisjoint(map(id, models.all_layers(model)))]
+    of_models = kinds.classes("Model")
+    built = [thing for thing in gc.get_objects() if issubclass(type(thing), of_models) and _has_run(thing)]
+    return [model for model in built if not wanted.isdisjoint(map(id, insides.all_layers(model)))]
+
+
+def _has_run(model: keras.Model) -> bool:
+    """A model of tf_keras that has only steps of its own never counts as built."""
+    return bool(vars(model).get("built") or vars(model).get("_is_compiled"))
 
 
 def _loads_in_its_own_way(layer: keras.Layer) -> bool:
     # Keras' own versions of this method convert layouts and clear LoRA factors, and derive nothing.
-    return not type(layer).load_own_variables.__module__.startswith("keras.")
+    return not type(layer).load_own_variables.__module__.startswith(kinds.MODULES)
 
 
 def _derives_values(layer: keras.Layer) -> bool:
-    return (hasattr(layer, "finalize_state") or _loads_in_its_own_way(layer)) and bool(layer.weights)
+    # In tf_keras every layer has this method.
+    finalizes = getattr(getattr(layer, "finalize_state", None), "__qualname__", "Layer.").partition(".")[0] != "Layer"
+    return (finalizes or _loads_in_its_own_way(layer)) and bool(models.weights_inside(layer))
 
 
 def _refresh_layer(layer: keras.Layer) -> bool:
     """Returns whether any attribute changed. The weights stay as they are."""
     before = _constants(layer)
-    weights = [(copy, values.read(copy)) for weight in layer.weights for copy in values.copies(weight)]
+    weights = [(copy, values.read(copy)) for weight in models.weights_inside(layer) for copy in values.copies(weight)]
     try:
         if _loads_in_its_own_way(layer):
             store: dict[str, Any] = {}

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from tf_hooks.common import log
-from tf_hooks.frontends.keras3 import calls, privates
+from tf_hooks.frontends.keras_base import calls, kinds, privates
 
 _METHODS = ("on_epoch_begin", "on_epoch_end", "on_train_batch_begin", "on_train_batch_end")
 
@@ -48,11 +48,7 @@ class Steering:
             self._memo["recompiles"] = self._recompiles
         stopper = self._watched.stopper
         # The state of an EarlyStopping says by itself that it has stopped.
-        if (
-            self._call.model.stop_training
-            and not was_stopping
-            and not isinstance(stopper, keras.callbacks.EarlyStopping)
-        ):
+        if self._call.model.stop_training and not was_stopping and not kinds.is_a(stopper, "callbacks.EarlyStopping"):
             self._stopper = type(stopper).__name__
 
     def note_cleared_stop(self) -> None:

@@ -12,10 +12,11 @@ from tf_hooks.core.api.hook import HookBase
 from tf_hooks.core.loop.opening import Setup
 from tf_hooks.core.loop.run import Run
 from tf_hooks.core.step.adapter import Mode
-from tf_hooks.frontends.keras3 import adapter, calls, evaluation, fit, functions, passes, privates, queries
+from tf_hooks.frontends.any_keras import adapter, current, evaluation, fit, models, passes, queries
+from tf_hooks.frontends.keras_base import calls, functions, kinds, privates
 
 
-class _Driver(keras.callbacks.Callback):
+class _Driver(kinds.Callback):
     """Comes last in its list, so that every other callback has begun, and reset its state, before it does."""
 
     _training: Run | None = None
@@ -39,7 +40,7 @@ class _Driver(keras.callbacks.Callback):
         if not self._is_in_charge():
             return
         try:
-            with fit.opening(calls.FitCall(list(self._called.values()))) as opened:
+            with fit.opening(current.fit(list(self._called.values()))) as opened:
                 self._training = opened.run
                 opened.train()
         finally:
@@ -58,7 +59,7 @@ class _Driver(keras.callbacks.Callback):
     def _stand_in(self, method: str, mode: Mode) -> None:
         if not self._is_in_charge():
             return
-        call = calls.Call(method, list(self._called.values()))
+        call = current.call(method, list(self._called.values()))
         if self._training is not None and not functions.is_keras_own(call.model, mode):
             return
         functions.require_keras_own(call.model, mode)
@@ -109,9 +110,9 @@ def prepare_multi_worker(model: keras.Model) -> keras.Model:
     ```
     """
     privates.check_stack(model)
-    if not model.compiled:
+    if not models.is_compiled(model):
         raise ValueError(f"prepare_multi_worker needs a compiled model. Call compile on {model.name!r} first.")
-    calls.skip_early_build(model)
+    models.skip_early_build(model)
     for mode in ("train", "test", "predict"):
         calls.after_each_call(model, f"make_{mode}_function", attach)
     return model

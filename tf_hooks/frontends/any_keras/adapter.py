@@ -6,15 +6,17 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 import keras
-import tensorflow as tf
 
 from tf_hooks.common import log
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step.adapter import Mode, Settings
 from tf_hooks.core.step.program import StepProgram
-from tf_hooks.frontends.keras3 import data, functions, models, observing, optimizers, privates
-from tf_hooks.frontends.keras3.subject import ModelSubject
+from tf_hooks.frontends.any_keras import models, observing, optimizers
+from tf_hooks.frontends.any_keras.subject import ModelSubject
+from tf_hooks.frontends.keras3 import models as models3
+from tf_hooks.frontends.keras_base import functions, kinds, privates
+from tf_hooks.frontends.keras_base import layers as insides
 
 
 def program_of(model: keras.Model, mode: Mode, element_spec: Nest, variant: str = "") -> StepProgram:
@@ -30,23 +32,12 @@ def program_of(model: keras.Model, mode: Mode, element_spec: Nest, variant: str 
     keras_function = None
     if mode != "train" and not variant:
         keras_function = id(getattr(model, f"{mode}_function"))
-    settings = _settings_of(model)
+    settings = models.settings_of(model)
     key = mode, repr(element_spec), variant, keras_function, settings, getattr(model, f"{mode}_step")
     programs: dict[object, StepProgram] = privates.memo(model).setdefault("programs", {})
     if key not in programs:
         programs[key] = StepProgram(ModelAdapter(model, mode, settings), element_spec)
     return programs[key]
-
-
-def _settings_of(model: keras.Model) -> Settings:
-    steps_per_execution = int(model.steps_per_execution)
-    return Settings(
-        eager=bool(model.run_eagerly or tf.config.functions_run_eagerly()),
-        jit_compile=bool(model.jit_compile),
-        steps_per_execution=steps_per_execution,
-        static_traces=int(steps_per_execution == 1 and data.keras_traces_static_shapes()),
-        sums_losses=models.sums_losses(model),
-    )
 
 
 class ModelAdapter:
@@ -79,29 +70,32 @@ class ModelAdapter:
         privates.keep_memo(self._model, self._memo)
         self._function = self._model.train_function
         # The groups of batches were laid out when `fit` began.
-        self.settings = _settings_of(self._model)._replace(steps_per_execution=self.settings.steps_per_execution)
+        self.settings = models.settings_of(self._model)._replace(steps_per_execution=self.settings.steps_per_execution)
 
     def step(self, share: Nest) -> Nest:
-        return getattr(self._model, f"{self.mode}_step")(share)
+        return models.step(self._model, self.mode, share)
 
     @contextlib.contextmanager
     def observing(self, state: TrainingState) -> Iterator[None]:
-        with observing.layers_and_optimizers(state), observing.losses(self._model):
+        observe = observing.training if self.mode == "train" else observing.layers_and_optimizers
+        with observe(state), observing.losses(self._model):
             yield
 
     def build(self, state: TrainingState, spec: Nest) -> bool:
         layers_built = all(layer.built for layer in (self._model, *state.layers.values()))
+        if kinds.is_keras2(self._model):
+            return False  # Even its metrics are made by the first trace.
         if layers_built and self.mode != "train":
             return True
-        if self.settings.eager or (layers_built and models.has_stock_step(self._model)):
+        if self.settings.eager or (layers_built and insides.has_stock_step(self._model)):
             # If this fails, the step itself will say why.
             with contextlib.suppress(Exception):
-                models.build_symbolically(self._model, spec)
+                models3.build_symbolically(self._model, spec)
                 return True
         return False
 
     def after_build(self) -> None:
-        if models.miscounts_metrics(self._model):
+        if not kinds.is_keras2(self._model) and models3.miscounts_metrics(self._model):
             log.warn(
                 f"Keras {keras.__version__} gets metrics wrong on several replicas; weights and the fetch "
                 '"loss" are right. Upgrade to Keras 3.10 or later.'
@@ -114,7 +108,7 @@ class ModelAdapter:
         optimizer = self._model.optimizer
         if not any(optimizer is known for known in state.optimizers.values()):
             return None
-        if models.has_stock_step(self._model):
+        if insides.has_stock_step(self._model):
             counts = bool(self._model.trainable_weights)
         else:
             used = applied()

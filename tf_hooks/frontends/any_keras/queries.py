@@ -6,7 +6,8 @@ import keras
 
 from tf_hooks.core.api.hook import StopReason
 from tf_hooks.core.step import clock
-from tf_hooks.frontends.keras3 import naming, optimizers, privates
+from tf_hooks.frontends.any_keras import naming, optimizers
+from tf_hooks.frontends.keras_base import kinds, privates
 
 #: In a model's memo: what stopped its last `fit`.
 STOP_REASON = "stop_reason"
@@ -26,7 +27,7 @@ def global_step(model: keras.Model) -> int:
         return int(count)
     updates = {name: optimizers.updates(one) for name, one in naming.optimizers_of(naming.layers_of(model)).items()}
     offset = int(privates.memo(model, create=False).get(clock.OFFSET, 0))
-    if isinstance(getattr(model, "optimizer", None), keras.Optimizer) and optimizers.updates(model.optimizer) + offset:
+    if kinds.is_optimizer(getattr(model, "optimizer", None)) and optimizers.updates(model.optimizer) + offset:
         return optimizers.updates(model.optimizer) + offset
     return min((count for count in updates.values() if count), default=0)
 

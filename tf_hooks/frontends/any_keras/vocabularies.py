@@ -13,7 +13,8 @@ from tf_hooks.common import log
 from tf_hooks.core.api.state import Value
 from tf_hooks.core.runtime import variables
 from tf_hooks.core.state.subject import Contents
-from tf_hooks.frontends.keras3 import derived
+from tf_hooks.frontends.any_keras import derived
+from tf_hooks.frontends.keras_base import kinds
 
 _read: weakref.WeakKeyDictionary[object, list[Value]] = weakref.WeakKeyDictionary()
 #: By layer, the tables that it had before. One that Python lets go of is destroyed, though a dataset still uses it.
@@ -21,7 +22,7 @@ _replaced: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDict
 
 
 def has_vocabulary(layer: keras.Layer) -> bool:
-    return isinstance(layer, (keras.layers.StringLookup, keras.layers.IntegerLookup))
+    return kinds.is_a(layer, "layers.StringLookup", "layers.IntegerLookup")
 
 
 class Vocabulary:
@@ -82,7 +83,7 @@ def among(layers: Mapping[str, keras.Layer]) -> dict[str, Contents]:
     for path, layer in layers.items():
         if has_vocabulary(layer):
             found[path] = Vocabulary(layer, path)
-        elif isinstance(layer, keras.layers.Discretization):
+        elif kinds.is_a(layer, "layers.Discretization"):
             found[path] = Boundaries(layer, path)
     return found
 

@@ -14,7 +14,9 @@ from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Foreign, Variable
 from tf_hooks.core.runtime import variables
 from tf_hooks.core.state.subject import Inventory, Setting
-from tf_hooks.frontends.keras3 import contents, derived, models, naming, optimizers, privates, settings
+from tf_hooks.frontends.any_keras import contents, derived, models, naming, optimizers, settings
+from tf_hooks.frontends.keras3 import models as models3
+from tf_hooks.frontends.keras_base import kinds, privates
 
 
 class KerasParts:
@@ -39,7 +41,7 @@ class KerasParts:
         return derived.changes()
 
     def has_averages(self, inventory: Inventory) -> bool:
-        return any(optimizers.averages(optimizer) for optimizer in inventory.optimizers.values())
+        return any(optimizers.averages(optimizer, inventory.weights) for optimizer in inventory.optimizers.values())
 
     @contextlib.contextmanager
     def localized(self, inventory: Inventory, *, averaged: bool, detached: bool) -> Iterator[None]:
@@ -47,13 +49,13 @@ class KerasParts:
         stand_ins = {id(variable): values.copies(variable)[0] for variable in everything}
         if averaged:
             for optimizer in inventory.optimizers.values():
-                for weight, average in optimizers.averages(optimizer):
+                for weight, average in optimizers.averages(optimizer, inventory.weights):
                     stand_ins[id(weight)] = values.copies(average)[0]
         with contextlib.ExitStack() as stack:
             if tf.distribute.has_strategy():
                 stack.enter_context(variables.outside_strategy_scope())
             for layer in self._all_layers(inventory):
-                if isinstance(layer, keras.Model):
+                if kinds.is_model(layer):
                     stack.enter_context(models.without_strategy(layer))
             for optimizer in inventory.optimizers.values():
                 stack.enter_context(optimizers.without_strategy(optimizer))
@@ -65,13 +67,13 @@ class KerasParts:
         self, variable: Variable, report: Callable[[], None]
     ) -> contextlib.AbstractContextManager[None]:
         if isinstance(variable, keras.Variable):
-            return models.reporting_assignments(variable, report)
+            return models3.reporting_assignments(variable, report)
         return variables.reporting_assignments(variable, report)
 
     def _all_layers(self, inventory: Inventory) -> list[keras.Layer]:
         """Returns outer layers before inner ones."""
         layers = list(inventory.layers.values())
-        if isinstance(self.model, keras.Layer):
+        if kinds.is_layer(self.model):
             return [self.model, *layers]
         return layers
 
@@ -81,11 +83,8 @@ def _standing_for(variable: Variable, copy: tf.Variable, *, detached: bool) -> c
     if isinstance(variable, keras.Variable):
         if detached:
             copy = tf.Variable(values.read(copy), name=values.plain_name(variable), trainable=variable.trainable)
-        return models.with_value(variable, copy)
-    # A plain variable has nothing inside it to swap. An export makes it its first copy by itself.
-    if isinstance(variable, tf.distribute.DistributedValues) and not detached:
-        return variables.as_first_replica()
-    return contextlib.nullcontext()
+        return models3.with_value(variable, copy)
+    return variables.as_plain(variable, copy, for_an_export=detached)
 
 
 class ModelSubject(KerasParts):
@@ -103,9 +102,9 @@ class ModelSubject(KerasParts):
         return privates.memo(self.model)
 
     def discover(self) -> Inventory:
-        # A subclass that overrides `metrics` hides the ones that Keras made for it.
-        metrics = [*self.model.metrics, *keras.Model.metrics.fget(self.model)]
-        return contents.inventory_of(contents.contents_of({"": self.model}), metrics)
+        found = contents.inventory_of(contents.contents_of({"": self.model}), models.metrics_of(self.model))
+        found.metric_variables.update(models.counters_of(self.model))
+        return found
 
     def metric_names(self) -> list[str]:
         return naming.metric_names(self.model.metrics)

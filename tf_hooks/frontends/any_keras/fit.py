@@ -16,10 +16,11 @@ from tf_hooks.core.loop.opening import Setup, open_run
 from tf_hooks.core.loop.run import Run
 from tf_hooks.core.runtime import iterators
 from tf_hooks.core.state.cursor import DataCursor
-from tf_hooks.frontends.keras3 import adapter, calls, evaluation, frames, functions, optimizers, privates, queries
-from tf_hooks.frontends.keras3 import callbacks as keras_state
-from tf_hooks.frontends.keras3.groups import BatchGroups
-from tf_hooks.frontends.keras3.steering import Steering
+from tf_hooks.frontends.any_keras import adapter, evaluation, frames, models, optimizers, queries, settings
+from tf_hooks.frontends.any_keras import callbacks as keras_state
+from tf_hooks.frontends.any_keras.groups import BatchGroups
+from tf_hooks.frontends.any_keras.steering import Steering
+from tf_hooks.frontends.keras_base import calls, functions, privates
 
 Logs = dict[str, Any]
 
@@ -54,6 +55,7 @@ def opening(call: calls.FitCall) -> Iterator[Fit]:
     model = call.model
     functions.require_keras_own(model, "train")
     cursor, steering = DataCursor(call.input, call.initial_epoch, call.epochs), Steering(call)
+    cursor.go_to_epoch(call.initial_epoch, call.initial_batch)
     parts = _Parts(cursor, _EpochMetrics(model), steering, BatchGroups(call, cursor, steering))
     setup = Setup(
         adapter.program_of(model, "train", call.input.dataset.element_spec),
@@ -63,7 +65,7 @@ def opening(call: calls.FitCall) -> Iterator[Fit]:
         stateful=[steering, *keras_state.stateful_among(calls.members(call.callbacks))],
         listener=parts.groups if call.has_batch_callbacks() else None,
         is_free_between_stretches=True,
-        settings=call.settings(),
+        settings=settings.of_the_call(call),
         metrics=parts.metrics,
         name="fit",
         end_line=call.end_progress_line,
@@ -72,7 +74,7 @@ def opening(call: calls.FitCall) -> Iterator[Fit]:
     privates.memo(model)[queries.STOP_REASON] = None
     with open_run(setup) as run:
         run.cleanup.enter_context(iterators.safe_to_drop(call.input.dataset))
-        run.cleanup.enter_context(call.synchronous_callbacks())
+        run.cleanup.enter_context(call.under_a_run())
         run.cleanup.enter_context(call.watching_callbacks())
         run.cleanup.callback(call.drop_validation_data)
         run.cleanup.callback(lambda: privates.memo(model).update({queries.STOP_REASON: run.stopping.reason}))
@@ -103,7 +105,7 @@ class Fit:
         with self._turn():
             self._stop_if_patience_was_spent()
         epoch_was_ended = self._steering.resumes_in_an_ended_epoch(in_epoch=self._cursor.in_epoch)
-        while self._cursor.epoch < self._call.epochs and not run.stopping.halted:
+        while self._cursor.epoch < self._cursor.epochs and not run.stopping.halted:
             logs = self._train_epoch(was_ended=epoch_was_ended)
             epoch_was_ended = False
         self._before_stop()
@@ -235,7 +237,7 @@ class Fit:
         run = self.run
         metrics = self._model.get_metrics_result()
         # An epoch resumed after its last batch has no step to say what its logs are.
-        logs = calls.final_logs(self._model, run.stepper.results or metrics)
+        logs = models.final_logs(self._model, run.stepper.results or metrics)
         before = run.session.state.snapshot(("metric", "seed"))
         with run.turn():
             logs.update(self._call.validate(epoch))
@@ -252,8 +254,8 @@ class Fit:
 
     def _finalize_weights(self) -> None:
         optimizer = self._model.optimizer
-        if not isinstance(optimizer, keras.Optimizer) or self._call.epochs == 0:
+        if not hasattr(optimizer, "finalize_variable_values") or self._call.epochs == 0:
             return
         # Before the first update the moving averages are zeros, which Keras would copy into the weights.
-        if all(optimizers.averages(part) or not part.use_ema for part in optimizers.workers_of(optimizer)):
+        if not optimizers.keeps_averages(optimizer) or optimizers.calls_variable(optimizer).numpy() > 0:
             optimizer.finalize_variable_values(self._model.trainable_weights)

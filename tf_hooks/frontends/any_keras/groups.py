@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 
-import keras
-
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.state.cursor import DataCursor
-from tf_hooks.frontends.keras3 import calls
-from tf_hooks.frontends.keras3.steering import Steering
+from tf_hooks.frontends.any_keras.steering import Steering
+from tf_hooks.frontends.keras_base import calls
 
 
 class BatchGroups:
@@ -28,7 +26,7 @@ class BatchGroups:
 
     @property
     def only_shows(self) -> bool:
-        return not self._call.has_batch_callbacks(but_for=keras.callbacks.ProgbarLogger)
+        return not self._call.has_batch_callbacks(but_for_the_bar=True)
 
     @property
     def is_open(self) -> bool:
@@ -72,5 +70,5 @@ class BatchGroups:
         if is_stopped or self._cursor.position == self._cursor.input.steps_per_epoch:
             number = self._cursor.position - 1
         self.is_ending = True
-        self._tell("on_train_batch_end", number if self._call.names_a_group_by_its_end else first, results)
+        self._tell("on_train_batch_end", self._call.number_of_a_group(first, number), results)
         self.is_ending = False

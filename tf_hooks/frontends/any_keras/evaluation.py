@@ -17,8 +17,9 @@ from tf_hooks.core.loop.opening import Setup, open_run
 from tf_hooks.core.loop.session import Evaluation
 from tf_hooks.core.runtime import graphs, patches
 from tf_hooks.core.state.training_state import TrainingState
-from tf_hooks.frontends.keras3 import adapter, calls, data, observing, passes
-from tf_hooks.frontends.keras3.subject import ModelSubject
+from tf_hooks.frontends.any_keras import adapter, current, models, observing, passes
+from tf_hooks.frontends.any_keras.subject import ModelSubject
+from tf_hooks.frontends.keras_base import kinds
 from tf_hooks.frontends.plain import functions, inputs
 
 #: Takes the spec of the batches.
@@ -35,7 +36,7 @@ class ModelEvaluator:
         if evaluation.eval_fn is not None:
             return self._by_function(evaluation)
         state, model = evaluation.state, evaluation.state.model
-        if not (isinstance(model, keras.Model) and model.compiled):
+        if not (kinds.is_model(model) and models.is_compiled(model)):
             raise ValueError(
                 "There is no compiled model to evaluate. Give the evaluator eval_fn, a function from a batch to a "
                 "dict of tensors."
@@ -46,7 +47,7 @@ class ModelEvaluator:
             return functions.setup_for(evaluation, adapter.program_of(model, "test", element_spec, variant), self)
 
         for hook in evaluation.hooks:
-            if isinstance(hook, keras.callbacks.Callback):
+            if kinds.is_a(hook, "callbacks.Callback"):
                 hook.set_model(model)
         evaluate = _by_the_model if overrides_evaluate(model) else _batch_by_batch
         # The state of a loop leaves out what `compile` made, such as the metrics.
@@ -60,11 +61,11 @@ class ModelEvaluator:
 
 
 def overrides_evaluate(model: keras.Model) -> bool:
-    return getattr(model.evaluate, "__func__", None) is not keras.Model.evaluate
+    return getattr(model.evaluate, "__func__", None) is not kinds.package_of(model).Model.evaluate
 
 
 def _batch_by_batch(model: keras.Model, source: Data, steps: int | None, make_setup: _MakeSetup) -> dict[str, Any]:
-    batches = data.local_input(source)
+    batches = models.local_input(model, source)
     with open_run(make_setup(batches.dataset.element_spec)) as run:
         model.reset_metrics()
         run.start()
@@ -76,17 +77,17 @@ def _batch_by_batch(model: keras.Model, source: Data, steps: int | None, make_se
         if feed.position == 0 and not run.stopping.halted:
             raise ValueError(functions.NO_BATCH)
         run.finish()
-        return calls.final_logs(model, run.stepper.results)
+        return models.final_logs(model, run.stepper.results)
 
 
 def _by_the_model(model: keras.Model, source: Data, steps: int | None, make_setup: _MakeSetup) -> dict[str, Any]:
     """Calls the model's own `evaluate`, and stands in for the step if that goes on to Keras'."""
 
     def stand_in(force: bool = False) -> None:
-        call = calls.Call("evaluate")
+        call = current.call("evaluate")
         passes.stand_in(call, make_setup(call.input.dataset.element_spec))
 
-    x, y, sample_weight = data.parts_of(source)
+    x, y, sample_weight = models.parts_of(source)
     options = _accepted_by(model.evaluate, {"steps": steps, "verbose": 0, "return_dict": True})
     options.update(y=y, sample_weight=sample_weight)
     with (

@@ -10,10 +10,10 @@ from tf_hooks.core.api.values import Nest
 from tf_hooks.core.loop.feeds import IteratorFeed
 from tf_hooks.core.loop.opening import Setup, open_run
 from tf_hooks.core.loop.run import Run
-from tf_hooks.core.runtime import coordination, gate, iterators, patches
+from tf_hooks.core.runtime import coordination, gate, iterators
 from tf_hooks.core.step import joining
 from tf_hooks.core.workers import collectives, shares
-from tf_hooks.frontends.keras3 import calls
+from tf_hooks.frontends.keras_base import calls
 
 
 def stand_in(call: calls.Call, setup: Setup) -> None:
@@ -34,9 +34,8 @@ def _standing_in(call: calls.Call, setup: Setup) -> Iterator[None]:
     with open_run(setup) as run:
         functions = _Functions(call, run)
         run.cleanup.enter_context(iterators.safe_to_drop(call.input.dataset))
-        run.cleanup.enter_context(call.synchronous_callbacks())
-        run.cleanup.enter_context(call.iterating_with(gate.Gated))
-        run.cleanup.enter_context(patches.patched(call.model, f"{mode}_function", getattr(functions, mode)))
+        run.cleanup.enter_context(call.under_a_run())
+        run.cleanup.enter_context(call.calling(mode, getattr(functions, mode)))
         if not shares.have_one_length(run.peers, call.input, setup.name):
             run.cleanup.enter_context(call.to_the_end_of_the_data())
         if _resets_in_the_run(call, setup):
@@ -51,19 +50,20 @@ class _Functions:
     """What Keras calls for each group of batches."""
 
     def __init__(self, call: calls.Call, run: Run) -> None:
-        self._model = call.model
+        self._call = call
         self._limit = call.input.steps_per_epoch
         self._run = run
 
     def test(self, iterator: gate.Gated) -> Nest:
-        run, wanted = self._run, self._model.steps_per_execution
+        run, wanted = self._run, self._call.group_size
         if self._limit:
             wanted = min(wanted, self._limit - run.clock.step)
         feed = IteratorFeed(iterator.source, run.clock.step, wanted)
         done = self._use_up(feed)
         if done == 0 and wanted > 0 and not run.stopping.halted:
             raise StopIteration
-        self._model.stop_evaluating |= run.stopping.halted
+        if run.stopping.halted:
+            self._call.stop("test")
         return run.stepper.results
 
     def predict(self, batches: list[Nest]) -> Nest:
@@ -71,7 +71,8 @@ class _Functions:
         feed = IteratorFeed(iter(batches), run.clock.step, len(batches))
         while run.advance(feed).batches:
             outputs += collectives.in_batch_order(run.peers.exchange(run.stepper.results))
-        self._model.stop_predicting |= run.stopping.halted
+        if run.stopping.halted:
+            self._call.stop("predict")
         if not outputs:
             raise ValueError(f"predict has nothing to return. {run.stopping.reason}")
         return joining.join_nests(outputs, joining.Reduce.EVERY_ROW)

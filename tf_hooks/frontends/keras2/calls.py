@@ -1,0 +1,96 @@
+"""A running `fit`, `evaluate` or `predict` of tf_keras."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tf_hooks.core.api.hook import HookBase
+from tf_hooks.core.api.values import Foreign, Nest
+from tf_hooks.core.runtime import gate, patches
+from tf_hooks.frontends.keras2 import data, models
+from tf_hooks.frontends.keras_base import calls, privates
+
+
+class Call(calls.Call):
+    def __init__(self, given: dict[str, Any], wrapped: Sequence[HookBase] = ()) -> None:
+        super().__init__(given, wrapped)
+        privates.require(self.model, "_flatten_layers", "_validate_and_get_metrics_result", "_train_counter")
+        self.input = data.Input(self._loop, given.get("class_weight"))
+        self._is_stopped = False
+
+    def under_a_run(self) -> contextlib.AbstractContextManager[None]:
+        """`TensorBoard` would write the graph of a function that is never traced."""
+        return patches.patched(self.model, "train_tf_function", None)
+
+    @contextlib.contextmanager
+    def calling(self, mode: str, function: Callable[[Any], Nest]) -> Iterator[None]:
+        self._function = function
+        if mode == "test":
+            # The loop has taken hold of the model's function by now.
+            stand_in = patches.patched(calls.locals_of("evaluate")["test_function_runner"], "_function", self._test)
+        else:
+            stand_in = patches.patched(self.model, "predict_function", self._predict)
+        steps, size = self._loop.steps, models.settings_of(self.model).steps_per_execution
+        try:
+            with stand_in, patches.patched(self._loop, "steps", lambda: itertools.takewhile(self._goes_on, steps())):
+                yield
+        finally:
+            # For a last, short group, the loop changes the model's setting until it has gone on past that.
+            if models.settings_of(self.model).steps_per_execution != size:
+                self.model._steps_per_execution.assign(size)
+
+    def _test(self, iterator: Iterator[Nest]) -> Nest:
+        return self._function(gate.Gated(iterator))
+
+    def _predict(self, iterator: Iterator[Nest]) -> Nest:
+        batches = list(itertools.islice(gate.Gated(iterator), self.group_size))
+        if not batches:
+            raise StopIteration
+        return self._function(batches)
+
+    def _goes_on(self, step: int) -> bool:
+        return not self._is_stopped
+
+    @property
+    def group_size(self) -> int:
+        return int(self._loop.step_increment) + 1
+
+    def stop(self, mode: str) -> None:
+        self._is_stopped = True
+
+    def to_the_end_of_the_data(self) -> contextlib.AbstractContextManager[None]:
+        return patches.patched(self._loop, "_inferred_steps", self.input.steps_per_epoch)
+
+
+class FitCall(Call, calls.FitCall):
+    def __init__(self, given: dict[str, Any], wrapped: Sequence[HookBase]) -> None:
+        super().__init__(given, wrapped)
+        start = self.model._maybe_load_initial_counters_from_ckpt(self._loop.inferred_steps, given["initial_epoch"])
+        self.initial_epoch, self.initial_batch = map(int, start)
+        self.steps_per_execution = models.settings_of(self.model).steps_per_execution
+
+    def number_of_a_group(self, first: int, last: int) -> int:
+        length = self._loop.inferred_steps
+        return last if length is None else min(last, length - 1)
+
+    def _keep_validation_data(self, data: dict[str, Any]) -> Foreign:
+        model = self.model
+        if getattr(model, "_eval_data_handler", None) is None:
+            model._eval_data_handler = type(self._loop)(
+                steps_per_epoch=self.given["validation_steps"],
+                model=model,
+                steps_per_execution=model._steps_per_execution,
+                **{name: self.given[name] for name in ("max_queue_size", "workers", "use_multiprocessing")},
+                **data,
+            )
+        return model._eval_data_handler._dataset
+
+    def drop_validation_data(self) -> None:
+        if getattr(self.model, "_eval_data_handler", None) is not None:
+            del self.model._eval_data_handler
+
+    def _without_epochs(self) -> contextlib.AbstractContextManager[None]:
+        return patches.patched(self._loop, "enumerate_epochs", tuple)

@@ -1,0 +1,65 @@
+"""tf_keras' view of the data that it was given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import keras
+import tensorflow as tf
+
+from tf_hooks.core.api.session import Data
+from tf_hooks.core.api.values import Foreign, Nest
+from tf_hooks.core.runtime.pipelines import Pipeline
+from tf_hooks.core.state.reader import Kind, Walk
+from tf_hooks.frontends.keras_base import kinds, privates
+
+
+class Input:
+    """The dataset behind one of tf_keras' data handlers. That of arrays holds all the epochs, one after another."""
+
+    def __init__(self, handler: Foreign, class_weight: dict[int, float] | None = None) -> None:
+        privates.require(handler, "_adapter", "_dataset", "_steps_per_epoch", "inferred_steps", "catch_stop_iteration")
+        self._handler, self._adapter, self._class_weight = handler, handler._adapter, class_weight
+        self.dataset = handler._dataset
+        self.kind = _kind_of(self._adapter)
+        self.pipeline = Pipeline(self._adapter._dataset if self.kind == "dataset" else None)
+        self.batch_size: int | None = self._adapter.batch_size() or self.pipeline.batch_size
+        self.walk: Walk = "epochs, each anew" if self._adapter.should_recreate_iterator() else "epochs of one pass"
+        self.steps_per_epoch: int | None = handler.inferred_steps
+        self.num_batches: int | None = None
+        if self.walk == "epochs, each anew" and handler._steps_per_epoch is None:
+            self.steps_per_epoch, self.num_batches = None, handler.inferred_steps
+        # A distributed dataset has this as a property.
+        cardinality = self.dataset.cardinality
+        self.endless = bool((cardinality() if callable(cardinality) else cardinality) == tf.data.INFINITE_CARDINALITY)
+
+    def prepare(self, data: Data) -> Iterable[Nest]:
+        options = {"steps_per_epoch": 1, "class_weight": self._class_weight, "model": self._handler._model}
+        return Input(type(self._handler)(data, **options)).dataset
+
+    def begin_epoch(self) -> None:
+        """A `Sequence` is told only of the end."""
+
+    def end_epoch(self) -> None:
+        self._adapter.on_epoch_end()
+
+
+def _kind_of(adapter: Foreign) -> Kind:
+    names = [kind.__name__ for kind in type(adapter).__mro__]
+    if "DatasetAdapter" in names:
+        return "dataset"
+    # Arrays are shuffled by an op whose state no saved iterator holds, so only a replay finds the same order.
+    if "TensorLikeDataAdapter" in names and not adapter._shuffle:
+        return "arrays"
+    return "python"
+
+
+def local_input(model: keras.Model, x: Data, y: Data, sample_weight: Data) -> Input:
+    """Returns data for an evaluation as an undistributed input, which ends where the data does."""
+    # tf_keras takes an endless dataset only with a number of steps.
+    steps = 1 if isinstance(x, tf.data.Dataset) else None
+    make_handler = kinds.package_of(model).__internal__.utils.get_data_handler
+    found = Input(make_handler(x=x, y=y, sample_weight=sample_weight, steps_per_epoch=steps, model=model))
+    if steps:
+        found.steps_per_epoch = found.num_batches = None
+    return found

@@ -1,0 +1,16 @@
+package(default_visibility = ["//tf_hooks:__subpackages__"])
+
+exports_files(["BUILD"])
+
+py_library(
+    name = "keras_base",
+    srcs = glob(["**/*.py"]),
+    deps = [
+        "//tf_hooks/common",
+        "//tf_hooks/core/api",
+        "//tf_hooks/core/runtime",
+        "//tf_hooks/core/state",
+        "//tf_hooks/core/step",
+        "//tf_hooks/frontends:package",
+    ],
+)
