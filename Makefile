@@ -15,13 +15,13 @@ PYTEST = -m pytest -q -n 2 --dist loadscope $(TESTS)
 demo: .venv/installed
 	@TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python examples/demo.py
 
-test: .venv/installed
+test: .venv/tf_keras
 	$(BIN)/python $(PYTEST)
 
-test-all: .venv/installed
+test-all: .venv/tf_keras
 	TF_HOOKS_TEST_ALL=1 $(BIN)/python $(PYTEST)
 
-test-oldest: .venv-oldest/installed
+test-oldest: .venv-oldest/tf_keras
 	.venv-oldest/bin/python $(PYTEST)
 
 test-newest: .venv-newest/installed
@@ -33,7 +33,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bazel: .venv/installed
+bazel: .venv/tf_keras
 	PATH="$(CURDIR)/$(BIN):$$PATH" bazel build $(BAZEL_FLAGS) //...
 	PATH="$(CURDIR)/$(BIN):$$PATH" bazel test $(BAZEL_FLAGS) $(BAZEL_TESTS)
 	cd examples/bazel_workspace && PATH="$(CURDIR)/$(BIN):$$PATH" bazel test $(BAZEL_FLAGS) //...
@@ -49,9 +49,11 @@ docs: .venv/installed
 	$(BIN)/python $(PIP) --editable ".[cpu,test,lint]"
 	touch $@
 
-# Its dependency on `tensorflow` would put a second TensorFlow over `tensorflow-cpu`.
-.venv/tf_keras: .venv/installed
-	$(BIN)/python $(PIP) --no-deps tf_keras
+# Their dependency on `tensorflow` would put a second TensorFlow over `tensorflow-cpu`.
+# The newest Python goes without them, which shows that nothing else needs them.
+%/tf_keras: %/installed
+	$*/bin/python $(PIP) --no-deps tensorflow-recommenders \
+	  "tf_keras==$$($*/bin/python -c 'import tensorflow as tf; print(tf.__version__.rpartition(".")[0])').*"
 	touch $@
 
 .venv-oldest/installed: setup.py

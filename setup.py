@@ -11,7 +11,7 @@ VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "tf_hooks/__init__.py").re
 setuptools.setup(
     name="tf_hooks",
     version=VERSION,
-    description="Estimator's hooks for Keras 3: roles, exact stops, safe checkpoints, warm starts, numeric checks",
+    description="Estimator's hooks for Keras: roles, exact stops, safe checkpoints, warm starts, numeric checks",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
@@ -27,6 +27,7 @@ setuptools.setup(
             "tensorflow>=2.18; platform_machine not in 'x86_64 AMD64'",
         ],
         "tensorflow": ["tensorflow>=2.18"],
+        "tf-keras": ["tf_keras>=2.18"],
         "examples": ["scikit-learn", "huggingface_hub", "safetensors"],
         "test": [
             "pytest",

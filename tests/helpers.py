@@ -1,6 +1,7 @@
 """Tiny real models, and the base of every test case."""
 
 import contextlib
+import importlib
 import json
 import logging.handlers
 import os
@@ -38,6 +39,14 @@ OLD_KERAS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 10)
 
 #: Marks a slow test of what a quicker one covers too.
 long = unittest.skipUnless(EVERYTHING, "make test-all runs it")
+
+
+def tf_keras():
+    """Returns Keras 2, and skips the test, or the whole file, where it is not installed."""
+    try:
+        return importlib.import_module("tf_keras")
+    except ModuleNotFoundError:
+        raise unittest.SkipTest("tf_keras is not installed") from None
 
 
 def sample(cases, *chosen):

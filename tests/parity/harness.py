@@ -13,6 +13,7 @@ from absl.testing import parameterized
 import tf_hooks
 from tests import helpers
 from tf_hooks import testing
+from tf_hooks.frontends.keras_base import kinds
 
 BATCH, ROWS = 4, 22
 SAVED_AT = 8
@@ -81,7 +82,7 @@ def each_of(cases, *quick):
     )
 
 
-class Recorder(keras.callbacks.Callback):
+class Recorder(kinds.Callback):
     """Notes each call that it gets, with the values in its logs."""
 
     def __init__(self):
@@ -115,16 +116,17 @@ class Outcome:
 class ParityTest(helpers.TestCase):
     #: How far a prediction may move when LoRA factors are merged into their kernel.
     merging_error = 0
+    package = keras
 
     def make(self, case, strategy="default"):
-        keras.utils.set_random_seed(0)
+        self.package.utils.set_random_seed(0)
         with testing.get_strategy(strategy).scope():
             return case.model()
 
     def fit(self, case, name, hooks=(), *, model=None, data=None, **arguments):
         model, recorder = model or self.make(case), Recorder()
         (self.dir / name).mkdir(exist_ok=True)
-        keras.utils.set_random_seed(1)
+        self.package.utils.set_random_seed(1)
         arguments = {"epochs": 2, "shuffle": False, "verbose": 0, **case.data(*(data or rows())), **arguments}
         with self.warnings_about(""):
             history = model.fit(**arguments, callbacks=[*case.callbacks(self.dir / name), recorder, *hooks])
@@ -141,7 +143,8 @@ class ParityTest(helpers.TestCase):
         self.check_warm_starts(case, bare)
         self.check_skip(case, bare)
         # Older versions of Keras miscount their metrics there.
-        if not case.not_on_two_replicas and not helpers.OLD_KERAS and (helpers.EVERYTHING or case.is_about_replicas):
+        miscounts = helpers.OLD_KERAS and self.package is keras
+        if not case.not_on_two_replicas and not miscounts and (helpers.EVERYTHING or case.is_about_replicas):
             self.check_observers(case, self.fit(case, "bare on two", model=self.make(case, "mirrored")), "mirrored")
 
     def check_observers(self, case, bare, strategy):

@@ -48,6 +48,7 @@ class ModelAdapter:
         self.settings = settings
         self._memo = privates.memo(model)
         self._function = model.train_function
+        self._is_building = False
 
     def has_changed(self) -> bool:
         """Keras looks up `train_function` on every step, so a callback can compile the model anew."""
@@ -77,14 +78,18 @@ class ModelAdapter:
 
     @contextlib.contextmanager
     def observing(self, state: TrainingState) -> Iterator[None]:
-        observe = observing.training if self.mode == "train" else observing.layers_and_optimizers
-        with observe(state), observing.losses(self._model):
+        if self.mode == "train":
+            the_step = observing.training(state, is_new_step=self._is_building)
+        else:
+            the_step = observing.layers_and_optimizers(state)
+        with the_step, observing.losses(self._model):
             yield
 
     def build(self, state: TrainingState, spec: Nest) -> bool:
-        layers_built = all(layer.built for layer in (self._model, *state.layers.values()))
+        self._is_building = True
         if kinds.is_keras2(self._model):
             return False  # Even its metrics are made by the first trace.
+        layers_built = all(layer.built for layer in (self._model, *state.layers.values()))
         if layers_built and self.mode != "train":
             return True
         if self.settings.eager or (layers_built and insides.has_stock_step(self._model)):
@@ -95,6 +100,7 @@ class ModelAdapter:
         return False
 
     def after_build(self) -> None:
+        self._is_building = False
         if not kinds.is_keras2(self._model) and models3.miscounts_metrics(self._model):
             log.warn(
                 f"Keras {keras.__version__} gets metrics wrong on several replicas; weights and the fetch "

@@ -40,9 +40,9 @@ def layers_and_optimizers(state: TrainingState) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def training(state: TrainingState) -> Iterator[None]:
-    """Is `layers_and_optimizers` for a training step."""
-    with layers_and_optimizers(state), randomness.kept_in_variables(filter(kinds.is_keras2, state.layers.values())):
+def training(state: TrainingState, *, is_new_step: bool = False) -> Iterator[None]:
+    """Is `layers_and_optimizers` for a training step. With `is_new_step`, Keras too would trace it now."""
+    with layers_and_optimizers(state), randomness.kept_in_variables(state.layers.values(), from_the_start=is_new_step):
         yield
 
 

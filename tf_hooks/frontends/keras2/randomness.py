@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
 import secrets
 import weakref
 from collections.abc import Iterable, Iterator
@@ -26,18 +25,9 @@ from tf_hooks.core.step import recording
 _STRIDE = 256
 
 
-@dataclasses.dataclass
-class _Stream:
-    """That of one op. Each replica has a place and seeds of its own."""
-
-    #: The place, the op's seed and the graph's.
-    state: tf.Variable
-    #: The ids of the copies that have their seeds.
-    seeded: set[int] = dataclasses.field(default_factory=set)
-
-
-#: By a layer's `RandomGenerator`: one for each time that a step draws from it.
-_streams: weakref.WeakKeyDictionary[object, list[_Stream]] = weakref.WeakKeyDictionary()
+#: By a layer's `RandomGenerator`, a variable for each time that a step draws from it. It holds the place in the stream,
+#: the op's seed and the graph's. Each replica has its own.
+_streams: weakref.WeakKeyDictionary[object, list[tf.Variable]] = weakref.WeakKeyDictionary()
 
 
 def states_of(layer: keras.Layer) -> list[Variable]:
@@ -47,17 +37,22 @@ def states_of(layer: keras.Layer) -> list[Variable]:
     generator = getattr(source, "_generator", None)
     if generator is not None and not isinstance(generator, _Generator):
         return [generator.state]
-    return [stream.state for stream in _streams.get(source, ())]
+    return list(_streams.get(source, ()))
 
 
 @contextlib.contextmanager
-def kept_in_variables(layers: Iterable[keras.Layer]) -> Iterator[None]:
-    """Is for the trace of one training step, or its replay. A step that only ever runs eagerly is left alone."""
+def kept_in_variables(layers: Iterable[keras.Layer], *, from_the_start: bool) -> Iterator[None]:
+    """Is for the trace of one training step, or its replay. A step that only ever runs eagerly is left alone.
+
+    Args:
+        layers: Those of the model.
+        from_the_start: Whether tf_keras would trace the step now, and so make new ops with new streams.
+    """
     with contextlib.ExitStack() as stack:
         for source in {vars(layer).get("_random_generator") for layer in layers} - {None}:
             if source._rng_type != source.RNG_LEGACY_STATEFUL or (tf.executing_eagerly() and source not in _streams):
                 continue
-            stack.enter_context(patches.patched(source, "_generator", _Generator(_Draws(source))))
+            stack.enter_context(patches.patched(source, "_generator", _Generator(_Draws(source, from_the_start))))
             stack.enter_context(patches.patched(source, "_rng_type", source.RNG_STATEFUL))
             stack.enter_context(patches.patched(source, "_built", True))
         yield
@@ -66,8 +61,8 @@ def kept_in_variables(layers: Iterable[keras.Layer]) -> Iterator[None]:
 class _Draws:
     """Those of one step from one source."""
 
-    def __init__(self, source: Foreign) -> None:
-        self._source = source
+    def __init__(self, source: Foreign, from_the_start: bool) -> None:
+        self._source, self._from_the_start = source, from_the_start
         self._counts: collections.Counter[int] = collections.Counter()
 
     def next_state(self) -> tf.Variable:
@@ -77,15 +72,20 @@ class _Draws:
         self._counts[replica] += 1
         if tf.executing_eagerly():
             # A loop that was one op in the graph comes by again and again.
-            return _own_copy(streams[min(index, len(streams) - 1)].state)
-        graph_seed, op_seed = tf.compat.v1.random.get_seed(self._source.make_legacy_seed())
+            return _own_copy(streams[min(index, len(streams) - 1)])
         with tf.init_scope():
             if index == len(streams):
-                streams.append(_Stream(_new_state()))
-            stream, copy = streams[index], _own_copy(streams[index].state)
-            if id(copy) not in stream.seeded:
-                stream.seeded.add(id(copy))
-                copy.assign([0, op_seed, graph_seed] if graph_seed is not None else [0, 0, secrets.randbits(63)])
+                streams.append(_new_state())
+            copy = _own_copy(streams[index])
+            begins = self._from_the_start or not copy.numpy().any()
+        # A layer counts its own seed up with each trace, and a graph counts those of the ops that have none.
+        own_seed = self._source.make_legacy_seed() if begins else self._source._seed
+        graph_seed, op_seed = tf.compat.v1.random.get_seed(own_seed)
+        if graph_seed is None:
+            graph_seed, op_seed = secrets.randbits(63), 0
+        if begins:
+            with tf.init_scope():
+                copy.assign([0, op_seed, graph_seed])
         return copy
 
 
