@@ -10,7 +10,7 @@ def _mlp(x, layers=layers):
     return layers.Dense(256, "relu")(layers.BatchNormalization()(layers.Dense(256, "relu")(x)))
 
 
-def _cnn(x):
+def _cnn(x, layers=layers):
     for filters in (16, 32):
         x = layers.MaxPooling2D()(layers.BatchNormalization()(layers.Conv2D(filters, 3, activation="relu")(x)))
     return layers.Flatten()(x)
@@ -40,7 +40,7 @@ MODELS = {
 
 
 def compiled(name, keras=tf.keras, **options):
-    """Only the MLP can be made with another `keras`."""
+    """Only the MLP and the CNN can be made with another `keras`."""
     body, shape, _ = MODELS[name]
     inputs = keras.Input(shape)
     hidden = body(inputs) if keras is tf.keras else body(inputs, keras.layers)

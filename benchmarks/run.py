@@ -21,6 +21,7 @@ def parts(rounds, estimator):
         "loop": lambda: [steps.own_loop(name, 3 * rounds) for name in THREE[:2]],
         "peers": lambda: [steps.peers(name) for name in THREE],
         "estimator": lambda: steps.against_estimator(few, estimator),
+        "tf_keras": lambda: steps.on_tf_keras(rounds),
         "watching": steps.watching,
         "cluster": lambda: cluster.two_workers(rounds),
         "large-guard": lambda: [large.guard(name, rounds) for name in large.MODELS],

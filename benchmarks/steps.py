@@ -117,6 +117,20 @@ def per_step(name, rounds):
     measure.compare(f"{name}, in longer runs", variants, rounds)
 
 
+def on_tf_keras(rounds):
+    import tf_keras
+
+    make = functools.partial(variant, (models.compiled("CNN", tf_keras), models.dataset("CNN"), 100))
+    variants = {
+        "bare fit": make(),
+        "bare fit again": make(),
+        "standard hooks, logging and a stop": make(standard),
+        "pills on every 100th": make(pills(100)),
+        "NumericsGuard": make(guard),
+    }
+    measure.compare("CNN of tf_keras", variants, rounds)
+
+
 def against_estimator(rounds, estimator_python):
     make = functools.partial(variant, subject("MLP"), steps=800)
     variants = {"bare fit": make(), "standard hooks, logging and a stop": make(standard)}

@@ -1,4 +1,4 @@
-"""A retrieval model of TensorFlow Recommenders, which runs on tf_keras. Kill it, run it again, and the bits are the same.
+"""A retrieval model of TensorFlow Recommenders, on tf_keras. Killed and run again, it ends with the same bits.
 
 pip install --no-deps tf_keras tensorflow-recommenders
 python examples/retrieval.py runs/a --kill-at 130

@@ -1,5 +1,6 @@
 """Every exported hook, through the conformance suite."""
 
+import importlib.util
 import inspect
 import os
 
@@ -20,6 +21,7 @@ def early(make, *arguments):
     return lambda folder: make(tf_hooks.RunConfig(folder), *arguments, run_every_steps=4)
 
 
+FRONT_ENDS = ["fit", "loop", *(["tf_keras"] if importlib.util.find_spec("tf_keras") else [])]
 HELD_OUT = testing.HookConformance().make_data()
 HOOKS = {
     "Hook": lambda folder: tf_hooks.Hook(every_n_steps=2),
@@ -64,10 +66,12 @@ def conformance_of(make, name=""):
     """Returns the members of a test class. A test that is None is left out."""
     tests = [test for test in dir(testing.HookConformance) if test.startswith("test_")]
     chosen = ["test_conforms_with_op_determinism", "test_conforms_in_a_loop_default_steps_per_execution_4"]
+    chosen.append("test_conforms_on_tf_keras_default_steps_per_execution_4")
     if name in INSIDE_THE_STEP:
-        chosen += [test for test in tests if test.endswith("mirrored_steps_per_execution_4")]
+        chosen += [test for test in tests if test.endswith("mirrored_steps_per_execution_4") and "tf_keras" not in test]
     left_out = set(tests) - set(helpers.sample(tests, *chosen))
-    return {"make_hook": lambda self, directory: make(directory), **dict.fromkeys(left_out)}
+    members = {"make_hook": lambda self, directory: make(directory), "front_ends": FRONT_ENDS}
+    return {**members, **dict.fromkeys(left_out)}
 
 
 for name, make in HOOKS.items():

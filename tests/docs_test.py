@@ -53,6 +53,8 @@ class ExamplesTest(helpers.TestCase):
         # One device, as on a machine where the test kit has not split the CPU.
         self.enter_context(absltest.mock.patch.object(tf_hooks, "make_strategy", tf.distribute.get_strategy))
         names = readme_names()
+        if "import tf_keras" in text:
+            helpers.tf_keras()
         for language, code in blocks(text):
             if language == "sh":
                 self.run_commands(code)

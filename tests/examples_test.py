@@ -87,6 +87,17 @@ class ExamplesTest(helpers.TestCase):
         self.assertNotEmpty(skips)
 
     @helpers.long
+    def test_a_killed_retrieval_model_ends_with_the_bits_of_an_undisturbed_one(self):
+        helpers.tf_keras()
+        script = EXAMPLES / "retrieval.py"
+        killed = helpers.python(script, self.dir / "a", "--kill-at", 130, check=False)
+        self.assertEqual((killed.returncode, tf_hooks.latest_step(self.dir / "a")), (-9, 120))
+        for name in "ab":
+            self.assertRegex(helpers.python(script, self.dir / name).stdout, "films: (9.|100)%")
+        difference = helpers.python("-m", "tf_hooks", "diff", self.dir / "a", self.dir / "b").stdout
+        self.assertRegex(difference, "^0 changed, .* step 196 to 196")
+
+    @helpers.long
     def test_a_killed_cluster_ends_with_the_weights_of_an_undisturbed_one(self):
         import digits
 

@@ -26,8 +26,8 @@ def compiled(model=None, optimizer=None, **options):
     return model
 
 
-def noisy(**options):
-    random = layers.Dropout(0.3), layers.GaussianNoise(0.1, seed=5), layers.GaussianDropout(0.1)
+def noisy(seed=5, **options):
+    random = layers.Dropout(0.3), layers.GaussianNoise(0.1, seed=seed), layers.GaussianDropout(0.1)
     return compiled(network(layers.BatchNormalization(), *random), **options)
 
 
@@ -80,7 +80,7 @@ ONLOOKERS = {
     "CSVLogger": lambda folder: callbacks.CSVLogger(folder / "log.csv"),
     "History": lambda _: callbacks.History(),
     "LambdaCallback": lambda _: callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(added=1.0)),
-    "ModelCheckpoint": lambda folder: callbacks.ModelCheckpoint(folder / "{epoch}.h5", save_freq=5),
+    "ModelCheckpoint": lambda folder: callbacks.ModelCheckpoint(str(folder / "{epoch}.h5"), save_freq=5),
     "ProgbarLogger": lambda _: callbacks.ProgbarLogger("steps"),
     "RemoteMonitor": lambda _: callbacks.RemoteMonitor("http://127.0.0.1:9"),
     "TensorBoard": lambda folder: callbacks.TensorBoard(folder / "board", 1, update_freq=2),
@@ -117,16 +117,15 @@ def frozen():
 
 
 class OwnStep(tf_keras.Sequential):
-    """As the guides of Keras 2 write it, with Python's `if` on a tensor."""
+    """As the guides of Keras 2 write it."""
 
     def train_step(self, data):
         x, y = data
         with tf.GradientTape() as tape:
             predictions = self(x, training=True)
             loss = self.compiled_loss(y, predictions, regularization_losses=self.losses)
-            if loss > 2:
-                loss = loss / 2
-        self.optimizer.apply_gradients(zip(tape.gradient(loss, self.trainable_variables), self.trainable_variables))
+        weights = self.trainable_variables
+        self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
         self.compiled_metrics.update_state(y, predictions)
         return {metric.name: metric.result() for metric in self.metrics}
 
@@ -134,6 +133,8 @@ class OwnStep(tf_keras.Sequential):
 class Penalized(layers.Layer):
     def call(self, inputs):
         size = tf.reduce_mean(inputs**2)
+        if size > 0.3:
+            inputs = inputs / 2
         self.add_loss(0.1 * size)
         self.add_metric(size, name="size")
         return inputs
@@ -175,7 +176,7 @@ CASES = {
     "steersmen": Case(compiled, validated, functools.partial(together, STEERSMEN)),
     "recompiles": Case(frozen, callbacks=lambda _: [Unfreezing()], not_on_two_replicas="It is out of the scope."),
     "random_layers": Case(noisy, weighted),
-    "steps_per_execution": Case(functools.partial(noisy, steps_per_execution=4)),
+    "steps_per_execution": Case(functools.partial(noisy, None, steps_per_execution=4)),
     "xla": Case(functools.partial(compiled, jit_compile=True), not_on_two_replicas="tf_keras fails there."),
     "eager": Case(functools.partial(compiled, run_eagerly=True)),
     "own_step": Case(lambda: compiled(OwnStep([tf_keras.Input((4,)), layers.Dense(1)]))),

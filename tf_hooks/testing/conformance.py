@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import pickle
 import tempfile
 import warnings
 from collections.abc import Callable, Collection
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 import keras
@@ -17,9 +19,9 @@ import tensorflow as tf
 from tf_hooks.checkpoints.saver import CheckpointSaverHook
 from tf_hooks.common import codec
 from tf_hooks.core.api.hook import RunContext, RunValues
-from tf_hooks.core.api.values import Nest
+from tf_hooks.core.api.values import Nest, Variable
 from tf_hooks.core.runtime import graphs
-from tf_hooks.frontends.any_keras import models
+from tf_hooks.frontends.any_keras import models, naming, optimizers
 from tf_hooks.frontends.any_keras.queries import global_step
 from tf_hooks.frontends.custom_loop.session import MonitoredSession
 from tf_hooks.frontends.hook import Hook
@@ -34,7 +36,8 @@ else:
 
 _BATCH, _BATCHES, _EPOCHS = 8, 6, 2
 _STOP = 9
-_FRONT_ENDS = ("fit", "loop")
+#: How the names of each front end's tests start.
+_PREFIXES = {"fit": "test_conforms", "loop": "test_conforms_in_a_loop", "tf_keras": "test_conforms_on_tf_keras"}
 
 
 class _Subject:
@@ -45,6 +48,9 @@ class _Subject:
         if front_end == "loop":
             # Keras cannot make variables inside a replica's trace.
             models3.build_symbolically(model, self._batches().element_spec)
+        if front_end == "tf_keras":
+            # It makes its metrics in the first step.
+            model.evaluate(*data, verbose=0)
         self._start = [variable.numpy() for variable in self._variables()]
         self._step = tf.function(model.train_step)
         # That build makes an iterator for one batch and drops it, which is slow.
@@ -54,10 +60,13 @@ class _Subject:
         self.expected = model.get_weights()
 
     def _variables(self) -> list[keras.Variable]:
-        if not self.model.optimizer.built:
+        if not optimizers.is_built(self.model.optimizer):
             with self.model.distribute_strategy.scope():
-                self.model.optimizer.build(self.model.trainable_variables)
-        return [*self.model.variables, *self.model.optimizer.variables]
+                optimizers.build(self.model.optimizer, self.model.trainable_variables)
+        return [*self.model.variables, *optimizers.slots_of(self.model.optimizer, self._weights()).values()]
+
+    def _weights(self) -> dict[str, Variable]:
+        return naming.weights_of(naming.layers_of(self.model))
 
     def reset(self) -> None:
         for variable, value in zip(self._variables(), self._start, strict=True):
@@ -66,10 +75,10 @@ class _Subject:
     def train(self, hooks: list[Hook]) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*asks for control on every step")
-            if self._front_end == "fit":
-                self.model.fit(*self._data, _BATCH, _EPOCHS, shuffle=False, verbose=0, callbacks=hooks)
-            else:
+            if self._front_end == "loop":
                 self._loop(hooks)
+            else:
+                self.model.fit(*self._data, _BATCH, _EPOCHS, shuffle=False, verbose=0, callbacks=hooks)
 
     def _batches(self) -> tf.data.Dataset:
         return tf.data.Dataset.from_tensor_slices(self._data).batch(_BATCH).repeat(_EPOCHS)
@@ -88,6 +97,17 @@ class _Subject:
                 loop.run()
 
 
+def _small_model(package: ModuleType, steps_per_execution: int) -> keras.Model:
+    def dense(units: int, activation: str | None, name: str) -> keras.Layer:
+        seeded = package.initializers.GlorotUniform(seed=0)
+        return package.layers.Dense(units, activation, kernel_initializer=seeded, name=name)
+
+    model = package.Sequential([package.Input((4,)), dense(8, "relu", "hidden"), dense(3, None, "logits")])
+    loss = package.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("adam", loss, metrics=["accuracy"], steps_per_execution=steps_per_execution)
+    return model
+
+
 class _Failure(Hook):
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
         raise ZeroDivisionError("planted by the conformance suite")
@@ -99,9 +119,9 @@ _subjects: dict[object, _Subject] = {}
 class HookConformance(_Base):
     """A mixin that takes a hook through each front end and strategy, at `steps_per_execution` 1 and 4.
 
-    With op determinism too, the hook must leave the weights and the exact stop alone, serve a second run,
-    leave the model as it found
-    it after an error, and keep state that survives a checkpoint. The model has the layers `hidden` and `logits`.
+    The hook must leave the weights and the exact stop alone, serve a second run, leave the model as it found it
+    after an error, and keep state that survives a checkpoint. That is checked with op determinism too. The model has
+    the layers `hidden` and `logits`.
 
     ```python
     from absl.testing import absltest
@@ -115,8 +135,8 @@ class HookConformance(_Base):
 
     #: Set to False for a hook that is meant to change weights or to stop before step 9.
     observes_only = True
-    #: Leave out "loop" for a hook that needs Keras' `fit`.
-    front_ends: Collection[str] = _FRONT_ENDS
+    #: Leave out "loop" for a hook that needs Keras' `fit`. Add "tf_keras" to test it in the `fit` of Keras 2 too.
+    front_ends: Collection[str] = ("fit", "loop")
 
     def make_hook(self, directory: str) -> Hook | list[Hook]:
         """Returns a new hook, or a list of them, that may write to `directory`."""
@@ -124,13 +144,11 @@ class HookConformance(_Base):
 
     def make_model(self, steps_per_execution: int) -> keras.Model:
         """Returns a built and compiled model; it is called in the strategy's scope."""
-        seeded = keras.initializers.GlorotUniform(seed=0)
-        hidden = keras.layers.Dense(8, "relu", kernel_initializer=seeded, name="hidden")
-        logits = keras.layers.Dense(3, kernel_initializer=seeded, name="logits")
-        model = keras.Sequential([keras.Input((4,)), hidden, logits])
-        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile("adam", loss, metrics=["accuracy"], steps_per_execution=steps_per_execution)
-        return model
+        return _small_model(keras, steps_per_execution)
+
+    def make_tf_keras_model(self, steps_per_execution: int) -> keras.Model:
+        """Returns the same for the front end "tf_keras"."""
+        return _small_model(importlib.import_module("tf_keras"), steps_per_execution)
 
     def make_data(self) -> tuple[Nest, Nest]:
         """Returns 48 rows of features and labels."""
@@ -138,11 +156,12 @@ class HookConformance(_Base):
         return random.normal(size=(_BATCH * _BATCHES, 4)).astype("float32"), random.integers(0, 3, _BATCH * _BATCHES)
 
     def _subject(self, front_end: str, strategy: str, steps_per_execution: int) -> _Subject:
-        own = type(self).make_model, type(self).make_data
+        make_model = type(self).make_tf_keras_model if front_end == "tf_keras" else type(self).make_model
+        own = make_model, type(self).make_data
         key = own, front_end, strategy, steps_per_execution, graphs.ops_are_deterministic()
         if key not in _subjects:
             with get_strategy(strategy).scope():
-                model = self.make_model(steps_per_execution)
+                model = make_model(self, steps_per_execution)
             _subjects[key] = _Subject(model, self.make_data(), front_end)
         return _subjects[key]
 
@@ -206,7 +225,7 @@ def _add_test(name: str, check: Callable[..., None], **arguments: object) -> Non
     setattr(HookConformance, name, lambda self: check(self, **arguments))
 
 
-for _front_end, _prefix in zip(_FRONT_ENDS, ("test_conforms", "test_conforms_in_a_loop"), strict=True):
+for _front_end, _prefix in _PREFIXES.items():
     _add_test(f"{_prefix}_with_op_determinism", HookConformance._check_with_op_determinism, front_end=_front_end)
     for _case in combinations(steps_per_execution=[1, 4]):
         _name = _case.pop("testcase_name")

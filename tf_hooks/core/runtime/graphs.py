@@ -51,10 +51,14 @@ def asks_for_xla(function: Callable[..., object]) -> bool:
     return bool(getattr(function, "_jit_compile", False))
 
 
+def autograph_enabled() -> contextlib.AbstractContextManager[object]:
+    """Converts nothing itself, but has code that asks, such as a layer of tf_keras, convert what it calls."""
+    return ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+
+
 def with_autograph(function: Callable[..., T]) -> Callable[..., T]:
     """Returns a function whose `if` and `for` work on tensors, as they do in a `tf.function`."""
-    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
-    return autograph.convert(recursive=True, user_requested=False, conversion_ctx=enabled)(function)
+    return autograph.convert(recursive=True, user_requested=False, conversion_ctx=autograph_enabled())(function)
 
 
 def ops_are_deterministic() -> bool:

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf_hooks.core.api import fetches
 from tf_hooks.core.api.fetches import Key, Kind
 from tf_hooks.core.api.values import Nest
-from tf_hooks.core.runtime import graphs, patches
+from tf_hooks.core.runtime import patches
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step import recording
 from tf_hooks.core.step.recording import Recording
@@ -59,12 +59,7 @@ def losses(model: keras.Model) -> Iterator[None]:
 
 
 def _observed(owner: object, method: str, observe: _Observer) -> contextlib.AbstractContextManager[None]:
-    original = getattr(owner, method)
-    if not kinds.is_keras2(owner) or tf.executing_eagerly():
-        return patches.patched(owner, method, _wrap_with(observe)(original))
-    # A step of tf_keras' goes through AutoGraph, which is to convert the user's method and not our wrapper.
-    wrapper = _wrap_with(observe)(graphs.with_autograph(original))
-    return patches.patched(owner, method, tf.autograph.experimental.do_not_convert(wrapper))
+    return patches.patched(owner, method, _wrap_with(observe)(getattr(owner, method)))
 
 
 def _wrap_with(observe: _Observer) -> insides.Wrap:

@@ -92,5 +92,11 @@ class FitCall(Call, calls.FitCall):
         if getattr(self.model, "_eval_data_handler", None) is not None:
             del self.model._eval_data_handler
 
-    def _without_epochs(self) -> contextlib.AbstractContextManager[None]:
-        return patches.patched(self._loop, "enumerate_epochs", tuple)
+    @contextlib.contextmanager
+    def _without_epochs(self) -> Iterator[None]:
+        # `BackupAndRestore` has ended by now, and has taken away what that method reads.
+        with (
+            patches.patched(self.model, "_maybe_load_initial_counters_from_ckpt", lambda *_: (self.epochs, 0)),
+            patches.patched(self._loop, "enumerate_epochs", tuple),
+        ):
+            yield

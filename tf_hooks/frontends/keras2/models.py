@@ -75,12 +75,15 @@ def settings_of(model: keras.Model) -> Settings:
 
 
 def step(model: keras.Model, mode: str, share: Nest) -> Nest:
-    function = getattr(model, f"{mode}_step")
-    if not tf.executing_eagerly():
-        function = graphs.with_autograph(function)
-    results = function(share)
+    with contextlib.nullcontext() if tf.executing_eagerly() else graphs.autograph_enabled():
+        results = getattr(model, f"{mode}_step")(share)
     if mode == "train":
         model._train_counter.assign_add(1, read_value=False)
+    elif mode == "predict":
+        # tf_keras' count waits for the outputs. That keeps their last op from being fused, which rounds otherwise.
+        outputs = [one for one in tf.nest.flatten(results, expand_composites=True) if tf.is_symbolic_tensor(one)]
+        with tf.control_dependencies(outputs):
+            model._predict_counter.assign_add(1, read_value=False)
     return results
 
 

@@ -150,7 +150,17 @@ def _variables_of(optimizer: keras.Optimizer, weights: Mapping[str, Variable]) -
         optimizer._create_hypers()
         return [*named, *optimizer._hyper.items(), *_legacy_slots(optimizer, weights)]
     rates = [(name.lstrip("_"), own.get(name)) for name in ("_learning_rate", "_current_learning_rate")]
-    return [*named, *rates, *_slots(optimizer, weights)]
+    return [*named, *rates, *_factors(optimizer, weights), *_slots(optimizer, weights)]
+
+
+def _factors(optimizer: keras.Optimizer, weights: Mapping[str, Variable]) -> Iterator[tuple[str, Variable]]:
+    """Keras 3 names Adafactor's rows and columns after their weight alone: `kernel`, `kernel_1` and so on."""
+    if not kinds.is_a(optimizer, "optimizers.Adafactor"):
+        return
+    for name, weight in _in_order(optimizer, weights):
+        place = optimizer._index_dict[optimizer._var_key(weight)]
+        for factors in (optimizer._r, optimizer._c):
+            yield name.rpartition("/")[2], factors[place]
 
 
 def _legacy_slots(optimizer: keras.Optimizer, weights: Mapping[str, Variable]) -> Iterator[tuple[str, Variable]]:

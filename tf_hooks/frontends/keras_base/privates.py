@@ -44,7 +44,10 @@ def check_backend() -> None:
 
 def check_strategy(strategy: tf.distribute.Strategy) -> None:
     if "ParameterServerStrategy" in type(strategy).__name__:
-        raise RuntimeError("tf_hooks cannot train under ParameterServerStrategy. Use tf_hooks.make_strategy().")
+        raise RuntimeError(
+            "tf_hooks cannot train under ParameterServerStrategy. Use tf_hooks.make_strategy(). For tables that "
+            'fit on no one worker, see "Large embeddings" in docs/migrating.md.'
+        )
 
 
 def remake_functions(model: keras.Model) -> None:
