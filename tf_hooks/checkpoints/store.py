@@ -87,7 +87,10 @@ class Store:
             entries = self._entries()
             #: The endings of each checkpoint's data files, by its name.
             self._data = _data_files_among(entries)
-            self._found = [*self._without_an_index(set(entries)), *listing.among(self._directory, entries)]
+            found = [*self._without_an_index(set(entries)), *listing.among(self._directory, entries)]
+            #: Our whole checkpoints by name, the oldest first; and those that are damaged or another program's.
+            self._good = {one.name: one for one in found if one.ours and not one.damage}
+            self._others = {one.name: one for one in found if one.name not in self._good}
         except BaseException as error:
             self.close()
             if isinstance(error, BlockingIOError):
@@ -101,11 +104,11 @@ class Store:
         return False
 
     def _claim_again(self) -> None:
-        had = len(self._good())
+        had = len(self._good)
         self.close()
         self._claim()
         log.warn(
-            f"{self._directory} was deleted or emptied during the run, and {had - len(self._good())} checkpoints with "
+            f"{self._directory} was deleted or emptied during the run, and {had - len(self._good)} checkpoints with "
             "it. It has been made again, and gets a new checkpoint now."
         )
 
@@ -136,7 +139,7 @@ class Store:
         ]
 
     def load_latest(self) -> tuple[tuple[Checkpoint, Snapshot] | None, list[Checkpoint]]:
-        return load_latest(self._directory, self._found)
+        return load_latest(self._directory, [*self._others.values(), *self._good.values()])
 
     def _taken(self) -> RuntimeError:
         return RuntimeError(f"Another job is writing checkpoints to {self._directory}. Give each job its own folder.")
@@ -181,14 +184,15 @@ class Store:
         for ending in self._data.pop(checkpoint.name, ()):
             files.remove(checkpoint.prefix + ending)
         files.remove(staging)
-        self._found.remove(checkpoint)
+        del self._good[checkpoint.name]
 
     def set_aside(self, checkpoint: Checkpoint) -> None:
         """Renames a damaged checkpoint, so that it is neither the latest nor lost."""
         for name in [checkpoint.name + ending for ending in (INDEX, *self._data.pop(checkpoint.name, ()))]:
             if files.exists(self._path(name)):
                 files.rename(self._path(name), self._path(unique(name + ".damaged", self._entries())))
-        self._found = [c for c in self._found if c.name != checkpoint.name]
+        self._good.pop(checkpoint.name, None)
+        self._others.pop(checkpoint.name, None)
 
     def save(self, snapshot: Snapshot, vet: Callable[[Values], None] = lambda values: None) -> str:
         """Writes a checkpoint durably, prunes, and returns its prefix.
@@ -214,20 +218,20 @@ class Store:
         return self._save(snapshot, part)
 
     def _save(self, snapshot: Snapshot, part: frozen.Part | None) -> str:
-        foreign = {c.name for c in self._found if not c.ours and not c.damage}
+        foreign = {name for name, other in self._others.items() if not other.damage}
         name = f"model.ckpt-{snapshot.step}"
-        name = f"tf_hooks.ckpt-{snapshot.step}" if name in foreign else name
+        if name in foreign:
+            name = f"tf_hooks.ckpt-{snapshot.step}"
         stamp, endings = self._stamp(), bundles.ONE_FILE if part is None else bundles.TWO_FILES
         staging = self._stage(name, endings, part, bundles.tensors_of(snapshot, stamp, part.values if part else ()))
-        for old in [c for c in self._found if c.name == name]:
-            if old.damage:
-                self.set_aside(old)
-            else:
-                self._delete(old)
+        if name in self._good:
+            self._delete(self._good[name])
+        elif name in self._others:
+            self.set_aside(self._others[name])
         self._commit(staging, name, endings)
         files.remove(staging)
         self._data[name] = list(endings)
-        self._found.append(Checkpoint(self._path(name), name, snapshot.step, True, None, stamp))
+        self._good[name] = Checkpoint(self._path(name), name, snapshot.step, True, None, stamp)
         if part is not None:
             self._frozen.note_commit(self._path(name), part)
         self._prune(point=not foreign)
@@ -257,19 +261,17 @@ class Store:
         return staging
 
     def _prune(self, *, point: bool) -> None:
-        good = self._good()
-        doomed = {c for c in good[: -(self._keep_max or 0)] if not c.stamp["milestone"]}
+        good = list(self._good.values())
+        too_old = good[: -self._keep_max] if self._keep_max else []
+        doomed = {one.name: one for one in too_old if not one.stamp["milestone"]}
         if point:
-            listing.point_at(self._directory, [c.name for c in good if c not in doomed], good[-1].stamp["serial"])
-        for checkpoint in sorted(doomed, key=lambda c: c.stamp["serial"]):
+            listing.point_at(self._directory, [name for name in self._good if name not in doomed], good[-1].stamp["serial"])
+        for checkpoint in doomed.values():
             self._delete(checkpoint)
-
-    def _good(self) -> list[Checkpoint]:
-        return [checkpoint for checkpoint in self._found if checkpoint.ours and not checkpoint.damage]
 
     def _stamp(self) -> dict[str, Any]:
         now = time.time()
-        stamps = (c.stamp for c in reversed(self._found) if c.ours and not c.damage)
+        stamps = (checkpoint.stamp for checkpoint in reversed(self._good.values()))
         last = next(stamps, {"serial": 0, "last_milestone": now})
         milestone = self._keep_every_secs is not None and now - last["last_milestone"] >= self._keep_every_secs
         return {
