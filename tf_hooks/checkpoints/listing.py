@@ -122,6 +122,15 @@ def latest_step(model_dir: checks.PathLike) -> int | None:
     model.fit(x, y, callbacks=[tf_hooks.CheckpointSaverHook("runs/a", save_steps=100)])
     assert tf_hooks.latest_step("runs/a") == tf_hooks.global_step(model)
     ```
+
+    Args:
+        model_dir: The folder.
+
+    Returns:
+        The step; None if the folder has no checkpoint, or does not exist.
+
+    Raises:
+        OSError: If the folder cannot be read.
     """
     checkpoint = latest(checks.path("model_dir", model_dir))
     return None if checkpoint is None else checkpoint.step

@@ -32,7 +32,7 @@ class _NotFiniteError(Exception):
 
 
 class CheckpointSaverListener:
-    """Is told of each save; `after_save` sees the file, and stops training by returning True.
+    """Is told of each save by a `CheckpointSaverHook`, on the chief. Override the methods that you need.
 
     ```python
     class StopAfterSave(tf_hooks.CheckpointSaverListener):
@@ -48,29 +48,65 @@ class CheckpointSaverListener:
         """Called when the hook begins."""
 
     def before_save(self, session: Session, global_step_value: int) -> None:
-        """Called before each snapshot."""
+        """Called before each snapshot.
+
+        Args:
+            session: The run.
+            global_step_value: The step that the checkpoint is of.
+        """
 
     def after_save(self, session: Session, global_step_value: int) -> bool | None:
-        """Called once the checkpoint is durable."""
+        """Called once the checkpoint is durable.
+
+        Args:
+            session: The run.
+            global_step_value: The step that the checkpoint is of.
+
+        Returns:
+            True to stop training. The save that a run starts with cannot stop it.
+        """
         return None
 
     def end(self, session: Session, global_step_value: int) -> None:
-        """Called after the last save."""
+        """Called after the last save.
+
+        Args:
+            session: The run.
+            global_step_value: The step that the checkpoint is of.
+        """
 
 
 class CheckpointSaverHook(Hook):
-    """Resumes from `checkpoint_dir`, and saves there at the start, on a cadence, at the end and on an error.
+    """Saves the whole run, and resumes from the latest checkpoint when the script is run again.
 
-    Only the chief writes. The last `keep_max` checkpoints stay (None or 0: all), and one for every
-    `keep_every_n_hours`. Writes run behind training, unless `async_save` is False or is None with listeners.
-    `data_position` is "auto", "iterator", "replay" or "restart", or a function from the steps done to the data
-    from there on; a replay gives up after `replay_secs`. `state` names more to save, such as augmentation layers.
-    Each of `signals` saves and then exits, within `signal_grace_secs` (None: no limit) even if the run is stuck; add
-    "SIGUSR1" for Slurm's warning. State that is not finite is not saved.
+    It saves at the start, on its cadence, at the end, on a signal and on an error. Only the chief writes. Weights that
+    are not finite are not saved.
 
     ```python
     model.fit(x, y, epochs=2, callbacks=[tf_hooks.CheckpointSaverHook("runs/a", save_secs=600)])
     ```
+
+    Args:
+        checkpoint_dir: The folder, which no other job may write to.
+        save_secs: The time between two saves. Give this or `save_steps`.
+        save_steps: The steps between two saves.
+        listeners: Objects to tell of each save.
+        keep_max: How many of the latest checkpoints stay. None or 0 keeps all.
+        keep_every_n_hours: Also keeps one checkpoint for each time of this length.
+        resume: Whether to load the folder's latest checkpoint.
+        async_save: Whether training goes on during a write. By default it does, unless there are listeners.
+        data_position: How a resume finds its place in the data: "auto", "iterator", "replay" or "restart". Or a
+            function that takes the steps done and returns the data from there on.
+        replay_secs: How long a resume may read past batches that were used already.
+        signals: Each of these saves and then exits. Add "SIGUSR1" for Slurm's warning.
+        signal_grace_secs: The process ends this long after a signal, even if it is stuck. None sets no limit.
+        state: More objects to save, by name, such as the augmentation layers of the input.
+
+    Raises:
+        ValueError: If an argument is out of range. In `fit`, if the folder holds another model's or another program's
+            checkpoints, only damaged ones, or a finished run with other settings.
+        RuntimeError: In `fit`, if another job is writing to the folder.
+        OSError: In `fit`, if a save fails four times. The earlier checkpoints stay.
     """
 
     # After the other hooks, so that a checkpoint holds their state after this step and none follows their error.
@@ -127,7 +163,11 @@ class CheckpointSaverHook(Hook):
 
     @contextlib.contextmanager
     def listening(self, listeners: Iterable[CheckpointSaverListener]) -> Iterator[None]:
-        """Adds listeners for the length of a `with` block."""
+        """Adds listeners for the length of a `with` block.
+
+        Args:
+            listeners: Those to add.
+        """
         own = self._listeners
         self._listeners = [*own, *listeners]
         try:

@@ -265,7 +265,9 @@ class Store:
         too_old = good[: -self._keep_max] if self._keep_max else []
         doomed = {one.name: one for one in too_old if not one.stamp["milestone"]}
         if point:
-            listing.point_at(self._directory, [name for name in self._good if name not in doomed], good[-1].stamp["serial"])
+            listing.point_at(
+                self._directory, [name for name in self._good if name not in doomed], good[-1].stamp["serial"]
+            )
         for checkpoint in doomed.values():
             self._delete(checkpoint)
 

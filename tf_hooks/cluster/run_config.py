@@ -28,14 +28,30 @@ class ClusterSpec(dict[str, Any]):
 class RunConfig:
     """This process's role in its cluster, and the settings of a run.
 
-    The role comes from `tf_config` (JSON text or a mapping), else from `cluster_resolver`, else from the
-    TF_CONFIG variable as it is at this call. A subclass may override `is_chief`. `standard_hooks` reads the
-    `save_*`, `keep_*` and `log_*` settings, and `cluster_timeout_secs` bounds the wait for a missing task.
+    The role comes from the TF_CONFIG variable as it is at this call, unless you give `tf_config` or `cluster_resolver`.
+    A subclass may override `is_chief`.
 
     ```python
     config = tf_hooks.RunConfig("runs/a", save_checkpoints_steps=1000)
     assert config.is_chief and config.task_type == "worker"
     ```
+
+    Args:
+        model_dir: The folder for checkpoints, summaries and the status; by default TF_CONFIG's, if it names one.
+        tf_config: JSON text or a mapping, in place of the variable.
+        save_checkpoints_steps: The steps between two checkpoints of `standard_hooks`.
+        save_checkpoints_secs: The time between two of them. With neither this nor the steps, it is 600.
+        keep_checkpoint_max: How many of the latest checkpoints stay. None or 0 keeps all.
+        keep_checkpoint_every_n_hours: Also keeps one checkpoint for each time of this length.
+        save_summary_steps: The steps between two summaries. None or 0 writes none.
+        log_step_count_steps: The steps between two log lines with the loss and the rate. None or 0 logs none.
+        tf_random_seed: A seed that `make_strategy` and `standard_hooks` apply.
+        cluster_resolver: A `tf.distribute` resolver, in place of the variable.
+        cluster_timeout_secs: How long `make_strategy` waits for a missing task.
+
+    Raises:
+        TFConfigError: If the role is ambiguous, or TF_CONFIG names another `model_dir`.
+        ValueError: If a setting is out of range, or both cadences of checkpoints are given.
     """
 
     def __init__(
@@ -75,7 +91,14 @@ class RunConfig:
         """Returns a config whose role is the rank from Horovod, Open MPI, PMI or Slurm. Rank 0 is the chief.
 
         Ranks come with no addresses, so `make_strategy` does not join them: Horovod or your own step does. With none of
-        those launchers, it is the same as `RunConfig(model_dir)`. `options` are the other settings.
+        those launchers, it is the same as `RunConfig(model_dir)`.
+
+        Args:
+            model_dir: As for the constructor.
+            **options: The constructor's other settings.
+
+        Raises:
+            ValueError: If `options` give a role too, or the launcher's variables make no sense.
         """
         for name in ("tf_config", "cluster_resolver"):
             if options.get(name) is not None:
@@ -96,7 +119,14 @@ class RunConfig:
             )
 
     def replace(self, **changes: Any) -> RunConfig:
-        """Returns a copy with some of the constructor's arguments changed."""
+        """Returns a copy with some of the constructor's arguments changed.
+
+        Args:
+            **changes: The new values.
+
+        Raises:
+            ValueError: If there is no such setting, or a value is out of range.
+        """
         result = copy.copy(self)
         if "tf_config" in changes or "cluster_resolver" in changes:
             result.cluster_resolver = changes.pop("cluster_resolver", None)
@@ -112,16 +142,19 @@ class RunConfig:
 
     @property
     def is_chief(self) -> bool:
+        """Whether this is the `chief` or `master` task, worker 0 of a cluster with neither, or a process alone."""
         if self._task.ignored_rank:
             _warn_once_of(self._task.ignored_rank)
         return self._task.is_chief
 
     @property
     def task_type(self) -> str:
+        """This task's role, such as "chief", "worker" or "evaluator". A process alone is a "worker"."""
         return self._task.type
 
     @property
     def task_id(self) -> int:
+        """This task's index among those of its role."""
         return self._task.id
 
     @property
@@ -133,6 +166,7 @@ class RunConfig:
 
     @property
     def num_ps_replicas(self) -> int:
+        """The parameter servers that the cluster lists; 0 on an evaluator."""
         return self._count("ps")
 
     def _count(self, *roles: str) -> int:
@@ -160,6 +194,7 @@ class RunConfig:
 
     @property
     def cluster_spec(self) -> ClusterSpec:
+        """The addresses by role, as a dict that `tf.train.ClusterSpec` takes; empty where there is no cluster."""
         return ClusterSpec(
             (job, list(hosts.values()) if max(hosts) < len(hosts) else dict(hosts))
             for job, hosts in self._task.jobs.items()
@@ -249,5 +284,11 @@ def is_chief(config: RunConfig | None = None) -> bool:
     if tf_hooks.is_chief():
         print("This process writes the checkpoints.")
     ```
+
+    Args:
+        config: The role and the settings; by default those of the environment.
+
+    Raises:
+        TFConfigError: If TF_CONFIG does not say what this process is.
     """
     return bool(resolve(config).is_chief)

@@ -28,15 +28,22 @@ def make_strategy(
 ) -> tf.distribute.Strategy:
     """Returns this process's one strategy: multi-worker in a cluster, mirrored on several GPUs, else the default.
 
-    In a cluster, call it before any other use of TensorFlow. It waits for the other workers, says which are
-    missing, and gives up after `config.cluster_timeout_secs`. Each worker trains on all the GPUs
-    that it sees. `communication_options` say how workers exchange gradients, as by NCCL, and a process that is
-    alone has no use for them. It also applies `config.tf_random_seed`.
+    In a cluster, call it before any other use of TensorFlow. It waits for the other workers, and logs which are
+    missing. Each worker trains on all the GPUs that it sees. It also applies `config.tf_random_seed`.
 
     ```python
     with tf_hooks.make_strategy().scope():
         model = build_model()
     ```
+
+    Args:
+        config: The role and the settings; by default those of the environment.
+        communication_options: How workers exchange gradients, as by NCCL. A process that is alone ignores them.
+
+    Raises:
+        TFConfigError: If the cluster has parameter servers, or an address that is not `host:port`.
+        TimeoutError: If a worker has not come within `config.cluster_timeout_secs`.
+        ValueError: If an earlier call was given other `communication_options`.
     """
     config = run_config.resolve(config)
     _check_options(communication_options)

@@ -14,16 +14,26 @@ from tf_hooks.frontends.hook import Hook
 
 
 class DumpingDebugHook(Hook):
-    """Dumps the outputs of a step's ops to `session_root`, every `every_n_steps` and on a numeric fault.
-
-    `watch_fn(fetches, feeds)` returns `(debug_ops, node_name_regex, op_type_regex)`. The limit is `max_bytes`,
-    else TFDBG_DISK_BYTES_LIMIT, else 100 GiB; `on_limit` is "raise", "stop_dumping" or "keep_latest".
-    `log_usage` is ignored.
+    """Dumps the outputs of a step's ops to a folder, on a cadence and on a numeric fault.
 
     ```python
     hook = tf_hooks.DumpingDebugHook("dumps", lambda fetches, feeds: ("DebugIdentity", ".*hidden", "MatMul"))
     model.fit(x, y, callbacks=[hook])
     ```
+
+    Args:
+        session_root: The folder, on a local or mounted disk.
+        watch_fn: Takes the model's name and `{"step": n}`, and returns `(debug_ops, node_name_regex, op_type_regex)`.
+            By default the values of all ops are dumped.
+        every_n_steps: The steps between two dumps.
+        on_fault_only: Whether to dump only a step that is not finite.
+        max_bytes: The limit on the folder's tensor bytes; by default TFDBG_DISK_BYTES_LIMIT, or else 100 GiB.
+        on_limit: What to do at the limit: "raise", "stop_dumping" or "keep_latest".
+        log_usage: Is ignored. Estimator's hook took it.
+
+    Raises:
+        ValueError: If the folder is not local, or an argument is out of range.
+        DumpLimitError: During the run, if a dump would pass the limit and `on_limit` is "raise".
     """
 
     def __init__(

@@ -28,13 +28,23 @@ class DebugDumpDir:
     dumps = tf_hooks.DebugDumpDir("dumps")
     print(dumps.steps, dumps.bytes_used, dumps.first_bad(), dumps.get_tensors(dumps.nodes()[0], step=2))
     ```
+
+    Args:
+        path: The `session_root` of a hook or a wrapper.
+
+    Attributes:
+        tensors: Each dumped tensor, with its `step`, `name`, `node_name`, `op_type`, `dtype` and `shape`, and a
+            `read()`.
+
+    Raises:
+        FileNotFoundError: If there is no such folder.
+        FormatVersionError: If a later release wrote the dumps.
     """
 
     def __init__(self, path: checks.PathLike) -> None:
         self._root = budget.local_folder("path", path)
         if not os.path.isdir(self._root):
             raise FileNotFoundError(f"There is no folder {self._root}. Give the session_root of a dump.")
-        #: Each dumped tensor's `step`, `name`, `node_name`, `op_type`, `dtype` and `shape`, and a `read()`.
         self.tensors = stored_in(self._root)
         self._by_name = collections.defaultdict(list)
         for tensor in self.tensors:
@@ -56,7 +66,16 @@ class DebugDumpDir:
         return list(dict.fromkeys(tensor.node_name for tensor in self.tensors))
 
     def get_tensors(self, node_name: str, step: int | None = None, *, debug_op: str | None = None) -> list[np.ndarray]:
-        """Returns a node's values, or one output's with `name:1`, by step. A pill comes as its array."""
+        """Returns a node's values in the order of the steps. A pill comes as its array.
+
+        Args:
+            node_name: A node, or one output of it such as `name:1`.
+            step: Leaves out the other steps.
+            debug_op: Leaves out what another debug op dumped.
+
+        Raises:
+            ValueError: If no such node was dumped.
+        """
         if node_name not in self._by_name:
             raise ValueError(
                 f"No node {node_name!r} was dumped in {self._root}. {checks.nearest(node_name, self.nodes())}"

@@ -18,14 +18,24 @@ from tf_hooks.dumps import budget, reader, writer
 class DumpingDebugWrapper:
     """Calls a `tf.function`, and dumps its ops' outputs as `DumpingDebugHook` does.
 
-    Each call is a step, counted on from the last in `session_root`. `watch_fn` gets the function's name, and
-    its arguments by position and keyword.
+    Call the wrapper as you would the function. Each call is a step, counted on from the last one in the folder.
 
     ```python
     double = tf_hooks.DumpingDebugWrapper(tf.function(lambda x: tf.multiply(x, 2.0, name="twice")), "dumps")
     double(tf.constant(21.0))
     assert tf_hooks.DebugDumpDir("dumps").get_tensors("twice") == [42.0]
     ```
+
+    Args:
+        fn: The function.
+        session_root: The folder, on a local or mounted disk.
+        watch_fn: Takes the function's name, and its arguments by position and keyword. It returns what the hook's does.
+        max_bytes: The limit on the folder's tensor bytes; by default TFDBG_DISK_BYTES_LIMIT, or else 100 GiB.
+        log_usage: Is ignored. TensorFlow's wrapper took it.
+
+    Raises:
+        ValueError: If the folder is not local, or the wrapper is called inside a `tf.function`.
+        DumpLimitError: From a call whose dump would pass the limit.
     """
 
     def __init__(

@@ -32,7 +32,22 @@ Metrics = Mapping[str, Any]
 
 
 class Exporter:
-    """The base of the exporters. It writes `<export folder>/<name>/<number>`, whole or not at all."""
+    """The base of the exporters. It writes `<export folder>/<name>/<number>`, whole or not at all.
+
+    Args:
+        name: That of its folder.
+        signatures: A `tf.function` with an `input_signature`, a dict of those by name, or a function from the model to
+            either. By default the model's own `export` chooses.
+        assets_extra: Files to copy into each export: a dict from their names there to their paths.
+        exports_to_keep: How many of the latest exports stay. None keeps all.
+        as_text: Whether to write the SavedModel's graph as text.
+        format: "saved_model", or "keras" for a folder with `model.keras` in it.
+
+    Raises:
+        ValueError: If `name` cannot be a folder's, an asset is missing, or "keras" comes with `signatures` or
+            `as_text`.
+        TypeError: If a signature has no `input_signature`.
+    """
 
     def __init__(
         self,
@@ -62,7 +77,21 @@ class Exporter:
         return True
 
     def export(self, state: RunState, export_dir: str, step: int, metrics: Metrics, *, final: bool) -> str | None:
-        """Exports the model if this result calls for it, and returns where."""
+        """Exports the model, if this result calls for it.
+
+        Args:
+            state: The run's variables.
+            export_dir: The folder that holds each exporter's own.
+            step: The global step.
+            metrics: The results of the evaluation.
+            final: Whether it was the run's last.
+
+        Returns:
+            The new folder, or None.
+
+        Raises:
+            OSError: If the store keeps failing. The earlier exports stay.
+        """
         folder = ExportFolder(files.join(export_dir, self.name))
         earlier = folder.records()
         newest = earlier[max(earlier)] if earlier else None
@@ -143,25 +172,48 @@ def _checked_signatures(given: Any) -> dict[str, Any]:
 
 
 class LatestExporter(Exporter):
-    """Exports after every evaluation, and keeps the last `exports_to_keep` (None: all).
-
-    `format` is "saved_model" or "keras". `signatures` is a `tf.function` with an `input_signature`, a dict of
-    them by name, or a function from the model to either. `assets_extra` maps names to files to copy in, and
-    `as_text` writes the graph as text.
+    """Exports after every evaluation.
 
     ```python
     exporter = tf_hooks.LatestExporter("latest", exports_to_keep=1, format="keras")
     model.fit(x, y, callbacks=[tf_hooks.InMemoryEvaluatorHook((x, y), output_dir="runs/a", exporters=[exporter])])
     ```
+
+    Args:
+        name: That of its folder.
+        signatures: A `tf.function` with an `input_signature`, a dict of those by name, or a function from the model to
+            either. By default the model's own `export` chooses.
+        assets_extra: Files to copy into each export: a dict from their names there to their paths.
+        exports_to_keep: How many of the latest exports stay. None keeps all.
+        as_text: Whether to write the SavedModel's graph as text.
+        format: "saved_model", or "keras" for a folder with `model.keras` in it.
+
+    Raises:
+        ValueError: If `name` cannot be a folder's, an asset is missing, or "keras" comes with `signatures` or
+            `as_text`.
+        TypeError: If a signature has no `input_signature`.
     """
 
 
 class FinalExporter(Exporter):
-    """Exports once, after the last evaluation. Its options are `LatestExporter`'s, and it deletes nothing.
+    """Exports once, after the last evaluation. It deletes nothing.
 
     ```python
     tf_hooks.EvalSpec((x, y), exporters=[tf_hooks.FinalExporter("final")])
     ```
+
+    Args:
+        name: That of its folder.
+        signatures: A `tf.function` with an `input_signature`, a dict of those by name, or a function from the model to
+            either. By default the model's own `export` chooses.
+        assets_extra: Files to copy into each export: a dict from their names there to their paths.
+        as_text: Whether to write the SavedModel's graph as text.
+        format: "saved_model", or "keras" for a folder with `model.keras` in it.
+
+    Raises:
+        ValueError: If `name` cannot be a folder's, an asset is missing, or "keras" comes with `signatures` or
+            `as_text`.
+        TypeError: If a signature has no `input_signature`.
     """
 
     def __init__(
@@ -197,14 +249,30 @@ class _Consulted(dict[str, Any]):
 
 
 class BestExporter(Exporter):
-    """Exports when `compare_fn(best_eval_result, current_eval_result)` is true; by default, on a lower loss.
+    """Exports after each evaluation that is the best so far.
 
-    A function with those two names gets its arguments by name. Both hold `global_step` too. The best so far is
-    read from its own exports, so it outlives a restart. A NaN is never best. The other options are `LatestExporter`'s.
+    It reads the best result from its own exports, so that outlives a restart. A NaN is never the best.
 
     ```python
     tf_hooks.BestExporter(compare_fn=lambda best, current: current["accuracy"] > best["accuracy"])
     ```
+
+    Args:
+        name: That of its folder.
+        signatures: A `tf.function` with an `input_signature`, a dict of those by name, or a function from the model to
+            either. By default the model's own `export` chooses.
+        assets_extra: Files to copy into each export: a dict from their names there to their paths.
+        compare_fn: Takes the best and the current results, both with `global_step` in them, and returns whether the
+            current ones are better. By default a lower loss is. Arguments named `best_eval_result` and
+            `current_eval_result` are passed by name.
+        exports_to_keep: How many of the latest exports stay. None keeps all.
+        as_text: Whether to write the SavedModel's graph as text.
+        format: "saved_model", or "keras" for a folder with `model.keras` in it.
+
+    Raises:
+        ValueError: If `name` cannot be a folder's, an asset is missing, or "keras" comes with `signatures` or
+            `as_text`.
+        TypeError: If a signature has no `input_signature`.
     """
 
     def __init__(

@@ -16,18 +16,33 @@ from tf_hooks.frontends.hook import Hook
 
 
 class InMemoryEvaluatorHook(Timed, Hook):
-    """Evaluates before the first step, every `every_n_iter` steps and at the end, leaving training untouched.
-
-    `data` is what `evaluate` takes, a tuple of arrays, or a function that returns either. Results go to
-    `results`, and to `output_dir`: by default `eval` or `eval_<name>` in the config's `model_dir`, if it has one.
-    Exports go to `export` in `model_dir`, else in `output_dir`. Where there is no compiled model, `eval_fn(batch)`
-    returns a dict of tensors, each a mean over the batch or a value per row, and the results are their means.
+    """Evaluates before the first step, on a cadence and at the end, and leaves training untouched.
 
     ```python
     evaluator = tf_hooks.InMemoryEvaluatorHook((x, y), every_n_iter=2)
     model.fit(x, y, callbacks=[evaluator])
     print(evaluator.results[2]["accuracy"])
     ```
+
+    Args:
+        data: What `evaluate` takes, a tuple of arrays, or a function that returns either.
+        steps: The most batches in one evaluation.
+        every_n_iter: The steps between two evaluations.
+        name: Tells this evaluator's results from another's.
+        output_dir: The folder for the results. By default it is `eval` or `eval_<name>` in the config's `model_dir`, if
+            there is one.
+        exporters: Are offered each result. They write to `export` in `model_dir`, or else in `output_dir`.
+        hooks: Hooks that see each batch of an evaluation.
+        eval_fn: In place of a compiled model: takes a batch, and returns a dict of tensors. Each is a mean over the
+            batch or a value for each row, and the result is its mean over all rows.
+
+    Attributes:
+        results: Each evaluation's metrics, by global step.
+
+    Raises:
+        TypeError: If `data` is none of those.
+        ValueError: During the run, if the data has no batch, there is nothing to evaluate with, or the exporters have
+            no folder.
     """
 
     # After the numeric checks, and before the stops that read its results.
@@ -58,7 +73,6 @@ class InMemoryEvaluatorHook(Timed, Hook):
         self._exporters = exporting.ExporterSet(exporting.checked_exporters(exporters))
         self._hooks = listed("hooks", hooks, Hook)
         self._eval_fn = checks.function("eval_fn", eval_fn, optional=True)
-        #: Each evaluation's metrics, by global step.
         self.results: dict[int, dict[str, Any]] = {}
 
     def after_create_session(self, session: Session, coord: Session) -> None:

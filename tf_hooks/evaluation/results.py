@@ -19,12 +19,18 @@ def _folder(name: str | None) -> str:
 
 
 def read_eval_metrics(eval_dir: checks.PathLike) -> dict[int, dict[str, float]]:
-    """Returns the scalar results in a folder by step, in order; nothing if it does not exist yet.
+    """Reads the results that evaluators have written to a folder.
 
     ```python
     model.fit(x, y, callbacks=[tf_hooks.InMemoryEvaluatorHook((x, y), output_dir="runs/a/eval")])
     print(tf_hooks.read_eval_metrics("runs/a/eval")[0]["loss"])
     ```
+
+    Args:
+        eval_dir: The folder, such as `eval` in a job's `model_dir`.
+
+    Returns:
+        The scalar results by name, for each step in order. It is empty if the folder does not exist yet.
     """
     return events.read_scalars(checks.path("eval_dir", eval_dir))
 

@@ -14,8 +14,8 @@ from tf_hooks.frontends.keras_base import kinds, privates
 class Hook(HookBase, kinds.Callback):
     """A Keras callback that sees inside the training step, on exactly the steps that it asks for.
 
-    It also runs in a `MonitoredSession`. With `every_n_steps`, it runs on the multiples of that; with
-    `every_n_secs`, once that long has passed. A subclass may skip `__init__`.
+    Override the methods that you need. It also runs in a `MonitoredSession`. With no cadence it runs on every step. A
+    subclass may skip `__init__`.
 
     ```python
     class PrintLoss(tf_hooks.Hook):
@@ -28,6 +28,13 @@ class Hook(HookBase, kinds.Callback):
 
     model.fit(x, y, callbacks=[PrintLoss(every_n_steps=2)])
     ```
+
+    Args:
+        every_n_steps: Runs it on the multiples of this.
+        every_n_secs: Runs it each time that this long has passed.
+
+    Raises:
+        ValueError: If both cadences are given, or one is out of range.
     """
 
     # Keras' constructor would set this, and ours does not call it.

@@ -15,14 +15,19 @@ from tf_hooks.frontends.keras_base import privates
 
 
 def make_replayer(target: keras.Model | MonitoredSession, batch: Nest) -> Replayer:
-    """Returns a `Replayer` outside any run, for a compiled model or a `MonitoredSession` that has not been entered.
-
-    It makes the variables that the step needs for batches like `batch`.
+    """Returns a `Replayer` outside any run.
 
     ```python
     replayer = tf_hooks.make_replayer(model, (x[:8], y[:8]))
     assert "optimizer/hidden/kernel/momentum" in replayer.state.entries
     ```
+
+    Args:
+        target: A compiled model, or a `MonitoredSession` that has not been entered.
+        batch: An example of the batches. The variables that the step needs for it are made.
+
+    Raises:
+        ValueError: If the model is not compiled, or is on several replicas.
     """
     spec = tf.data.Dataset.from_tensors(tf.nest.map_structure(values.as_tensor, batch)).element_spec
     if isinstance(target, MonitoredSession):

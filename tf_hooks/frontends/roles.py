@@ -17,7 +17,7 @@ def select_hooks(
     training_chief_hooks: Iterable[keras.callbacks.Callback] | None = (),
     config: RunConfig | None = None,
 ) -> list[keras.callbacks.Callback]:
-    """Returns `training_hooks`, and on the chief `training_chief_hooks` after them.
+    """Returns the callbacks for this task.
 
     ```python
     callbacks = tf_hooks.select_hooks(
@@ -25,6 +25,14 @@ def select_hooks(
     )
     model.fit(x, y, callbacks=callbacks)
     ```
+
+    Args:
+        training_hooks: Those for every task.
+        training_chief_hooks: Those that the chief gets too.
+        config: The role and the settings; by default those of the environment.
+
+    Raises:
+        TypeError: If one of them is no callback.
     """
     everywhere = listed("training_hooks", training_hooks, kinds.callbacks())
     on_chief = listed("training_chief_hooks", training_chief_hooks, kinds.callbacks())
@@ -45,6 +53,13 @@ def chief_only(callback: keras.callbacks.Callback, config: RunConfig | None = No
     ```python
     model.fit(x, y, callbacks=[tf_hooks.chief_only(keras.callbacks.CSVLogger("log.csv"))])
     ```
+
+    Args:
+        callback: A hook or a Keras callback.
+        config: The role and the settings; by default those of the environment.
+
+    Raises:
+        TypeError: If `callback` is no callback.
     """
     if not isinstance(callback, kinds.callbacks()):
         raise TypeError(f"callback must be a Keras callback. Received: callback={callback!r}.")

@@ -10,7 +10,16 @@ from tf_hooks.common import checks
 
 
 class NumericsAlert(NamedTuple):
-    """One sighting of bad values in one tensor."""
+    """One sighting of bad values in one tensor.
+
+    Attributes:
+        device_name: The device that the tensor was on.
+        tensor_name: Its name.
+        timestamp: When it was seen, in seconds since 1970.
+        nan_count: How many of its values were NaN.
+        neg_inf_count: How many were -inf.
+        pos_inf_count: How many were +inf.
+    """
 
     device_name: str
     tensor_name: str
@@ -32,13 +41,19 @@ class AlertSummary(NamedTuple):
 
 
 class NumericsAlertRegistry:
-    """Sums up the alerts of the first `capacity` tensors to go bad, which are the ones nearest to the cause.
+    """Sums up the alerts of the first tensors to go bad, which are the ones nearest to the cause.
 
     ```python
     registry = tf_hooks.NumericsAlertRegistry()
     model.fit(x, y, callbacks=[tf_hooks.HealthPillHook("runs/a", every_n_steps=2, on_alert=registry.register)])
     assert registry.report() == []
     ```
+
+    Args:
+        capacity: How many tensors it keeps.
+
+    Raises:
+        ValueError: If that is below 1.
     """
 
     def __init__(self, capacity: int = 100) -> None:
@@ -47,7 +62,11 @@ class NumericsAlertRegistry:
         self._lock = threading.Lock()
 
     def register(self, numerics_alert: NumericsAlert) -> None:
-        """Takes in an alert, from any thread."""
+        """Takes in an alert, from any thread.
+
+        Args:
+            numerics_alert: The alert.
+        """
         device, tensor, timestamp, *counts = numerics_alert
         with self._lock:
             if (device, tensor) in self._rows or len(self._rows) < self._capacity:
@@ -58,7 +77,16 @@ class NumericsAlertRegistry:
     def report(
         self, device_name_filter: str | None = None, tensor_name_filter: str | None = None
     ) -> list[AlertSummary]:
-        """Returns a row per tensor, the earliest first; the filters are regular expressions."""
+        """Sums up what it has taken in.
+
+        Args:
+            device_name_filter: A regular expression that must match from the start of a device's name.
+            tensor_name_filter: The same for a tensor's.
+
+        Returns:
+            A row for each tensor, the earliest first. It has `device_name`, `tensor_name`, `first_timestamp`,
+            `nan_event_count`, `neg_inf_event_count` and `pos_inf_event_count`.
+        """
         with self._lock:
             rows = sorted(self._rows.values(), key=lambda row: row.first_timestamp)
         return [

@@ -23,14 +23,22 @@ _DOUBLE = tf.float64.as_datatype_enum
 
 
 class HealthPillHook(Hook):
-    """Writes pills to an event file in `logdir`, and calls `on_alert` for each that counts a NaN or an Inf.
+    """Writes the counts and moments of tensors to an event file, and tells you of each that is not finite.
 
-    `tensors` is a list or dict of fetches; by default, every layer's output, every weight and every gradient.
     A batch that `NumericsGuard` refuses is written too.
 
     ```python
     model.fit(x, y, callbacks=[tf_hooks.HealthPillHook("runs/a", every_n_steps=2, on_alert=print)])
     ```
+
+    Args:
+        logdir: The folder.
+        tensors: A list or dict of fetches; by default every layer's output, every weight and every gradient.
+        every_n_steps: The steps between two sets of pills.
+        on_alert: Gets a `NumericsAlert` for each tensor that holds a NaN or an Inf.
+
+    Raises:
+        ValueError: If `every_n_steps` is below 1. As the run starts, if there is no such fetch.
     """
 
     def __init__(

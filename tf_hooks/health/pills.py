@@ -17,7 +17,23 @@ _CHUNK = 2**16
 
 @dataclasses.dataclass(frozen=True)
 class HealthPill:
-    """What `DebugNumericSummary` says of a tensor. `min`, `max`, `mean` and `variance` are of its finite values."""
+    """What TensorFlow's `DebugNumericSummary` says of a tensor. It prints as one line.
+
+    Attributes:
+        count: How many values it has.
+        nan_count: How many of them are NaN.
+        neg_inf_count: How many are -inf.
+        negative_count: How many are finite and below zero.
+        zero_count: How many are zero.
+        positive_count: How many are finite and above zero.
+        pos_inf_count: How many are +inf.
+        min: The lowest finite value.
+        max: The highest finite value.
+        mean: That of the finite values.
+        variance: That of the finite values.
+        dtype: The name of its type.
+        shape: Its dimensions.
+    """
 
     count: int
     nan_count: int
@@ -45,7 +61,11 @@ class HealthPill:
 
     @classmethod
     def from_array(cls, values: Sequence[float] | np.ndarray) -> HealthPill:
-        """Undoes `to_array`."""
+        """Returns the pill that an array stands for.
+
+        Args:
+            values: What `to_array` or `DebugNumericSummary` gave.
+        """
         fields: list[Any] = [*map(int, values[1:8]), *map(float, values[8:12])]
         fields += [tf.as_dtype(int(values[12])).name, tuple(map(int, values[14:]))]
         return cls(*fields)
@@ -101,12 +121,18 @@ def bad_values(array: np.ndarray) -> np.ndarray:
 
 
 def health_pill(tensor: Any) -> HealthPill:
-    """Returns the pill of a tensor, variable or array of real numbers.
+    """Returns the counts and moments of a tensor.
 
     ```python
     pill = tf_hooks.health_pill([1.0, 3.0, float("nan")])
     assert (pill.nan_count, pill.mean) == (1, 2.0)
     ```
+
+    Args:
+        tensor: A tensor, variable or array of real numbers. It may be sparse or ragged.
+
+    Raises:
+        TypeError: If it holds other values, or is a symbolic tensor.
     """
     return summarize(as_array(tensor), exact=True)
 

@@ -25,7 +25,7 @@ def _json_field(text: str | bytes, key: str) -> Any:
 
 
 class DebuggerDataStreamHandler:
-    """Passes health-pill events to `events_writer_manager.write_event`, and calls back for each bad pill.
+    """Takes health pills as a stream of `Event` protos, passes them on, and tells you of each bad one.
 
     ```python
     class Keep(list):
@@ -37,6 +37,13 @@ class DebuggerDataStreamHandler:
     event.summary.value.add(node_name="Add:0:DebugNumericSummary", tensor=pill)
     tf_hooks.DebuggerDataStreamHandler(Keep(), print).on_value_event(event)
     ```
+
+    Args:
+        events_writer_manager: Its `write_event` gets each event that holds a pill.
+        numerics_alert_callback: Gets a `NumericsAlert` for each pill that counts a NaN or an Inf.
+
+    Raises:
+        TypeError: If the writer has no `write_event`.
     """
 
     def __init__(
@@ -52,12 +59,20 @@ class DebuggerDataStreamHandler:
         self._stand_in = 0
 
     def on_core_metadata_event(self, event: Any) -> None:
-        """Takes the step of the events that follow from `session_run_index` in the event's JSON message."""
+        """Takes the step of the events that follow.
+
+        Args:
+            event: Its JSON message has that step as `session_run_index`.
+        """
         index = _json_field(event.log_message.message, "session_run_index")
         self._step = index if type(index) is int and 0 <= index < 2**63 else None
 
     def on_value_event(self, event: Any) -> None:
-        """Handles an event whose summary value is a pill, and passes over any other."""
+        """Handles an event whose summary value is a pill, and passes over any other.
+
+        Args:
+            event: A `tf.compat.v1.Event`.
+        """
         values = [value for value in event.summary.value if value.node_name.endswith(PILL_SUFFIX)]
         pills = [(value, _read_pill(value)) for value in values]
         pills = [(value, pill) for value, pill in pills if pill is not None]

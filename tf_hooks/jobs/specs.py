@@ -25,14 +25,23 @@ def _data_from(data: Data, input_fn: Data) -> Data:
 
 
 class TrainSpec:
-    """Training data, a last global step, callbacks, and any further arguments of `fit`.
-
-    `data` is what `fit` takes, a tuple of arrays, or a function that returns either. With `max_steps` and no
-    `epochs`, it is gone through as often as that takes, but a generator only once.
+    """What `train_and_evaluate` is to train on, and for how long.
 
     ```python
     tf_hooks.TrainSpec((x, y), max_steps=1000, batch_size=16)
     ```
+
+    Args:
+        data: What `fit` takes, a tuple of arrays, or a function that returns either.
+        max_steps: The last global step. With no `epochs`, the data is gone through as often as that takes, but a
+            generator only once.
+        hooks: Hooks and Keras callbacks, beside the standard ones.
+        input_fn: Estimator's name for `data`.
+        **fit_kwargs: Further arguments of `fit`.
+
+    Raises:
+        TypeError: If there is no data.
+        ValueError: If both `data` and `input_fn` are given.
     """
 
     def __init__(
@@ -52,14 +61,27 @@ class TrainSpec:
 
 
 class EvalSpec:
-    """Evaluation data, at most `steps` batches of it (None: all), and what to do with the results.
-
-    The evaluator task starts after `start_delay_secs`, leaves `throttle_secs` between evaluations, and ends once
-    no new checkpoint has come for `timeout_secs`. A job that runs alone is throttled only if you pass a value.
+    """What `train_and_evaluate` is to evaluate on, and what it does with the results.
 
     ```python
     tf_hooks.EvalSpec((x, y), steps=None, exporters=[tf_hooks.BestExporter()])
     ```
+
+    Args:
+        data: What `evaluate` takes, a tuple of arrays, or a function that returns either.
+        steps: The most batches in one evaluation. None takes all.
+        name: The results go to `eval_<name>`, and not to `eval`.
+        hooks: Hooks that see each batch of an evaluation.
+        exporters: Are offered each result.
+        start_delay_secs: How long the evaluator task waits at its start.
+        throttle_secs: The least time between two evaluations. A job that runs alone is throttled only if you pass a
+            value.
+        timeout_secs: The evaluator task ends once no new checkpoint has come for this long.
+        input_fn: Estimator's name for `data`.
+
+    Raises:
+        TypeError: If there is no data.
+        ValueError: If both `data` and `input_fn` are given, or two exporters have one name.
     """
 
     def __init__(

@@ -30,15 +30,21 @@ _SAVE_SECS = 600
 def standard_hooks(
     config: RunConfig, *, saving_listeners: Iterable[CheckpointSaverListener] = ()
 ) -> list[keras.callbacks.Callback]:
-    """Returns what Estimator added by itself: a NaN check, the loss, the step rate, summaries and checkpoints.
+    """Returns the hooks that every long job wants, as Estimator added them by itself.
 
-    The last two need `config.model_dir`, and with that there is also a `StatusHook`. Checkpoints come every 600
-    seconds unless the config says otherwise.
-    It also applies `config.tf_random_seed`.
+    They are a NaN check and log lines with the loss and the step rate. With `config.model_dir` there are also
+    summaries, checkpoints and a status. It applies `config.tf_random_seed` too.
 
     ```python
     model.fit(x, y, callbacks=tf_hooks.standard_hooks(tf_hooks.RunConfig("runs/a")))
     ```
+
+    Args:
+        config: The role, the folder and the cadences.
+        saving_listeners: Are told of each checkpoint.
+
+    Raises:
+        TypeError: If `config` is no `RunConfig`.
     """
     config = run_config.resolve(config)
     strategies.apply_seed(config)
@@ -101,6 +107,22 @@ class MonitoredTrainingSession(MonitoredSession):
             loop.run()
     assert tf_hooks.latest_step("runs/a") == 5
     ```
+
+    Args:
+        step_fn: Takes one replica's share of a batch, and returns a dict of tensors, or one tensor, which is "loss".
+        data: A `tf.data.Dataset`, a distributed one or any iterable of batches. With None, `run` takes each batch.
+        state: By name, each model, layer, `tf.Module`, optimizer, metric, variable, table and random generator that the
+            step uses.
+        hooks: The hooks for every task.
+        chief_only_hooks: More hooks for the chief.
+        config: By default that of the hooks, the strategy or the environment.
+        strategy: By default the one under which the variables were made.
+        steps_per_execution: The most steps in one call of `run`.
+        jit_compile: Whether to compile the step with XLA, on one replica.
+
+    Raises:
+        TypeError: If `state` holds something that has no variables to save, or a hook is one of Keras' own callbacks.
+        ValueError: If a variable was not made under the session's strategy.
     """
 
     def __init__(

@@ -49,16 +49,30 @@ class _FinalExport(Hook):
 def train_and_evaluate(
     model: keras.Model, config: RunConfig, train_spec: TrainSpec, eval_spec: EvalSpec
 ) -> tuple[dict[str, Any] | None, list[str | None]]:
-    """Does this task's part of a job, and returns its last evaluation and each exporter's last export.
+    """Does this task's part of a job that trains, evaluates and exports.
 
-    Alone, or as a `master` with no evaluator, it trains with `standard_hooks` and evaluates each checkpoint. A
-    chief or worker only trains. The `evaluator` task follows `config.model_dir` until the final checkpoint.
+    Alone, or as a `master` with no evaluator, it trains with `standard_hooks` and evaluates each checkpoint. A chief or
+    worker only trains. The `evaluator` task follows `config.model_dir` until the final checkpoint.
 
     ```python
     config = tf_hooks.RunConfig("runs/a", save_checkpoints_steps=5)
     metrics, _ = tf_hooks.train_and_evaluate(model, config, tf_hooks.TrainSpec((x, y), 10), tf_hooks.EvalSpec((x, y)))
     assert metrics["global_step"] == 10
     ```
+
+    Args:
+        model: The compiled model.
+        config: The role and the settings. It needs a `model_dir`.
+        train_spec: What to train on.
+        eval_spec: What to evaluate on.
+
+    Returns:
+        The last evaluation's results with their `global_step`, or None if this task made none; and a list with each
+        exporter's last export.
+
+    Raises:
+        ValueError: If there is no `model_dir`, or this task is a parameter server.
+        TypeError: If a spec is of another class.
     """
     privates.check_stack(model)
     config = run_config.resolve(config)

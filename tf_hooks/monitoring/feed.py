@@ -45,13 +45,19 @@ def _main_optimizer(session: Session) -> Foreign:
 
 
 class FeedFnHook(Hook):
-    """Before each step, assigns what `feed_fn()` returns: a dict of values by variable name or "learning_rate".
-
-    Variables cannot be dict keys, so give those as a list of `(variable, value)`, or by their `ref()`.
+    """Assigns variables before each step.
 
     ```python
     model.fit(x, y, callbacks=[tf_hooks.FeedFnHook(lambda: {"learning_rate": 0.003})])
     ```
+
+    Args:
+        feed_fn: Returns a dict of values by a variable's name or by "learning_rate". Variables themselves cannot be
+            keys, so give those as a list of `(variable, value)`, or by their `ref()`.
+
+    Raises:
+        TypeError: If `feed_fn` is no function. During the run, if it returns anything else.
+        ValueError: During the run, if a name is no variable's.
     """
 
     # Before the hooks that look at the variables.

@@ -20,15 +20,24 @@ def _is_function(leaf: Any) -> bool:
 
 
 class FinalOpsHook(Hook):
-    """Keeps the values that a nest of fetches, or of functions without arguments, has at the end of the run.
-
-    The variables in `final_ops_feed_dict` hold the given values meanwhile.
+    """Keeps the values that fetches have at the end of the run.
 
     ```python
     hook = tf_hooks.FinalOpsHook({"step": "global_step", "accuracy": "accuracy"})
     model.fit(x, y, callbacks=[hook])
     print(hook.final_ops_values)
     ```
+
+    Args:
+        final_ops: Any nest of fetches, and of functions without arguments.
+        final_ops_feed_dict: Values that variables hold meanwhile, as for `FeedFnHook`.
+
+    Attributes:
+        final_ops_values: The same nest, with the values; None until a run has ended. A value is None where it needs a
+            step and none ran.
+
+    Raises:
+        ValueError: As the run starts, if there is no such fetch or variable.
     """
 
     def __init__(self, final_ops: Any, final_ops_feed_dict: Mapping[Any, Any] | None = None) -> None:
@@ -39,7 +48,6 @@ class FinalOpsHook(Hook):
             if fetch is not None:
                 fetches.checked("Each of final_ops", fetch)
         self._feeds = final_ops_feed_dict
-        #: None until a run has ended; a value is None where it needs a step and none ran.
         self.final_ops_values: Any = None
 
     def after_create_session(self, session: Session, coord: Session) -> None:

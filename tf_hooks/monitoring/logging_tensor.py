@@ -17,14 +17,22 @@ from tf_hooks.frontends.hook import Hook
 
 
 class LoggingTensorHook(Timed, Hook):
-    """Logs fetches after the first step and then every `every_n_iter` steps or `every_n_secs` seconds.
-
-    `tensors` is a list of fetches, or a dict from tags to fetches. With `at_end` they are logged at the end
-    too, or only then. `formatter` turns the dict of values into the line.
+    """Logs fetches after the first step, and then on a cadence.
 
     ```python
     model.fit(x, y, callbacks=[tf_hooks.LoggingTensorHook(["loss", "learning_rate"], every_n_iter=100)])
     ```
+
+    Args:
+        tensors: A list of fetches, or a dict from tags to fetches.
+        every_n_iter: The steps between two lines. Give this or `every_n_secs`.
+        every_n_secs: The time between two lines.
+        at_end: Whether to log at the end too. With no cadence, it logs only then.
+        formatter: Turns the dict of values into the line.
+
+    Raises:
+        ValueError: If both cadences are given, or neither and no `at_end`. As the run starts, if there is no such
+            fetch.
     """
 
     def __init__(

@@ -14,14 +14,23 @@ from tf_hooks.frontends.hook import Hook
 
 
 class ProfilerHook(Timed, Hook):
-    """On the chief, records one step every `save_steps` or `save_secs` for TensorBoard's profiler.
+    """On the chief, records single steps for TensorBoard's profiler.
 
-    `output_dir` is by default the config's `model_dir`, else the current folder. The first step, which is spent
-    tracing, is never recorded. A trace always has dataflow and memory, whatever the two `show_` flags say.
+    The first step, which is spent tracing, is never recorded.
 
     ```python
     model.fit(x, y, callbacks=[tf_hooks.ProfilerHook(save_steps=3, output_dir="runs/a")])
     ```
+
+    Args:
+        save_steps: The steps between two records. Give this or `save_secs`.
+        save_secs: The time between two records.
+        output_dir: By default the config's `model_dir`, or else the current folder.
+        show_dataflow: Is ignored, since a record always has it.
+        show_memory: Is ignored, since a record always has it.
+
+    Raises:
+        ValueError: Unless exactly one cadence is given.
     """
 
     # Its after_run comes before the other hooks', whose work is no part of the step.

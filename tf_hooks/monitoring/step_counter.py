@@ -17,12 +17,21 @@ _EVERY_N_STEPS = checks.Default(100)
 class StepCounterHook(Timed, Hook):
     """Logs steps and examples per second, and the share of the time spent waiting for input.
 
-    With a folder or a writer, or a config that has a `model_dir`, it also writes them as the summaries
-    `global_step/sec`, `examples/sec` and `input_wait_share`.
+    If it has a folder or a writer, it also writes them as the summaries `global_step/sec`, `examples/sec` and
+    `input_wait_share`.
 
     ```python
     model.fit(x, y, callbacks=[tf_hooks.StepCounterHook(every_n_steps=2)])
     ```
+
+    Args:
+        every_n_steps: The steps between two lines.
+        every_n_secs: The time between two lines, in place of `every_n_steps`.
+        output_dir: By default the config's `model_dir`.
+        summary_writer: A `tf.summary` writer, in place of a folder.
+
+    Raises:
+        ValueError: If both cadences are given.
     """
 
     def __init__(

@@ -16,15 +16,28 @@ from tf_hooks.monitoring.sinks import Sink
 
 
 class SummarySaverHook(Timed, Hook):
-    """Writes fetches for TensorBoard at the global step: after the first step, and then on a cadence.
+    """Writes fetches for TensorBoard after the first step, and then on a cadence.
 
-    `scalars`, `histograms` and `images` are lists or dicts of fetches. Those in `summary_op` become scalars or
-    histograms by their size. With none of these, it writes the batch's losses, the learning rate and the metrics.
+    With no fetches given, it writes the batch's losses, the learning rate and the metrics.
 
     ```python
     hook = tf_hooks.SummarySaverHook(100, output_dir="runs/a", scalars=["loss"], histograms=["hidden/kernel"])
     model.fit(x, y, callbacks=[hook])
     ```
+
+    Args:
+        save_steps: The steps between two summaries. Give this or `save_secs`.
+        save_secs: The time between two summaries.
+        output_dir: By default the config's `model_dir`.
+        summary_writer: A `tf.summary` writer, in place of a folder.
+        summary_op: A list or dict of fetches, which become scalars or histograms by their size.
+        scalars: A list or dict of fetches.
+        histograms: A list or dict of fetches.
+        images: A list or dict of fetches.
+
+    Raises:
+        ValueError: Unless exactly one cadence is given. As the run starts, if it has nowhere to write, or there is no
+            such fetch.
     """
 
     def __init__(

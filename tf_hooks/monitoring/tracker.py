@@ -24,6 +24,9 @@ class TrackerHook(Hook):
     Args:
         log_fn: Takes the global step and a dict of floats by name, in one call for all that a step has written. It
             runs on the training thread, where MLflow keeps its active run. An error in it is only a warning.
+
+    Raises:
+        TypeError: If `log_fn` is no function.
     """
 
     # Last, so that it passes on what the others have written at the end.

@@ -54,6 +54,13 @@ class NumericsGuard(Hook):
         spike_window: The batches over which that spread is taken.
         max_loss: Also refuses a batch whose loss is above this.
         max_gradient_norm: Also refuses a batch whose gradients, before clipping, have a norm above this.
+
+    Attributes:
+        reports: A `FaultReport` for each fault so far.
+
+    Raises:
+        ValueError: If an argument is out of range, or `report_dir` is not local.
+        NumericsError: During the run, for a fault with `on_fault="raise"`, and past `max_skips` or `max_rollbacks`.
     """
 
     run_order = CHECK_ORDER
@@ -89,14 +96,22 @@ class NumericsGuard(Hook):
         self._on_alert = checks.function("on_alert", on_alert, optional=True)
         self._spike_rule = SpikeRule.from_arguments(spike_sigmas, spike_window, max_loss, max_gradient_norm)
         self._session: Session | None = None
-        #: A `FaultReport` for each fault so far.
         self.reports: list[FaultReport] = []
 
     @staticmethod
     def replay(bundle: checks.PathLike, model: Foreign) -> FaultReport:
-        """Reproduces a bundle's fault in a compiled model or an unentered `MonitoredSession` like the run's.
+        """Reproduces the fault of a bundle.
 
-        It overwrites the weights.
+        Args:
+            bundle: Its folder, which a report has as `bundle`.
+            model: A compiled model like the run's, or a `MonitoredSession` that has not been entered. Its weights are
+                overwritten.
+
+        Returns:
+            A new diagnosis. Its `reproduced` says whether the fault came back.
+
+        Raises:
+            ValueError: If the bundle is damaged, or is of another model.
         """
         return bundles.replay(checks.path("bundle", bundle), model)
 

@@ -16,21 +16,33 @@ CHECK_ORDER = 10
 
 
 class NanLossDuringTrainingError(RuntimeError):
-    """`NanTensorHook` saw a NaN."""
+    """`NanTensorHook` saw a NaN.
+
+    Args:
+        message: What it saw, and on which step.
+    """
 
     def __init__(self, message: str = "NaN loss during training.") -> None:
         super().__init__(message)
 
 
 class NanTensorHook(Hook):
-    """Raises, or with `fail_on_nan_loss=False` stops, after the first step on which a fetch holds a NaN.
+    """Ends the run after the first step on which a fetch holds a NaN.
 
-    The test runs inside the graph, so long stretches stay long. The update has been applied by then, and is
-    not saved; `NumericsGuard` refuses it.
+    The test runs inside the graph, so long stretches stay long. The update has been applied by then, but is not saved.
+    `NumericsGuard` refuses it.
 
     ```python
     model.fit(x, y, callbacks=[tf_hooks.NanTensorHook()])
     ```
+
+    Args:
+        loss_tensor: The fetch.
+        fail_on_nan_loss: Whether to raise. Otherwise the run stops.
+
+    Raises:
+        NanLossDuringTrainingError: During the run, for a NaN.
+        ValueError: As the run starts, if there is no such fetch.
     """
 
     run_order = CHECK_ORDER

@@ -16,40 +16,50 @@ _SHOWN_ROWS, _SHOWN_INPUTS = 12, 3
 
 @dataclasses.dataclass
 class FaultReport:
-    """The diagnosis of one refused update. It prints as a few readable lines."""
+    """The diagnosis of one refused update. It prints as a few readable lines.
 
-    #: The update that was refused.
+    Attributes:
+        step: The update that was refused.
+        phase: "input", "forward", "loss", "gradient", "update", "state" or "spike".
+        layer: The first layer that made a bad value out of good ones, if there is one and the replay found it.
+        op_type: The op in which that happened.
+        rows: The rows to blame, as indices in the global batch.
+        input_pills: Those of the op's inputs.
+        output_pill: That of the first bad value.
+        source: Your own line nearest to the op, as `file:line: code`.
+        detail: What happened, in words.
+        remedy: What to try.
+        reproduced: False if the replay gave no fault, or there was none. Then `phase` is only where the step showed it.
+        recent_losses: Those of the last good batches.
+        recent_gradient_norms: Those of the same batches.
+        action: What the guard did: "raise", "stop", "skip" or "rollback".
+        bundle: The folder of the evidence, if it was kept.
+        inputs: The features and labels that are not finite or out of range, under names such as `features['age']`.
+        spikes: For a spike, each figure that was too high.
+        gradient_growth: For a spike, the layers whose gradients grew most, each with how many times.
+        has_diverged: For a spike, whether the weights now make one of an earlier batch too.
+        repeats_step: In a flood of faults, the step of the one whose diagnosis stands for this, which was not replayed.
+    """
+
     step: int
-    #: "input", "forward", "loss", "gradient", "update", "state" or "spike".
     phase: str
-    #: The first layer and op that made a bad value out of good ones, where there is one and the replay found it.
     layer: str | None = None
     op_type: str | None = None
-    #: The rows to blame, as indices in the global batch.
     rows: list[int] = dataclasses.field(default_factory=list)
     input_pills: list[HealthPill] = dataclasses.field(default_factory=list)
     output_pill: HealthPill | None = None
-    #: The user's own line nearest to the op, as `file:line: code`.
     source: str | None = None
     detail: str = ""
     remedy: str = ""
-    #: False if replaying the batch gave no fault, so that `phase` is only where the step showed one; also for a repeat.
     reproduced: bool = True
     recent_losses: list[float] = dataclasses.field(default_factory=list)
     recent_gradient_norms: list[float] = dataclasses.field(default_factory=list)
-    #: What the guard did: "raise", "stop", "skip" or "rollback".
     action: str | None = None
-    #: The folder of the evidence, if it was kept.
     bundle: str | None = None
-    #: The features and labels that are not finite or out of range, under names such as `features['age']`.
     inputs: list[str] = dataclasses.field(default_factory=list)
-    #: For a spike: each figure that was too high.
     spikes: list[Spike] = dataclasses.field(default_factory=list)
-    #: For a spike: the layers whose gradients grew most, each with how many times.
     gradient_growth: dict[str, float] = dataclasses.field(default_factory=dict)
-    #: For a spike: whether the weights now make one of an earlier batch too.
     has_diverged: bool = False
-    #: In a flood of faults: the step of the one whose diagnosis stands for this, which was not replayed.
     repeats_step: int | None = None
 
     @property
@@ -97,7 +107,11 @@ class FaultReport:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> FaultReport:
-        """Undoes `to_json`."""
+        """Returns the report that JSON stands for.
+
+        Args:
+            fields: What `to_json` gave.
+        """
 
         def pill(given: dict[str, Any]) -> HealthPill:
             moments = {name: float(given[name]) for name in ("min", "max", "mean", "variance")}
@@ -123,7 +137,12 @@ def _against_its_range(spike: Spike) -> str:
 
 
 class NumericsError(ArithmeticError):
-    """`NumericsGuard` refused an update and will not go on. `report` is the `FaultReport`."""
+    """`NumericsGuard` refused an update and will not go on.
+
+    Args:
+        report: The diagnosis, which is also the attribute `report`.
+        why: The limit that was passed, if one was.
+    """
 
     def __init__(self, report: FaultReport, why: str = "") -> None:
         super().__init__(report, why)

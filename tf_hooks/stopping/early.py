@@ -65,12 +65,24 @@ def make_early_stopping_hook(
     run_every_secs: float | None = _EVERY_SECS,
     run_every_steps: int | None = None,
 ) -> Hook:
-    """Returns a hook that stops all workers once `should_stop_fn()` is true on the chief; text is the reason.
+    """Makes a hook that stops all workers when a function of yours says so.
 
     ```python
     hook = tf_hooks.make_early_stopping_hook(tf_hooks.RunConfig(), lambda: os.path.exists("STOP"))
     model.fit(x, y, callbacks=[hook])
     ```
+
+    Args:
+        config: The job's role.
+        should_stop_fn: Is called on the chief, and returns True, or text that gives the reason, to stop.
+        run_every_secs: The time between two calls.
+        run_every_steps: The steps between two calls, in place of `run_every_secs`.
+
+    Returns:
+        The hook, for every task.
+
+    Raises:
+        ValueError: If both cadences are given.
     """
     timer = cadence.timer_from(run_every_steps=run_every_steps, run_every_secs=run_every_secs)
     return EarlyStoppingHook(run_config.resolve(config), checks.function("should_stop_fn", should_stop_fn), timer)
@@ -147,13 +159,28 @@ def stop_if_higher_hook(
     *,
     min_delta: float = 0.0,
 ) -> Hook:
-    """Returns a hook that stops once a result from `min_steps` on is over `min_delta` above `threshold`.
-
-    `eval_dir` is by default `eval` in the config's `model_dir`.
+    """Makes a hook that stops once a result of an evaluation is above a threshold.
 
     ```python
     tf_hooks.stop_if_higher_hook(tf_hooks.RunConfig("runs/a"), "accuracy", 0.99)
     ```
+
+    Args:
+        config: The job's role and `model_dir`.
+        metric_name: The name of a result, such as "loss".
+        threshold: The value to pass.
+        eval_dir: The folder of the results; by default `eval` in the config's `model_dir`.
+        min_steps: Results from before this step do not count.
+        run_every_secs: The time between two looks at the results.
+        run_every_steps: The steps between two looks, in place of `run_every_secs`.
+        min_delta: How far the result must pass the threshold.
+
+    Returns:
+        The hook, for every task.
+
+    Raises:
+        ValueError: If there is no folder to read, or both cadences are given. During the run, if no result has that
+            name.
     """
     rule = _MetricRule(config, metric_name, eval_dir, min_steps, _crossed(metric_name, 1, threshold, min_delta))
     return make_early_stopping_hook(config, rule, run_every_secs, run_every_steps)
@@ -170,11 +197,28 @@ def stop_if_lower_hook(
     *,
     min_delta: float = 0.0,
 ) -> Hook:
-    """Like `stop_if_higher_hook`, for a result below `threshold`.
+    """Makes a hook that stops once a result of an evaluation is below a threshold.
 
     ```python
     tf_hooks.stop_if_lower_hook(tf_hooks.RunConfig("runs/a"), "loss", 0.01)
     ```
+
+    Args:
+        config: The job's role and `model_dir`.
+        metric_name: The name of a result, such as "loss".
+        threshold: The value to pass.
+        eval_dir: The folder of the results; by default `eval` in the config's `model_dir`.
+        min_steps: Results from before this step do not count.
+        run_every_secs: The time between two looks at the results.
+        run_every_steps: The steps between two looks, in place of `run_every_secs`.
+        min_delta: How far the result must pass the threshold.
+
+    Returns:
+        The hook, for every task.
+
+    Raises:
+        ValueError: If there is no folder to read, or both cadences are given. During the run, if no result has that
+            name.
     """
     rule = _MetricRule(config, metric_name, eval_dir, min_steps, _crossed(metric_name, -1, threshold, min_delta))
     return make_early_stopping_hook(config, rule, run_every_secs, run_every_steps)
@@ -191,11 +235,28 @@ def stop_if_no_increase_hook(
     *,
     min_delta: float = 0.0,
 ) -> Hook:
-    """Returns a hook that stops once the results have not risen by over `min_delta` for that many steps.
+    """Makes a hook that stops once a result of the evaluations has ceased to rise.
 
     ```python
     tf_hooks.stop_if_no_increase_hook(tf_hooks.RunConfig("runs/a"), "accuracy", 1000, min_delta=0.001)
     ```
+
+    Args:
+        config: The job's role and `model_dir`.
+        metric_name: The name of a result, such as "loss".
+        max_steps_without_increase: How many steps may pass after the best result.
+        eval_dir: The folder of the results; by default `eval` in the config's `model_dir`.
+        min_steps: Results from before this step do not count.
+        run_every_secs: The time between two looks at the results.
+        run_every_steps: The steps between two looks, in place of `run_every_secs`.
+        min_delta: A rise counts only if it is above this.
+
+    Returns:
+        The hook, for every task.
+
+    Raises:
+        ValueError: If there is no folder to read, or both cadences are given. During the run, if no result has that
+            name.
     """
     patience = checks.integer("max_steps_without_increase", max_steps_without_increase)
     rule = _MetricRule(config, metric_name, eval_dir, min_steps, _stalled(metric_name, 1, patience, min_delta))
@@ -213,11 +274,28 @@ def stop_if_no_decrease_hook(
     *,
     min_delta: float = 0.0,
 ) -> Hook:
-    """Like `stop_if_no_increase_hook`, for results that should fall.
+    """Makes a hook that stops once a result of the evaluations has ceased to fall.
 
     ```python
     tf_hooks.stop_if_no_decrease_hook(tf_hooks.RunConfig("runs/a"), "loss", 1000)
     ```
+
+    Args:
+        config: The job's role and `model_dir`.
+        metric_name: The name of a result, such as "loss".
+        max_steps_without_decrease: How many steps may pass after the best result.
+        eval_dir: The folder of the results; by default `eval` in the config's `model_dir`.
+        min_steps: Results from before this step do not count.
+        run_every_secs: The time between two looks at the results.
+        run_every_steps: The steps between two looks, in place of `run_every_secs`.
+        min_delta: A fall counts only if it is above this.
+
+    Returns:
+        The hook, for every task.
+
+    Raises:
+        ValueError: If there is no folder to read, or both cadences are given. During the run, if no result has that
+            name.
     """
     patience = checks.integer("max_steps_without_decrease", max_steps_without_decrease)
     rule = _MetricRule(config, metric_name, eval_dir, min_steps, _stalled(metric_name, -1, patience, min_delta))

@@ -44,21 +44,34 @@ class StepLimit(Hook):
 
 
 class StopAtStepHook(StepLimit):
-    """Stops at global step `last_step`, or `num_steps` after the step that this `fit` starts from.
+    """Stops on an exact step, at any `steps_per_execution`.
 
     ```python
     model.fit(x, y, epochs=100, callbacks=[tf_hooks.StopAtStepHook(last_step=13)])
     assert tf_hooks.global_step(model) == 13
     ```
+
+    Args:
+        num_steps: How many steps this `fit` may take. Give this or `last_step`.
+        last_step: The global step to stop on. A run that is there already takes none.
+
+    Raises:
+        ValueError: Unless exactly one of them is given, and it is not negative.
     """
 
 
 class StopAtSecsHook(Hook):
-    """Stops once this `fit` has run for `secs` seconds; the clock is read between stretches.
+    """Stops once this `fit` has run for a time. The clock is read between stretches.
 
     ```python
     model.fit(x, y, callbacks=[tf_hooks.StopAtSecsHook(6 * 3600)])
     ```
+
+    Args:
+        secs: The time.
+
+    Raises:
+        ValueError: If it is negative.
     """
 
     run_order = STOP_ORDER

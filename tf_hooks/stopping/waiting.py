@@ -38,13 +38,20 @@ def _wait_for_checkpoint(
 
 
 class StopAtCheckpointStepHook(StepLimit):
-    """Trains to `last_step`, then holds `fit` until `model_dir` has a checkpoint of that step or a later one.
-
-    It is for tasks other than the chief. After `timeout_secs` of waiting it raises `TimeoutError`.
+    """Trains to a step, and then holds `fit` until the chief has saved it. It is for the other tasks.
 
     ```python
     tf_hooks.StopAtCheckpointStepHook("runs/a", last_step=1000, timeout_secs=3600)
     ```
+
+    Args:
+        model_dir: The chief's folder.
+        last_step: The global step to stop on. A checkpoint of a later one will do too.
+        wait_after_file_check_secs: The time between two looks at the folder.
+        timeout_secs: How long to wait. None sets no limit.
+
+    Raises:
+        TimeoutError: At the end of the run, after `timeout_secs`.
     """
 
     # Last, and in `end`: a worker that slept any earlier would hold up the save that it waits for.
@@ -92,6 +99,14 @@ def make_stop_at_checkpoint_step_hook(
     hook = tf_hooks.make_stop_at_checkpoint_step_hook(tf_hooks.RunConfig("runs/a"), last_step=3)
     model.fit(x, y, callbacks=[hook])
     ```
+
+    Args:
+        config: The job's role and `model_dir`.
+        last_step: The global step to stop on.
+        wait_after_file_check_secs: The time between two looks at the folder.
+
+    Raises:
+        ValueError: If a task other than the chief has no `model_dir`.
     """
     config = run_config.resolve(config)
     checks.number("wait_after_file_check_secs", wait_after_file_check_secs)
@@ -105,13 +120,20 @@ def make_stop_at_checkpoint_step_hook(
 
 
 class GlobalStepWaiterHook(Hook):
-    """Holds `fit` back until the checkpoints in `model_dir` (by default the config's) reach `wait_until_step`.
+    """Holds `fit` back until another job's checkpoints reach a step.
 
-    It is for a job that follows another. Workers that train together share one step, and cannot stagger.
+    Workers that train together share one step, so they cannot wait for one another.
 
     ```python
     model.fit(x, y, callbacks=[tf_hooks.GlobalStepWaiterHook(0, model_dir="runs/leader")])
     ```
+
+    Args:
+        wait_until_step: The step.
+        model_dir: The other job's folder; by default the config's `model_dir`.
+
+    Raises:
+        ValueError: As the run starts, if there is no folder, or it could not reach the step without this worker.
     """
 
     # Before resume and warm start, which may want the very checkpoint that it waits for.

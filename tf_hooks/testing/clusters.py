@@ -20,13 +20,17 @@ _TASK_PROGRAM = os.path.join(os.path.dirname(__file__), "_task.py")
 
 @dataclasses.dataclass(frozen=True)
 class TaskResult:
-    """How one task ended."""
+    """How one task ended.
 
-    #: What the function returned.
+    Attributes:
+        value: What the function returned.
+        traceback: What it raised, if it did.
+        status: The exit status as a shell gives it: 137 after SIGKILL.
+        output: What the process printed.
+    """
+
     value: Any
-    #: What it raised, if it did.
     traceback: str | None
-    #: The exit status as a shell gives it: 137 after SIGKILL.
     status: int | None
     output: str
 
@@ -41,13 +45,24 @@ def run_cluster(
     check: bool = True,
     environment: Mapping[str, str] | None = None,
 ) -> dict[str, TaskResult]:
-    """Calls `function(*args)` in a process per task, and returns the results by name: `chief-0`, `worker-0`...
+    """Calls a function in a process for each task of a cluster on 127.0.0.1. It needs POSIX.
 
-    The function must be at the top of a module, and its arguments and result JSON values and arrays.
+    Args:
+        function: It must be at the top of a module, and return JSON values and arrays.
+        args: Its arguments, also JSON values and arrays.
+        workers: The tasks that train, the chief included.
+        evaluator: Whether to add an evaluator task.
+        timeout_secs: After this long, all tasks are killed.
+        check: Whether a task that fails is an error.
+        environment: More variables for the tasks.
+
+    Returns:
+        How each task ended, by names such as `chief-0` and `worker-0`.
 
     Raises:
         TimeoutError: With each task's output, after all have been killed.
         AssertionError: With the tracebacks, if `check` is set and a task failed.
+        ValueError: If other processes could not find the function.
     """
     if "." in getattr(function, "__qualname__", ".") or function.__name__ == "<lambda>":
         raise ValueError(

@@ -34,12 +34,20 @@ def set_up_devices() -> None:
 
 
 def get_strategy(name: str) -> tf.distribute.Strategy:
-    """Returns the strategy of that name, and skips the test where it needs a GPU that is not there.
+    """Returns a strategy for a test.
 
     ```python
     with tf_hooks.testing.get_strategy("one_device").scope():
         model = build_model()
     ```
+
+    Args:
+        name: One of `STRATEGIES`: "default", "one_device", "mirrored", "mirrored_cpu_gpu" or "mirrored_two_gpus".
+
+    Raises:
+        unittest.SkipTest: If it needs a GPU that is not there.
+        RuntimeError: If it needs two CPU devices, and TensorFlow has started with one.
+        ValueError: If there is no such name.
     """
     devices = _DEVICES[checks.one_of("strategy", name, STRATEGIES)]
     set_up_devices()
@@ -70,6 +78,13 @@ def combinations(strategy: Sequence[str] = STRATEGIES, **axes: Sequence[Any]) ->
             with tf_hooks.testing.get_strategy(strategy).scope():
                 ...
     ```
+
+    Args:
+        strategy: The names of the strategies; by default all of `STRATEGIES`.
+        **axes: The values of each further argument of the test.
+
+    Raises:
+        ValueError: If there is no such strategy.
     """
     set_up_devices()
     grid = {"strategy": [checks.one_of("strategy", name, STRATEGIES) for name in strategy], **axes}
@@ -81,7 +96,15 @@ def combinations(strategy: Sequence[str] = STRATEGIES, **axes: Sequence[Any]) ->
 
 
 def parametrize(strategy: Sequence[str] = STRATEGIES, **axes: Sequence[Any]) -> Any:
-    """Returns `combinations` as a `pytest.mark.parametrize` decorator."""
+    """Returns `combinations` as a `pytest.mark.parametrize` decorator.
+
+    Args:
+        strategy: The names of the strategies; by default all of `STRATEGIES`.
+        **axes: The values of each further argument of the test.
+
+    Raises:
+        ValueError: If there is no such strategy.
+    """
     import pytest
 
     names = ["strategy", *axes]

@@ -131,23 +131,38 @@ class HookConformance(_Base):
         def make_hook(self, directory):
             return tf_hooks.LoggingTensorHook(["loss"], every_n_iter=4)
     ```
+
+    Attributes:
+        observes_only: Set it to False for a hook that is meant to change weights, or to stop before step 9.
+        front_ends: By default "fit" and "loop". Leave out "loop" for a hook that needs Keras' `fit`. Add "tf_keras" to
+            test it in the `fit` of Keras 2 too.
     """
 
-    #: Set to False for a hook that is meant to change weights or to stop before step 9.
     observes_only = True
-    #: Leave out "loop" for a hook that needs Keras' `fit`. Add "tf_keras" to test it in the `fit` of Keras 2 too.
     front_ends: Collection[str] = ("fit", "loop")
 
     def make_hook(self, directory: str) -> Hook | list[Hook]:
-        """Returns a new hook, or a list of them, that may write to `directory`."""
+        """Returns a new hook, or a list of them. A subclass must define it.
+
+        Args:
+            directory: An empty folder that they may write to.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define make_hook(self, directory).")
 
     def make_model(self, steps_per_execution: int) -> keras.Model:
-        """Returns a built and compiled model; it is called in the strategy's scope."""
+        """Returns a built and compiled model. It is called in the strategy's scope.
+
+        Args:
+            steps_per_execution: What to compile it with.
+        """
         return _small_model(keras, steps_per_execution)
 
     def make_tf_keras_model(self, steps_per_execution: int) -> keras.Model:
-        """Returns the same for the front end "tf_keras"."""
+        """Returns the same for the front end "tf_keras".
+
+        Args:
+            steps_per_execution: What to compile it with.
+        """
         return _small_model(importlib.import_module("tf_keras"), steps_per_execution)
 
     def make_data(self) -> tuple[Nest, Nest]:

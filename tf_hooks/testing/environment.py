@@ -12,12 +12,17 @@ from unittest import mock
 
 @contextlib.contextmanager
 def tf_config(config: str | Mapping[str, Any] | None = "chief", index: int = 0, *, workers: int = 2) -> Iterator[None]:
-    """Sets TF_CONFIG to a mapping, to JSON text, to nothing, or to a role in a made-up cluster.
+    """Sets TF_CONFIG for the length of a `with` block.
 
     ```python
     with tf_hooks.testing.tf_config("worker", 1):
         assert not tf_hooks.is_chief()
     ```
+
+    Args:
+        config: A mapping, JSON text, or None to unset it. Or "chief", "worker" or "evaluator" in a made-up cluster.
+        index: The task's index in that cluster.
+        workers: How many workers it has beside its chief.
     """
     if config in ("chief", "worker", "evaluator"):
         cluster = {"chief": ["127.0.0.1:2222"], "worker": [f"127.0.0.1:{2223 + i}" for i in range(workers)]}

@@ -35,6 +35,9 @@ class StatusHook(Hook):
     Args:
         output_dir: The folder; by default the config's `model_dir`.
         every_n_secs: The time between two writes.
+
+    Raises:
+        ValueError: If `every_n_secs` is not above 0. As the run starts, if there is no folder.
     """
 
     # Before any hook that may raise in `after_fault`, or take long to start.

@@ -39,6 +39,9 @@ class WatchdogHook(Hook):
         start_timeout_secs: The same before its first step, and while it traces, saves or exports. By default it is an
             hour, or `timeout_secs` if that is more.
         on_stall: "exit", or "warn" to log once for each stall and leave the run alone.
+
+    Raises:
+        ValueError: If a timeout is not above 0, or `on_stall` is neither of those.
     """
 
     # First, since another hook's `begin` can hang.

@@ -9,13 +9,20 @@ from tf_hooks.common import checks
 
 
 class SecondOrStepTimer:
-    """Triggers at once, and then every `every_secs` seconds or every `every_steps` steps.
+    """Says when something is due: at once, and then after each period.
 
     ```python
     timer = tf_hooks.SecondOrStepTimer(every_steps=100)
     timer.update_last_triggered_step(5)
     assert timer.next_step(20) == 105 and not timer.should_trigger_for_step(104)
     ```
+
+    Args:
+        every_secs: The period in seconds. Give this or `every_steps`.
+        every_steps: The period in steps.
+
+    Raises:
+        ValueError: Unless exactly one period is given.
     """
 
     def __init__(self, every_secs: float | None = None, every_steps: int | None = None) -> None:
@@ -30,7 +37,11 @@ class SecondOrStepTimer:
         self._last_time = 0.0
 
     def should_trigger_for_step(self, step: int) -> bool:
-        """Returns whether the timer is due at `step`."""
+        """Returns whether the timer is due.
+
+        Args:
+            step: The step to ask about.
+        """
         if self._last_step is None:
             return True
         if self._every_steps is not None:
@@ -38,7 +49,14 @@ class SecondOrStepTimer:
         return step != self._last_step and time.time() >= self._last_time + (self._every_secs or 0)
 
     def update_last_triggered_step(self, step: int) -> tuple[float | None, int | None]:
-        """Records a trigger, and returns the seconds and steps since the one before."""
+        """Records a trigger.
+
+        Args:
+            step: Its step.
+
+        Returns:
+            The seconds and the steps since the one before; None twice if there was none.
+        """
         now = time.time()
         elapsed = (None, None) if self._last_step is None else (now - self._last_time, step - self._last_step)
         self._last_step, self._last_time = step, now
@@ -49,7 +67,11 @@ class SecondOrStepTimer:
         return self._last_step
 
     def next_step(self, step: int) -> int | None:
-        """Returns the first step after `step` that is due; None while a timed one is still waiting."""
+        """Returns the next step that is due; None while a timed one is still waiting.
+
+        Args:
+            step: The steps done so far.
+        """
         if self._every_steps is not None and self._last_step is not None:
             return max(step + 1, self._last_step + self._every_steps)
         return step + 1 if self.should_trigger_for_step(step + 1) else None
@@ -59,7 +81,11 @@ class SecondOrStepTimer:
         return {"last_step": self._last_step, "every_steps": self._every_steps}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Takes up a saved cadence, unless the period has been changed since."""
+        """Takes up a saved cadence, unless the period has been changed since.
+
+        Args:
+            state: What `get_state` gave.
+        """
         if state.get("last_step") is not None and state.get("every_steps") == self._every_steps:
             self.update_last_triggered_step(state["last_step"])
 

@@ -86,7 +86,13 @@ class Fault:
 
 
 class StepRecord(NamedTuple):
-    """The loss and gradient norm of one checked batch."""
+    """The figures of one checked batch. One that the step does not have is NaN.
+
+    Attributes:
+        step: The step that the batch belonged to.
+        loss: Its loss.
+        gradient_norm: The norm of its gradients, before clipping.
+    """
 
     step: int
     loss: float

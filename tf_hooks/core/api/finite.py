@@ -23,7 +23,11 @@ class FiniteCheck:
         self._accepted: dict[str, np.ndarray] = {}
 
     def accept(self, state: RunState) -> None:
-        """Takes the values that are not finite now, before training, as part of the model."""
+        """Takes the values that are not finite now, before training, as part of the model.
+
+        Args:
+            state: The run's variables.
+        """
         for name, replicas in state.snapshot(["weight", "state"]).items():
             array = _floats(replicas[0])
             if array is None or np.isfinite(array).all():
@@ -32,11 +36,20 @@ class FiniteCheck:
             self._accepted[name] = meant | self._accepted.get(name, False)
 
     def problem(self, state: RunState, values: Values) -> str | None:
-        """Returns words such as "dense/kernel is not finite", or None if these values of the state are sound."""
+        """Returns words such as "dense/kernel is not finite", or None if the values are sound.
+
+        Args:
+            state: The run's variables.
+            values: A snapshot of them.
+        """
         return self.bound_to(state)(values)
 
     def bound_to(self, state: RunState) -> Callable[[Values], str | None]:
-        """Returns `problem` for the state as it is now, to be called later or on another thread."""
+        """Returns `problem` for the state as it is now, to be called later or on another thread.
+
+        Args:
+            state: The run's variables.
+        """
         rules = {
             name: _Rule(
                 is_trained=entry.kind != "optimizer" and entry.variable.trainable,

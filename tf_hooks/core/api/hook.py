@@ -14,24 +14,35 @@ from tf_hooks.core.api.values import Foreign, Nest
 
 
 class SessionRunArgs(NamedTuple):
-    """What `before_run` asks of the coming step: any nest of fetches.
+    """What `before_run` asks of the coming step.
 
     ```python
     tf_hooks.SessionRunArgs({"loss": "loss", "rest": ["gradients/hidden/kernel", "hidden"]})
     ```
+
+    Attributes:
+        fetches: One fetch, or any nest of them in lists and dicts.
     """
 
     fetches: Nest
 
 
 class RunValues(NamedTuple):
-    """What `after_run` gets: `results` has the shape of the fetches, with NumPy values in it."""
+    """What `after_run` gets.
+
+    Attributes:
+        results: The same nest as the fetches, with NumPy values in it.
+    """
 
     results: Nest
 
 
 class RunContext:
-    """The step that `before_run` and `after_run` surround."""
+    """The step that `before_run` and `after_run` surround. The run makes it.
+
+    Args:
+        session: The run, which is also the attribute `session`.
+    """
 
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -47,13 +58,23 @@ class RunContext:
         return self.session.should_stop()
 
     def request_stop(self, reason: str | None = None) -> None:
-        """Ends the run after this step."""
+        """Ends the run after this step.
+
+        Args:
+            reason: Words for the log and for `stop_reason`.
+        """
         self.session.request_stop(reason)
 
 
 @dataclasses.dataclass(frozen=True)
 class StopReason:
-    """The `hook` (or Keras callback) that stopped a run, the `step` and the `reason` that it gave."""
+    """Why a run stopped. It prints as a sentence.
+
+    Attributes:
+        hook: The hook or Keras callback that asked for the stop; None if it was on another worker.
+        step: The step on which it asked.
+        reason: The words that it gave, if any.
+    """
 
     hook: object
     step: int
@@ -100,16 +121,28 @@ class HookBase:
         """Called first, before any weights are restored."""
 
     def initialize_state(self, session: Session) -> None:
-        """Called next, in training only: the place to restore or warm-start."""
+        """Called next, in training only: the place to restore or warm-start.
+
+        Args:
+            session: The run.
+        """
 
     def after_create_session(self, session: Session, coord: Session) -> None:
-        """Called once the model is built and restored, before the first step."""
+        """Called once the model is built and restored, before the first step.
+
+        Args:
+            session: The run.
+            coord: The same object. Estimator passed a coordinator here.
+        """
 
     def next_step(self, step: int) -> int | None:
-        """Returns the next step after `step` that `before_run` and `after_run` must surround.
+        """Returns the next step that `before_run` and `after_run` must surround, or None if there is none yet.
 
         It is asked between stretches, which are no longer than `steps_per_execution` unless `can_wait`. Once it has
         returned a step, the hook runs there. A later call can bring that step forward, but cannot put it off.
+
+        Args:
+            step: The steps done so far.
         """
         if self.__cadence is not None:
             return self.__cadence.next_step(step)
@@ -133,26 +166,59 @@ class HookBase:
         return getattr(getattr(self, method), "__func__", None) is not getattr(HookBase, method)
 
     def before_run(self, run_context: RunContext) -> SessionRunArgs | None:
-        """Called before a step that is due; returns what to fetch from it."""
+        """Called before a step that is due.
+
+        Args:
+            run_context: The step, and a way to stop.
+
+        Returns:
+            What to fetch from the step, or None.
+        """
         return None
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
-        """Called after a step that was due, with what `before_run` asked for."""
+        """Called after a step that was due.
+
+        Args:
+            run_context: The step, and a way to stop.
+            run_values: What `before_run` asked for.
+        """
 
     def after_fault(self, run_context: RunContext, fault: Fault) -> None:
-        """Called after a batch that failed a check of `Session.check_numerics` or `Session.watch_for_nan`."""
+        """Called after a batch that failed a check of `Session.check_numerics` or `Session.watch_for_nan`.
+
+        Args:
+            run_context: The step, and a way to stop.
+            fault: What the check found.
+        """
 
     def before_stop(self, session: Session) -> None:
-        """Called when training halts, before Keras closes the epoch that it is in; also on a signal."""
+        """Called when training halts, before Keras closes the epoch that it is in; also on a signal.
+
+        Args:
+            session: The run.
+        """
 
     def end(self, session: Session) -> None:
-        """Called when the steps are over, unless there was an error."""
+        """Called when the steps are over, unless there was an error.
+
+        Args:
+            session: The run.
+        """
 
     def with_final_weights(self, session: Session) -> None:
-        """Called after `end`, once Keras has put the averaged or the best weights in place, if it is to."""
+        """Called after `end`, once Keras has put the averaged or the best weights in place, if it is to.
+
+        Args:
+            session: The run.
+        """
 
     def on_error(self, error: BaseException) -> None:
-        """Called instead of `end` when the run raises; on another thread, with a `StallError`, if it is given up."""
+        """Called instead of `end` when the run raises.
+
+        Args:
+            error: What it raised. If a stuck run is given up, this is a `StallError`, and comes on another thread.
+        """
 
     @property
     def state_key(self) -> str:
@@ -168,10 +234,18 @@ class HookBase:
         return {}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Takes back what `get_state` gave, after `begin` and before `after_create_session`."""
+        """Takes back the hook's state at a resume, after `begin` and before `after_create_session`.
+
+        Args:
+            state: What `get_state` gave.
+        """
 
     def use_config(self, config: RunConfig) -> None:
-        """Makes `config` the `session.config` of the runs that this hook is in."""
+        """Sets the `session.config` of the runs that this hook is in.
+
+        Args:
+            config: The role and the settings.
+        """
         self.__config = config
 
     def given_config(self) -> RunConfig | None:

@@ -61,10 +61,20 @@ class Monitor(Protocol):
         """JSON values that hooks leave for one another, such as the last "checkpoint" and "evaluation"."""
 
     def every(self, secs: float, action: Callable[[], object], *, at_once: bool = False) -> None:
-        """Calls `action` on a thread of its own for as long as the run lasts. An error in it is only logged."""
+        """Calls a function on a thread of its own, for as long as the run lasts.
+
+        Args:
+            secs: The time between two calls.
+            action: The function. An error in it is only logged.
+            at_once: Whether the first call comes without that wait.
+        """
 
     def at_close(self, action: Callable[[BaseException | None], object]) -> None:
-        """Calls `action` last of all, with the error that has ended the run, or None."""
+        """Calls a function when the run has been taken down.
+
+        Args:
+            action: Gets the error that has ended the run, or None.
+        """
 
     def holdup(self) -> Whereabouts:
         """Returns where this task is, or the one that it waits for. Any thread may call it."""
@@ -73,27 +83,45 @@ class Monitor(Protocol):
         """Returns that and the run's figures. Any thread may call it."""
 
     def doing(self, kind: Kind, place: str = "") -> contextlib.AbstractContextManager[None]:
-        """Marks a block of the training thread as a "save", an "evaluation", "input" or "hooks"."""
+        """In a `with` block, says what the training thread is doing.
+
+        Args:
+            kind: "save", "evaluation", "input" or "hooks". The account of time goes by it.
+            place: Words for the status and the log.
+        """
 
     def note_progress(self) -> None:
         """Says that long work between two steps is getting further, and is no stall."""
 
     def abandon(self, reason: str, status: int, within_secs: float) -> None:
-        """Ends the process, and those of the other workers. It is for a thread other than the one that trains.
+        """Ends the process, and those of the other workers. Call it from a thread other than the one that trains.
 
-        It writes the stacks and calls `on_error`, where a saver saves the last whole step. It exits with `status`
-        when that is done, or after `within_secs`.
+        It logs the stacks and calls `on_error`, where a saver saves the last whole step.
+
+        Args:
+            reason: Words for the log and the status.
+            status: The exit status.
+            within_secs: It exits after this long, even if `on_error` is not done.
         """
 
     def listen_to_scalars(self, listener: ScalarListener) -> None:
-        """Has `listener(step, {name: float})` called with the scalars that any hook writes."""
+        """Passes on the scalars that any hook writes.
+
+        Args:
+            listener: Gets the global step, and a dict of floats by name.
+        """
 
     @property
     def has_scalar_listeners(self) -> bool:
         """Whether scalars have somewhere to go without a folder."""
 
     def publish_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
-        """Gives scalars to those listeners. `Session.write_summary` does so by itself."""
+        """Gives scalars to those listeners. `Session.write_summary` does so by itself.
+
+        Args:
+            step: The global step.
+            scalars: Floats by name.
+        """
 
 
 class _OpenRuns(threading.local):

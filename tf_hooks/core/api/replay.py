@@ -34,19 +34,47 @@ class Replayer(Protocol):
         """The variables that the step runs on."""
 
     def restore(self, snapshot: Snapshot) -> dict[str, str]:
-        """Loads a snapshot's variables for good, and returns their names in it by their names here."""
+        """Loads a snapshot's variables for good, and returns their names in it by their names here.
+
+        Args:
+            snapshot: The run whose variables to load.
+        """
 
     def sandbox(self, own_values: Values) -> AbstractContextManager[None]:
-        """Opens a `with` block in which the variables are one replica's, with these values, and writes are undone."""
+        """Opens a `with` block in which the variables are one replica's, and writes to them are undone.
+
+        Args:
+            own_values: Values for those variables in which replicas differ.
+        """
 
     def run(self, share: Nest, listener: OpListener | None = None) -> Replayed:
-        """Inside `sandbox`, runs the step on a nest of tensors, and calls `listener(op_type, inputs, outputs)`."""
+        """Runs the step op by op. Call it inside `sandbox`.
+
+        Args:
+            share: One replica's part of a batch, as a nest of tensors.
+            listener: Gets each op's type, inputs and outputs.
+
+        Returns:
+            The step's `losses`, `gradients` and `gradient_norms`, and the `error` that it raised or None.
+        """
 
     def joined(self, shares: Sequence[Nest]) -> Nest:
-        """Returns the batch that these shares were cut from."""
+        """Returns the batch that these shares were cut from.
+
+        Args:
+            shares: Each replica's part.
+        """
 
     def identify(self, value: object) -> int | None:
-        """Returns a number that no other tensor has. A variable has that of the first input of its ops."""
+        """Returns a number that no other tensor has. A variable has that of the first input of its ops.
+
+        Args:
+            value: A tensor or a variable.
+        """
 
     def differentiated_op(self, frame: FrameType) -> tuple[str, Sequence[Any], Sequence[Any]] | None:
-        """For the frame in which a tape takes one op's gradient, returns that op's type, inputs and outputs."""
+        """Returns the type, inputs and outputs of the op whose gradient is being taken; None if there is none.
+
+        Args:
+            frame: The Python frame in which a tape takes that gradient.
+        """

@@ -84,25 +84,52 @@ class Session(Protocol):
         """Shows the run to other threads, and passes news and scalars between hooks."""
 
     def run(self, fetches: Nest, *, again: bool = False) -> Nest:
-        """Returns the values of any nest of fetches, as they are now.
+        """Returns the values of fetches as they are now, in the same nest.
 
-        What the last step computed and nobody asked for is computed again on its batch, changing nothing.
-        With `again`, so is the rest, from the variables as they are now.
+        What the last step computed and nobody asked for is computed again on its batch, which changes nothing.
+
+        Args:
+            fetches: One fetch, or any nest of them.
+            again: Whether to compute all of them again, from the variables as they are now.
+
+        Raises:
+            ValueError: If there is no such fetch.
         """
 
     def check(self, wanted: Nest) -> None:
-        """Raises now for a fetch that a later step could not give; in a loop with no batch yet, before that step."""
+        """Refuses now a fetch that a later step could not give. A loop with no batch yet does so before its first step.
+
+        Args:
+            wanted: Any nest of fetches.
+
+        Raises:
+            ValueError: If there is no such fetch.
+        """
 
     def can_run(self, wanted: Nest) -> bool:
-        """Returns whether `run` can give these fetches yet: some need a step to have run."""
+        """Returns whether `run` can give these fetches yet: some need a step to have run.
+
+        Args:
+            wanted: Any nest of fetches.
+        """
 
     @staticmethod
     def ops(node_name_regex: str | None = None, op_type_regex: str | None = None) -> Watch:
-        """Returns a fetch of this worker's matching ops, as a dict from `"<node>:<output> <op type>"`."""
+        """Returns a fetch of this worker's matching ops, as a dict from `"<node>:<output> <op type>"`.
+
+        Args:
+            node_name_regex: Must match from the start of an op's name. None matches all.
+            op_type_regex: The same for its type.
+        """
         return Watch(node_name_regex, op_type_regex)
 
     def request_stop(self, reason: str | None = None, *, by: object = None) -> None:
-        """Ends the run on all workers, after the step in progress. `by` is by default the hook being called."""
+        """Ends the run on all workers, after the step in progress.
+
+        Args:
+            reason: Words for the log and for `stop_reason`.
+            by: Who asks; by default the hook that is being called.
+        """
 
     def should_stop(self) -> bool:
         """Returns whether a stop has been asked for."""
@@ -112,13 +139,23 @@ class Session(Protocol):
         """Whether this task is the chief or an evaluator."""
 
     def write_summary(self, name: str, value: Any, *, kind: str | None = None, directory: str | None = None) -> None:
-        """On the chief or an evaluator, writes a "scalar", "histogram" or "image" at the global step.
+        """Writes a value for TensorBoard at the global step. It does nothing on a task that writes no summaries.
 
-        By default one number is a scalar and more are a histogram, and `directory` is `config.model_dir`.
+        Args:
+            name: Its tag.
+            value: A number or an array.
+            kind: "scalar", "histogram" or "image". By default one number is a scalar, and more are a histogram.
+            directory: By default `config.model_dir`.
         """
 
     def event_writer(self, directory: checks.PathLike) -> events.EventWriter | None:
-        """On the chief or an evaluator, returns this run's one writer for a folder; `write_event` takes any `Event`."""
+        """Returns this run's one writer for a folder; None on a task that writes no summaries.
+
+        The writer's `write_event` takes any `Event`.
+
+        Args:
+            directory: The folder.
+        """
 
     def flush_summaries(self) -> None:
         """Writes what waits in those writers. A timer does that too, and so does the end. Any thread may call it."""
@@ -131,10 +168,19 @@ class Session(Protocol):
         *,
         eval_fn: BatchFunction | None = None,
     ) -> Results | None:
-        """Evaluates on this worker alone, with the averaged weights if there are any, leaving training untouched.
+        """Evaluates on this worker alone, with the averaged weights if there are any, and leaves training untouched.
 
-        It uses the compiled model, or else averages what `eval_fn(batch)` returns. Returns None if a signal cuts
-        it short.
+        Args:
+            data: What `evaluate` takes, a tuple of arrays, or a function that returns either.
+            steps: The most batches to use.
+            hooks: Hooks that see each of its batches.
+            eval_fn: In place of the compiled model: takes a batch, and returns a dict of tensors to average.
+
+        Returns:
+            The results by name; None if a signal cuts it short.
+
+        Raises:
+            ValueError: If the data has no batch, or there is neither a compiled model nor an `eval_fn`.
         """
 
     def input_totals(self) -> tuple[int, float]:
@@ -143,19 +189,28 @@ class Session(Protocol):
     def last_batch(self, *, applied: bool = False) -> dict[int, Nest]:
         """Returns the shares of the last batch by replica, in the order of its rows.
 
-        With `applied`, it is the latest that has ended a stretch and was not undone; there may be none.
+        Args:
+            applied: Asks for the latest batch that has ended a stretch and was not undone. There may be none.
         """
 
     def watch_for_nan(self, fetch: Fetch) -> None:
-        """Tests a fetch on every step inside the graph; `after_fault` follows a step on which it holds a NaN.
+        """Tests a fetch on every step inside the graph. `after_fault` follows a step on which it holds a NaN.
 
-        Call this, `check_numerics`, `refuse_spikes` and `hold_signals` no later than `after_create_session`.
+        Args:
+            fetch: What to test.
+
+        Raises:
+            RuntimeError: If it is called later than `after_create_session`.
         """
 
     def check_numerics(self, *, refuse: bool) -> None:
         """Undoes each batch with a non-finite loss, gradient, update or layer state, and calls `after_fault`.
 
-        Unless some hook says `refuse=True`, the batch is then applied after all.
+        Args:
+            refuse: Whether the batch stays undone. Unless some hook says so, it is then applied after all.
+
+        Raises:
+            RuntimeError: If it is called later than `after_create_session`.
         """
 
     def refuse_spikes(
@@ -166,9 +221,18 @@ class Session(Protocol):
         max_loss: float | None = None,
         max_gradient_norm: float | None = None,
     ) -> None:
-        """Like `check_numerics(refuse=True)`, and undoes spikes too. The arguments are those of `NumericsGuard`.
+        """Does what `check_numerics(refuse=True)` does, and undoes finite spikes too.
 
         Where hooks set different limits, the lowest hold, with the longest window.
+
+        Args:
+            spike_sigmas: How many times its recent spread a figure may rise by.
+            spike_window: The batches over which that spread is taken.
+            max_loss: A fixed limit on the loss.
+            max_gradient_norm: A fixed limit on the gradients' norm, before clipping.
+
+        Raises:
+            RuntimeError: If it is called later than `after_create_session`.
         """
 
     @property
@@ -178,10 +242,16 @@ class Session(Protocol):
     def hold_signals(
         self, signals: Iterable[str | int] = signal_names.DEFAULT, grace_secs: float | None = signal_names.GRACE_SECS
     ) -> None:
-        """Holds these signals back until the step is over and `before_stop` has been called, and then exits.
+        """Holds signals back until the step is over and `before_stop` has been called, and then exits.
 
-        An exit that your own handler of any other signal asks for waits in the same way. A run that would not
-        end within `grace_secs` is abandoned, as by `Monitor.abandon`.
+        An exit that your own handler of any other signal asks for waits in the same way.
+
+        Args:
+            signals: Their names or numbers.
+            grace_secs: A run that would not end in this time is given up, as by `Monitor.abandon`. None sets no limit.
+
+        Raises:
+            RuntimeError: If it is called later than `after_create_session`.
         """
 
     @property

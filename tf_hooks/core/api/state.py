@@ -88,22 +88,39 @@ class RunState(Protocol):
         """Whether any variable belongs to a strategy."""
 
     def step_writes(self, name: str) -> bool:
-        """Returns whether the step may write to an entry; True as long as that is not known."""
+        """Returns whether the step may write to an entry; True as long as that is not known.
+
+        Args:
+            name: A key of `entries`.
+        """
 
     def snapshot(self, kinds: Collection[str] = KINDS) -> Values:
-        """Returns this worker's values. They share memory with the variables until those are next written."""
+        """Returns this worker's values. They share memory with the variables until those are next written.
+
+        Args:
+            kinds: The kinds of entry to take; by default all.
+        """
 
     def restore(self, values: Mapping[str, Sequence[Value]]) -> None:
-        """Assigns to each local replica its own value, or the only one."""
+        """Assigns values to the variables.
+
+        Args:
+            values: By name, a value for each local replica, or one for all of them.
+        """
 
     def preserved(self, kinds: Collection[str] = KINDS) -> AbstractContextManager[None]:
-        """Puts the values back at the end of a `with` block."""
+        """Puts the values back at the end of a `with` block.
+
+        Args:
+            kinds: The kinds of entry to put back; by default all.
+        """
 
     def localized(self, *, averaged: bool = False, detached: bool = False) -> AbstractContextManager[None]:
         """In a `with` block, makes the model an undistributed one on the first replica's variables.
 
-        `averaged` uses the moving averages of the weights, where an optimizer keeps them. `detached` uses new
-        variables, which can be saved as if there had never been a strategy.
+        Args:
+            averaged: Whether to use the moving averages of the weights, where an optimizer keeps them.
+            detached: Whether to use new variables, which can be saved as if there had never been a strategy.
         """
 
 
@@ -158,17 +175,31 @@ class Progress(Protocol):
         """Notes that last from one run on these variables to the next."""
 
     def snapshot(self, data_position: DataPosition = "replay") -> Snapshot:
-        """Returns the whole run, on the host. On a CPU that costs almost nothing until the variables are written."""
+        """Returns the whole run, on the host. On a CPU that costs almost nothing until the variables are written.
+
+        Args:
+            data_position: How to keep the position in the data, as for `CheckpointSaverHook`.
+        """
 
     def last_whole_step(self, data_position: DataPosition = "replay") -> Snapshot | None:
-        """In `on_error`, after `Session.hold_signals`: the run at its last whole step, unless a step was cut short."""
+        """Returns the run at its last whole step; None if the error has cut a step short.
+
+        It is for `on_error`, in a hook that has called `Session.hold_signals`.
+
+        Args:
+            data_position: How to keep the position in the data, as for `CheckpointSaverHook`.
+        """
 
     @property
     def changed_settings(self) -> str:
         """After `restore`: what the script has changed since the snapshot's run started, in words; else empty."""
 
     def include(self, state: Mapping[str, Foreign]) -> None:
-        """Makes more objects part of the run's state, and notes the script's settings; in `initialize_state`."""
+        """Makes more objects part of the run's state, and notes the script's settings. Call it in `initialize_state`.
+
+        Args:
+            state: The objects by name, as for `MonitoredSession`.
+        """
 
     def restore(
         self,
@@ -178,16 +209,36 @@ class Progress(Protocol):
         *,
         keep_variables: bool = False,
     ) -> None:
-        """Resumes from a snapshot, in `initialize_state`. One of another model raises `MismatchError`.
+        """Resumes from a snapshot. Call it in `initialize_state`.
 
-        With `keep_variables` the model and the optimizer stay as they are, and only the rest goes on.
+        Args:
+            snapshot: The run to go on from.
+            data_position: How to find the position in the data, as for `CheckpointSaverHook`.
+            replay_secs: How long it may read past batches that were used already.
+            keep_variables: Whether the model and the optimizer stay as they are, so that only the rest goes on.
+
+        Raises:
+            MismatchError: If the snapshot is of another model.
         """
 
     def set_step(self, step: int, *, keep_optimizer: bool = False) -> None:
-        """Makes `step` the global step, in `initialize_state`; the optimizer's count too, unless `keep_optimizer`."""
+        """Sets the global step. Call it in `initialize_state`.
+
+        Args:
+            step: The new one.
+            keep_optimizer: Whether to leave the optimizer's own count as it is.
+        """
 
     def hold(self, tag: str) -> None:
-        """Has every worker keep its variables in memory under `tag`."""
+        """Has every worker keep a copy of its variables in memory.
+
+        Args:
+            tag: A name for the copy. It replaces an earlier one of that name.
+        """
 
     def return_to(self, tag: str) -> None:
-        """Has every worker go back to the variables and step held under `tag`. The data goes on."""
+        """Has every worker go back to the variables and the step of a copy. The data goes on.
+
+        Args:
+            tag: What `hold` was given.
+        """

@@ -140,15 +140,25 @@ def current() -> Recording | None:
 
 @tf.autograph.experimental.do_not_convert
 def tap(name: str, tensor: T, reduce: str | None = None) -> T:
-    """Names a tensor inside `call` or `train_step` so that hooks can fetch it, and returns it.
-
-    `reduce` joins replicas: "mean", "sum" or "concat". By default scalars are averaged and rows joined.
+    """Names a tensor inside `call` or `train_step`, so that hooks can fetch it.
 
     ```python
     class Gate(keras.layers.Layer):
         def call(self, inputs):
             return inputs * tf_hooks.tap("gate", keras.ops.sigmoid(inputs))
     ```
+
+    Args:
+        name: What hooks fetch it by.
+        tensor: The tensor, outside any loop, branch or inner `tf.function`.
+        reduce: How to join the replicas' values: "mean", "sum" or "concat". By default scalars are averaged, and rows
+            are joined.
+
+    Returns:
+        The same tensor.
+
+    Raises:
+        ValueError: If `name` is no text, or `reduce` is none of those.
     """
     if not isinstance(name, str) or not name:
         raise ValueError(f"A tap's name must be text. Received: name={name!r}.")

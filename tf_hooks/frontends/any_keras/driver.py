@@ -108,6 +108,15 @@ def prepare_multi_worker(model: keras.Model) -> keras.Model:
         model = build_model()
     tf_hooks.prepare_multi_worker(model).fit(x, y)
     ```
+
+    Args:
+        model: The compiled model.
+
+    Returns:
+        The same model.
+
+    Raises:
+        ValueError: If the model is not compiled.
     """
     privates.check_stack(model)
     if not models.is_compiled(model):

@@ -20,6 +20,12 @@ def global_step(model: keras.Model) -> int:
     model.fit(x, y, callbacks=[tf_hooks.StopAtStepHook(num_steps=3)])
     assert tf_hooks.global_step(model) == 3
     ```
+
+    Args:
+        model: A model of Keras 3 or tf_keras.
+
+    Raises:
+        TypeError: If it is neither.
     """
     privates.check_stack(model)
     count = privates.memo(model, create=False).get(clock.OWN_COUNT)
@@ -39,6 +45,12 @@ def stop_reason(model: keras.Model) -> StopReason | None:
     model.fit(x, y, callbacks=[tf_hooks.StopAtStepHook(num_steps=3)])
     print(tf_hooks.stop_reason(model))
     ```
+
+    Args:
+        model: A model of Keras 3 or tf_keras.
+
+    Raises:
+        TypeError: If it is neither.
     """
     privates.check_stack(model)
     return privates.memo(model, create=False).get(STOP_REASON)

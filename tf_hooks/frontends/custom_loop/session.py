@@ -54,14 +54,18 @@ class MonitoredSession:
     Args:
         step_fn: Takes one replica's share of a batch, and returns a dict of tensors, or one tensor, which is "loss".
         data: A `tf.data.Dataset`, a distributed one or any iterable of batches. With None, `run` takes each batch.
-        state: By name, each model, layer, `tf.Module`, optimizer, metric, variable, table and random generator that
-            the step uses.
+        state: By name, each model, layer, `tf.Module`, optimizer, metric, variable, table and random generator that the
+            step uses.
         hooks: The hooks for every task.
         chief_only_hooks: More hooks for the chief.
         config: By default that of the hooks, the strategy or the environment.
         strategy: By default the one under which the variables were made.
         steps_per_execution: The most steps in one call of `run`.
         jit_compile: Whether to compile the step with XLA, on one replica.
+
+    Raises:
+        TypeError: If `state` holds something that has no variables to save, or a hook is one of Keras' own callbacks.
+        ValueError: If a variable was not made under the session's strategy.
     """
 
     def __init__(
@@ -162,9 +166,16 @@ class MonitoredSession:
         return self._loop
 
     def run(self, batch: Nest = None) -> Nest:
-        """Runs one stretch with the hooks around it, and returns the last good step's results as NumPy values.
+        """Runs one stretch of steps with the hooks around it.
 
-        It takes a `batch` if the session has no `data`. Before any step has been taken, the results are None.
+        Args:
+            batch: The batch for one step, if the session has no `data`.
+
+        Returns:
+            The last good step's results as NumPy values; None before any step has been taken.
+
+        Raises:
+            RuntimeError: If the session has not been entered, or has stopped.
         """
         return self._entered().run_stretch(batch)
 
