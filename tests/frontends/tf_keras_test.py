@@ -62,6 +62,7 @@ class HooksTest(helpers.TestCase):
         self.assertLen(model.predict(x, callbacks=[stop], **options), 14)
         self.assertLen(model.predict(x, **options), len(x))
 
+    @helpers.long
     def test_dropout_follows_tf_keras_through_a_second_fit_and_a_second_compile(self):
         def train(make_hooks):
             model = make_model(middle=noisy)
@@ -72,6 +73,46 @@ class HooksTest(helpers.TestCase):
             return model
 
         self.assert_same_weights(train(lambda: [Fetch("hidden", every_n_steps=3)]), train(list))
+
+    def test_dropout_in_a_tf_function_is_left_alone_and_a_saver_says_so(self):
+        class Compiled(tf_keras.layers.Dropout):
+            @tf.function
+            def call(self, inputs, training=None):
+                return super().call(inputs, training)
+
+        bare, saved = (make_model(middle=lambda layers: [Compiled(0.3)]) for _ in range(2))
+        fit(bare)
+        with self.warnings_about("enable_tf_random_generator") as warned:
+            fit(saved, [Saver(self.dir, 600)])
+        self.assert_same_weights(saved, bare)
+        self.assertLen(warned, 1)
+
+    def test_with_generators_an_eager_model_of_no_known_shape_resumes_exactly(self):
+        def train(folder, last_step):
+            tf_keras.utils.set_random_seed(0)
+            model = tf_keras.Sequential([tf_keras.layers.Dropout(0.3), tf_keras.layers.Dense(1)])
+            model.compile("adam", "mse", run_eagerly=True)
+            fit(model, [Saver(self.dir / folder, 600), Stop(last_step=last_step)])
+            return model
+
+        tf_keras.backend.experimental.enable_tf_random_generator()
+        self.addCleanup(tf_keras.backend.experimental.disable_tf_random_generator)
+        train("a", 2)
+        self.assert_same_weights(train("a", 4), train("b", 4))
+
+    def test_a_saver_warns_of_noise_in_validation_and_of_inputs_that_it_cannot_follow(self):
+        inputs = tf_keras.Input((4,))
+        model = tf_keras.Model(inputs, tf_keras.layers.Dense(1)(tf_keras.layers.Dropout(0.3)(inputs, training=True)))
+        model.compile("sgd", "mse")
+        x, y = helpers.data()
+
+        class Rows(tf_keras.preprocessing.image.Iterator):
+            def _get_batches_of_transformed_samples(self, rows):
+                return x[rows], y[rows]
+
+        with self.warnings_about("A resume") as warned:
+            fit(model, [Saver(self.dir, 600)], Rows(len(x), 6, True, seed=3), validation_data=HELD_OUT, workers=2)
+        self.assertRegex(" ".join(warned), "seeds each batch.*workers shuffle.*validate with other noise")
 
     def test_a_fault_is_traced_to_its_layer_and_row_and_replays(self):
         model = tf_keras.Sequential([tf_keras.Input((4,)), Normalize(name="normalize"), tf_keras.layers.Dense(1)])
@@ -187,7 +228,7 @@ class CrossingTest(helpers.TestCase):
 
         fit(old(), [Saver(self.dir, 600), Stop(11)], epochs=2)
         crossed, stayed = make_model(keras, new_optimizer, middle=middle), old()
-        with self.warnings_about("checkpoint") as warned:
+        with self.logs_about("checkpoint") as warned:
             history = fit(crossed, [Saver(self.dir, 600)], epochs=2).history
         expected = fit(stayed, epochs=2).history
         self.assertEqual((tf_hooks.global_step(crossed), warned), (16, []))
@@ -204,10 +245,18 @@ class CrossingTest(helpers.TestCase):
         self.assert_same_weights(crossed, stayed, atol=2e-5)
         np.testing.assert_allclose(history["loss"], expected["loss"], rtol=1e-4)
 
+    @helpers.long
     def test_with_nested_layers_and_a_loss_scale(self):
         def middle(layers):
+            class Scale(layers.Layer):
+                def build(self, shape):
+                    self.factor = self.add_weight(shape=(), initializer="ones")
+
+                def call(self, inputs):
+                    return self.factor * inputs
+
             rows = [layers.Reshape((5, 1)), layers.DepthwiseConv1D(2), layers.Bidirectional(layers.GRU(2))]
-            return [*rows, layers.BatchNormalization()]
+            return [*rows, layers.BatchNormalization(), Scale()]
 
         crossed, stayed, _, _ = self.cross(
             lambda: tf_keras.mixed_precision.LossScaleOptimizer(tf_keras.optimizers.Adam(0.01), True, 8.0, 5),

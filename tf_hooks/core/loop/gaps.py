@@ -49,7 +49,8 @@ def _warn_about_step(usage: Usage) -> None:
     if usage.random_ops:
         log.warn(
             f"{_INEXACT}: the step draws from the tf.random op {', '.join(usage.random_ops)}, whose state cannot be "
-            "saved. Draw from a keras.random.SeedGenerator or a tf.random.Generator."
+            "saved. Draw from a tf.random.Generator, or in Keras 3 from a keras.random.SeedGenerator. For the layers "
+            "of tf_keras, call its backend.experimental.enable_tf_random_generator() before you build them."
         )
     if usage.writes_to_other_resources:
         log.warn(

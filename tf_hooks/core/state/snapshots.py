@@ -17,6 +17,7 @@ from tf_hooks.core.state.training_state import CAPTURED, INCLUDED, AnyEntry, Tab
 
 _MAX_LISTED = 20
 _MISSING = "missing"
+_NOT_LEARNT = ("/learning_rate", "/loss_scale/iteration")
 
 
 class Match(NamedTuple):
@@ -64,7 +65,7 @@ def start_afresh(state: TrainingState, names: list[str]) -> None:
         weight = name.partition("/")[2].removesuffix("/average")
         if name.endswith("/average") and weight in state.weights:
             state.entries[name].assign(state.entries[weight].read()[:1])
-    names = [name for name in names if not name.endswith("/learning_rate")]
+    names = [name for name in names if not name.endswith(_NOT_LEARNT)]
     if names:
         log.event(f"The checkpoint has nothing that fits {few_of(names)}, so these start fresh.")
 

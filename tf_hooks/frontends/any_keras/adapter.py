@@ -40,6 +40,13 @@ def program_of(model: keras.Model, mode: Mode, element_spec: Nest, variant: str 
     return programs[key]
 
 
+def random_ops_in_tests(model: keras.Model) -> list[str]:
+    """Returns the `tf.random` ops of the test steps that have been run."""
+    programs = privates.memo(model).get("programs", {}).values()
+    usages = [program.usage() for program in programs if program.adapter.mode == "test"]
+    return sorted({op for usage in usages if usage is not None for op in usage.random_ops})
+
+
 class ModelAdapter:
     def __init__(self, model: keras.Model, mode: Mode, settings: Settings) -> None:
         self._model = model
@@ -115,7 +122,9 @@ class ModelAdapter:
         if not any(optimizer is known for known in state.optimizers.values()):
             return None
         if insides.has_stock_step(self._model):
-            counts = bool(self._model.trainable_weights)
+            # An eager model of tf_keras gets its weights in the first step.
+            is_unbuilt = kinds.is_keras2(self._model) and not self._model.built
+            counts = is_unbuilt or bool(self._model.trainable_weights)
         else:
             used = applied()
             if used is None:

@@ -96,6 +96,7 @@ class Fit:
         self._has_listeners = call.has_batch_callbacks()
         #: Whether a callback on this worker is why the run is stopping.
         self._callback_stops = False
+        self._has_warned_of_the_validation = False
 
     def train(self) -> None:
         run, logs = self.run, None
@@ -241,12 +242,24 @@ class Fit:
         before = run.session.state.snapshot(("metric", "seed"))
         with run.turn():
             logs.update(self._call.validate(epoch))
+        if run.saves:
+            self._warn_of_a_random_validation()
         if run.stopping.agreed_signal is not None:
             # The restart does this validation again.
             run.session.state.restore(before)
             self._before_stop()
         self._metrics.close(metrics)
         return logs
+
+    def _warn_of_a_random_validation(self) -> None:
+        random_ops = adapter.random_ops_in_tests(self._model)
+        if random_ops and self._call.given["validation_data"] is not None and not self._has_warned_of_the_validation:
+            self._has_warned_of_the_validation = True
+            log.warn(
+                f"A resume will validate with other noise, since the test step draws from the tf.random op "
+                f"{', '.join(random_ops)}. A callback that goes by the results may then decide otherwise. Draw from a "
+                "tf.random.Generator, or not at all in validation."
+            )
 
     def _before_stop(self) -> None:
         self._model.stop_training = self.run.stopping.reason is not None

@@ -30,8 +30,10 @@ def settings_of(model: Foreign, inventory: Inventory) -> dict[str, Setting]:
         found.update({f"{path}/{key}": value for key, value in _of_layer(layer).items()})
     layers = [layer for layer in inventory.layers.values() if not kinds.is_a(layer, "layers.InputLayer")]
     counts = collections.Counter(type(layer).__name__ for layer in layers)
-    found["layers"] = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
-    found["compute_dtype"] = ", ".join(sorted({str(layer.compute_dtype) for layer in layers}))
+    # The two Kerases make one model out of different layers, so each has these under names of its own.
+    prefix = "tf_keras " if any(map(kinds.is_keras2, layers)) else ""
+    found[f"{prefix}layers"] = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
+    found[f"{prefix}compute_dtype"] = ", ".join(sorted({str(layer.compute_dtype) for layer in layers}))
     if kinds.is_model(model) and models.is_compiled(model):
         losses = tf.nest.flatten(vars(model).get("loss"))
         found["loss"] = ", ".join(map(described, losses))

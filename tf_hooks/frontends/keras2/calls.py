@@ -7,11 +7,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from tf_hooks.common import log
 from tf_hooks.core.api.hook import HookBase
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.runtime import gate, patches
 from tf_hooks.frontends.keras2 import data, models
-from tf_hooks.frontends.keras_base import calls, privates
+from tf_hooks.frontends.keras_base import calls, kinds, privates
 
 
 class Call(calls.Call):
@@ -71,6 +72,15 @@ class FitCall(Call, calls.FitCall):
         start = self.model._maybe_load_initial_counters_from_ckpt(self._loop.inferred_steps, given["initial_epoch"])
         self.initial_epoch, self.initial_batch = map(int, start)
         self.steps_per_execution = models.settings_of(self.model).steps_per_execution
+
+    def warn_of_inexact_resumes(self) -> None:
+        super().warn_of_inexact_resumes()
+        in_parallel = self.given["workers"] > 1 or self.given["use_multiprocessing"]
+        if in_parallel and self.given["shuffle"] and kinds.is_a(self.given["x"], "utils.Sequence"):
+            log.warn(
+                "A resume may take the batches in another order, since tf_keras' workers shuffle a Sequence ahead of "
+                "training. For the same bits, use workers=1 or shuffle=False."
+            )
 
     def number_of_a_group(self, first: int, last: int) -> int:
         length = self._loop.inferred_steps

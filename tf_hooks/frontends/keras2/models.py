@@ -39,6 +39,8 @@ def name_in(layer: keras.Layer, weight: Variable) -> str:
     name = plain_name(weight).rpartition("/")[2]
     if name == "depthwise_kernel" and not hasattr(layer, "pointwise_kernel"):
         return "kernel"
+    if name == "Variable":
+        return "variable"
     return name
 
 

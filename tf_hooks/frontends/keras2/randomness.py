@@ -11,7 +11,8 @@ import collections
 import contextlib
 import secrets
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -23,6 +24,7 @@ from tf_hooks.core.step import recording
 
 # A `tf.random` op moves on this far for each number that it gives.
 _STRIDE = 256
+_WAYS_TO_DRAW = ("dropout", "random_normal", "random_uniform", "truncated_normal")
 
 
 #: By a layer's `RandomGenerator`, a variable for each time that a step draws from it. It holds the place in the stream,
@@ -52,10 +54,35 @@ def kept_in_variables(layers: Iterable[keras.Layer], *, from_the_start: bool) ->
         for source in {vars(layer).get("_random_generator") for layer in layers} - {None}:
             if source._rng_type != source.RNG_LEGACY_STATEFUL or (tf.executing_eagerly() and source not in _streams):
                 continue
-            stack.enter_context(patches.patched(source, "_generator", _Generator(_Draws(source, from_the_start))))
-            stack.enter_context(patches.patched(source, "_rng_type", source.RNG_STATEFUL))
-            stack.enter_context(patches.patched(source, "_built", True))
+            generator = _Generator(_Draws(source, from_the_start))
+            for name in _WAYS_TO_DRAW:
+                stack.enter_context(patches.patched(source, name, _drawing_from(generator, source, name)))
         yield
+
+
+def _drawing_from(generator: _Generator, source: Foreign, method: str) -> Callable[..., tf.Tensor]:
+    original, step_graph = getattr(source, method), tf.compat.v1.get_default_graph()
+
+    @tf.autograph.experimental.do_not_convert
+    def draw(*args: Any, **kwargs: Any) -> tf.Tensor:
+        # A `tf.function` of the user's outlives the run, and could not be exported with a variable of ours in it.
+        if _is_in_a_function_inside(step_graph):
+            return original(*args, **kwargs)
+        with (
+            patches.patched(source, "_generator", generator),
+            patches.patched(source, "_rng_type", source.RNG_STATEFUL),
+            patches.patched(source, "_built", True),
+        ):
+            return original(*args, **kwargs)
+
+    return draw
+
+
+def _is_in_a_function_inside(step_graph: tf.Graph) -> bool:
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not step_graph and getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph is not step_graph and not tf.executing_eagerly()
 
 
 class _Draws:

@@ -207,6 +207,13 @@ class FitCall(Call):
 
     def warn_of_inexact_resumes(self) -> None:
         """Says where a resume will not bring the data back as it would have been."""
+        source = self.given["x"]
+        if hasattr(source, "total_batches_seen") and getattr(source, "seed", None) is not None:
+            log.warn(
+                f"A resume will shuffle and augment otherwise, since this {type(source).__name__} seeds each batch "
+                "by a count that no checkpoint holds. Leave out its seed, and call set_random_seed at the start of "
+                "the script."
+            )
         reshuffles = Pipeline(self.given["validation_data"]).reshuffles
         if reshuffles & self.input.pipeline.reshuffles:
             log.warn(
