@@ -1,3 +1,5 @@
+load("@rules_python//python:defs.bzl", "py_library")
+
 package(default_visibility = ["//visibility:public"])
 
 # The whole library. Other workspaces depend on it as "@tf_hooks".
@@ -13,6 +15,7 @@ filegroup(
         "*.md",
         "docs/*",
         "examples/*.py",
-        "tools/*.py",
+        "*.bzl",
+        "*.bazel",
     ]),
 )

@@ -20,7 +20,7 @@ setuptools.setup(
     python_requires=">=3.10",
     # TensorFlow comes under several names that install the same files, and pip cannot ask for "any of these".
     # So it is an extra, and whichever one is installed is left alone.
-    install_requires=["keras>=3.8", "absl-py", "h5py", "numpy"],
+    install_requires=["keras>=3.8", "absl-py", "fasteners>=0.19", "h5py", "numpy"],
     extras_require={
         "cpu": [
             "tensorflow-cpu>=2.18; platform_machine in 'x86_64 AMD64'",
@@ -40,6 +40,7 @@ setuptools.setup(
             "tensorboard",
             "safetensors",
         ],
+        "docs": ["mkdocs<2", "mkdocs-material", "mkdocstrings[python]"],
         "lint": ["ruff", "mypy", "import-linter>=2.18"],
     },
     entry_points={"console_scripts": ["tf-hooks = tf_hooks.cli.main:main"]},

@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import os
 
+import numpy as np
 from absl.testing import absltest
 
 import tf_hooks
@@ -11,33 +12,73 @@ from tests import helpers
 from tf_hooks import testing
 
 
+class Spoiling(tf_hooks.Hook):
+    """Moves a new run's weights into a file, so that only a warm start from there gives the usual result."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def initialize_state(self, session):
+        weights = dict(session.state.weights.items())
+        np.savez(self.path, **{name: weight.numpy() for name, weight in weights.items()})
+        for weight in weights.values() if session.global_step == 0 else ():
+            weight.assign(np.ones(weight.shape, "float32"))
+
+
 def warm_start(folder):
-    # From a source that has nothing for the model, so that the weights stay comparable.
-    source = helpers.DATA / "checkpoints/tf1_saver"
-    return tf_hooks.WarmStartHook(tf_hooks.WarmStartSettings(source, on_missing="skip"))
+    return [Spoiling(f"{folder}/start.npz"), tf_hooks.WarmStartHook(f"{folder}/start.npz")]
 
 
-def early(make, *arguments):
-    return lambda folder: make(tf_hooks.RunConfig(folder), *arguments, run_every_steps=4)
+class Results(tf_hooks.Hook):
+    """Stands for an evaluator that finds a loss of 1 on steps 6 and 9."""
+
+    def __init__(self, folder):
+        super().__init__(every_n_steps=3)
+        self.folder = folder
+
+    def after_run(self, run_context, run_values):
+        if run_context.step >= 6:
+            run_context.session.write_summary("loss", 1.0, directory=f"{self.folder}/eval")
+            run_context.session.flush_summaries()
 
 
+def early(make, *arguments, **options):
+    """These look on steps 1, 5 and 9."""
+    return lambda folder: [Results(folder), make(tf_hooks.RunConfig(folder), *arguments, run_every_steps=4, **options)]
+
+
+def by_a_function(folder):
+    def should_stop():
+        return 9 in tf_hooks.read_eval_metrics(f"{folder}/eval")
+
+    return early(tf_hooks.make_early_stopping_hook, should_stop)(folder)
+
+
+#: Each of these stops on step 9. `StopAtSecsHook` cannot; its own tests give it a clock.
+STOPS = {
+    "StopAtStepHook": lambda folder: tf_hooks.StopAtStepHook(last_step=9),
+    "StopAtCheckpointStepHook": lambda folder: tf_hooks.StopAtCheckpointStepHook(
+        helpers.DATA / "checkpoints/estimator_digits", 9
+    ),
+    "make_stop_at_checkpoint_step_hook": lambda folder: tf_hooks.make_stop_at_checkpoint_step_hook(
+        tf_hooks.RunConfig(folder), 9
+    ),
+    "make_early_stopping_hook": by_a_function,
+    "stop_if_higher_hook": early(tf_hooks.stop_if_higher_hook, "loss", 0.5, min_steps=9),
+    "stop_if_lower_hook": early(tf_hooks.stop_if_lower_hook, "loss", 2, min_steps=9),
+    "stop_if_no_increase_hook": early(tf_hooks.stop_if_no_increase_hook, "loss", 3),
+    "stop_if_no_decrease_hook": early(tf_hooks.stop_if_no_decrease_hook, "loss", 3),
+}
 FRONT_ENDS = ["fit", "loop", *(["tf_keras"] if importlib.util.find_spec("tf_keras") else [])]
 HELD_OUT = testing.HookConformance().make_data()
 HOOKS = {
     "Hook": lambda folder: tf_hooks.Hook(every_n_steps=2),
     "SessionRunHook": lambda folder: tf_hooks.SessionRunHook(),
-    "StopAtStepHook": lambda folder: tf_hooks.StopAtStepHook(last_step=99),
+    **STOPS,
     "StopAtSecsHook": lambda folder: tf_hooks.StopAtSecsHook(3600),
-    "StopAtCheckpointStepHook": lambda folder: tf_hooks.StopAtCheckpointStepHook(folder, 99),
-    "make_stop_at_checkpoint_step_hook": lambda folder: tf_hooks.make_stop_at_checkpoint_step_hook(
-        tf_hooks.RunConfig(folder), 99
+    "GlobalStepWaiterHook": lambda folder: tf_hooks.GlobalStepWaiterHook(
+        1000, model_dir=helpers.DATA / "checkpoints/estimator_digits"
     ),
-    "GlobalStepWaiterHook": lambda folder: tf_hooks.GlobalStepWaiterHook(0, model_dir=folder),
-    "make_early_stopping_hook": early(tf_hooks.make_early_stopping_hook, bool),
-    "stop_if_higher_hook": early(tf_hooks.stop_if_higher_hook, "loss", 99),
-    "stop_if_lower_hook": early(tf_hooks.stop_if_lower_hook, "loss", 0),
-    "stop_if_no_increase_hook": early(tf_hooks.stop_if_no_increase_hook, "loss", 99),
-    "stop_if_no_decrease_hook": early(tf_hooks.stop_if_no_decrease_hook, "loss", 99),
     "LoggingTensorHook": lambda folder: tf_hooks.LoggingTensorHook(["loss", "hidden"], 4, at_end=True),
     "StepCounterHook": lambda folder: tf_hooks.StepCounterHook(3, output_dir=folder),
     "SummarySaverHook": lambda folder: tf_hooks.SummarySaverHook(5, output_dir=folder),
@@ -71,7 +112,7 @@ def conformance_of(make, name=""):
         chosen += [test for test in tests if test.endswith("mirrored_steps_per_execution_4") and "tf_keras" not in test]
     left_out = set(tests) - set(helpers.sample(tests, *chosen))
     members = {"make_hook": lambda self, directory: make(directory), "front_ends": FRONT_ENDS}
-    return {**members, **dict.fromkeys(left_out)}
+    return {**members, "stops_by_itself": name in STOPS, **dict.fromkeys(left_out)}
 
 
 for name, make in HOOKS.items():
@@ -96,9 +137,13 @@ class SuiteTest(helpers.TestCase):
             def get_state(self):
                 return {"module": os}
 
-        for hook, message in ((Meddling(), "changed the weights"), (Unsaveable(), "Only JSON values")):
+        for hook, name, message in (
+            (Meddling(), "", "changed the weights"),
+            (Unsaveable(), "", "Only JSON values"),
+            (tf_hooks.StopAtStepHook(last_step=10), "StopAtStepHook", "did not stop on its step"),
+        ):
             case = type(
-                "Case", (testing.HookConformance, absltest.TestCase), conformance_of(lambda _, hook=hook: hook)
+                "Case", (testing.HookConformance, absltest.TestCase), conformance_of(lambda _, hook=hook: hook, name)
             )()
             self.assertRaisesRegex((AssertionError, TypeError), message, case.test_conforms_with_op_determinism)
 

@@ -1,3 +1,5 @@
+load("@rules_python//python:defs.bzl", "py_library")
+
 FOLDERS = [
     "checkpoints",
     "cli",
@@ -31,14 +33,16 @@ FOLDERS = [
 # The names in __init__.py are imported on first use, so it depends on no folder.
 py_library(
     name = "package",
-    srcs = ["__init__.py"],
+    srcs = [
+        "__init__.py",
+        "__main__.py",
+    ],
     data = ["py.typed"],
-    visibility = [":__subpackages__"],
+    visibility = ["//:__subpackages__"],
 )
 
 py_library(
     name = "api",
-    srcs = ["__main__.py"],
     visibility = ["//:__pkg__"],
     deps = ["//tf_hooks/" + folder for folder in FOLDERS],
 )

@@ -1,9 +1,9 @@
-"""Estimator's hooks for Keras 3: roles, exact stops, safe checkpoints, warm starts and numeric checks."""
+"""Estimator's hooks for Keras: roles, exact stops, safe checkpoints, warm starts and numeric checks."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names are imported on first use, so that asking for a role does not cost an import of TensorFlow.
 _MODULES = {

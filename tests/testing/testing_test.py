@@ -35,6 +35,14 @@ class KitTest(helpers.TestCase):
             self.assertEqual(tf_hooks.RunConfig().task_type, "evaluator")
         self.assertNotIn("TF_CONFIG", os.environ)
 
+    def test_a_target_of_one_strategy_skips_the_cases_of_the_others(self):
+        with absltest.mock.patch.dict(os.environ, TF_HOOKS_STRATEGY="one_device"):
+            default, one_device = (case["strategy"] for case in testing.combinations(["default", "one_device"]))
+            self.assertRaisesRegex(absltest.SkipTest, "not default", testing.get_strategy, default)
+            self.assertIn("OneDevice", type(testing.get_strategy(one_device)).__name__)
+            # A test may still ask for any by name, to compare with.
+            self.assertEqual(testing.get_strategy("default").num_replicas_in_sync, 1)
+
     def test_combinations_for_pytest(self):
         names, cases = testing.parametrize(["default", "mirrored"], size=[1]).args
         self.assertEqual(

@@ -1,4 +1,6 @@
-package(default_visibility = ["//tf_hooks:__subpackages__"])
+load("@rules_python//python:defs.bzl", "py_library")
+
+package(default_visibility = ["//:__subpackages__"])
 
 exports_files(["BUILD"])
 

@@ -8,13 +8,14 @@ import shutil
 import signal
 import sys
 import threading
-from typing import Any
+from types import FrameType
 
-from tf_hooks.cluster.launcher import LocalCluster
+from tf_hooks.cluster.launcher import LocalCluster, require_posix
 from tf_hooks.common import checks
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+# By name, since Windows lacks some of them.
+_ENDING = ("SIGINT", "SIGTERM", "SIGHUP")
+_PASSED_ON = (*_ENDING, "SIGUSR1", "SIGUSR2")
 _REMINDER_SECS = 60
 
 
@@ -26,8 +27,9 @@ class _Launcher:
         self._passed_on: set[int] = set()
         self.ending: int | None = None
 
-    def pass_on(self, number: int, frame: Any) -> None:
-        self.ending = number if number in _ENDING else self.ending
+    def pass_on(self, number: int, frame: FrameType | None) -> None:
+        if signal.Signals(number).name in _ENDING:
+            self.ending = number
         self._passed_on.add(number)
         if self._cluster is not None:
             self._cluster.send(number)
@@ -70,6 +72,7 @@ class _Launcher:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    require_posix()
     command = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     checks.integer("--workers", arguments.workers)
     checks.integer("--restarts", arguments.restarts, minimum=0)
@@ -81,8 +84,8 @@ def run(arguments: argparse.Namespace) -> int:
     if shutil.which(command[0]) is None:
         raise ValueError(f"Cannot run {command[0]!r}: it is not on the PATH, or not executable.")
     launcher = _Launcher(command, arguments)
-    for number in _PASSED_ON:
-        signal.signal(number, launcher.pass_on)
+    for name in _PASSED_ON:
+        signal.signal(signal.Signals[name], launcher.pass_on)
     status = launcher.run_once()
     for restart in range(1, arguments.restarts + 1):
         if status == 0 or launcher.ending:

@@ -30,6 +30,12 @@ os.killpg(0, signal.SIGKILL)
 """
 
 
+def require_posix() -> None:
+    """Tasks are ended by their process groups."""
+    if not hasattr(os, "killpg"):
+        raise OSError("A local cluster needs POSIX, as on Linux or macOS. On Windows, start it inside WSL.")
+
+
 def task_configs(workers: int, *, evaluator: bool = False) -> dict[str, dict[str, Any]]:
     """Returns a TF_CONFIG by task name, on free ports. The first of the workers is the chief."""
     if checks.integer("workers", workers) > MAX_WORKERS:
@@ -60,6 +66,7 @@ class LocalCluster:
         on_line: Callable[[str, str], None],
         environment: Mapping[str, str] | None = None,
     ) -> None:
+        require_posix()
         self.tasks: dict[str, subprocess.Popen[str]] = {}
         self._keepers: list[subprocess.Popen[bytes]] = []
         self._readers: list[threading.Thread] = []

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import errno
 import os
+import pathlib
 import re
 import shutil
 import struct
@@ -79,8 +80,11 @@ class Budget:
     def held(self) -> Iterator[None]:
         """Locks the folder and reads its totals. The first time they are counted afresh, as files may be gone."""
         os.makedirs(self._root, exist_ok=True)
-        with locks.locked(os.path.join(self._root, _LEDGER), wait=True) as self._ledger:
-            saved = os.read(self._ledger, _TOTALS.size)
+        ledger = pathlib.Path(self._root, _LEDGER)
+        with locks.locked(f"{ledger}.lock", wait=True), contextlib.ExitStack() as stack:
+            ledger.touch()
+            self._ledger = stack.enter_context(ledger.open("r+b", buffering=0))
+            saved = self._ledger.read(_TOTALS.size)
             if self._counted and len(saved) == _TOTALS.size:
                 self.used, self._overhead, self._last_number = _TOTALS.unpack(saved)
             else:
@@ -96,8 +100,8 @@ class Budget:
     def _book(self, tensor_bytes: int, overhead: int) -> None:
         self.used += tensor_bytes
         self._overhead += overhead
-        os.lseek(self._ledger, 0, os.SEEK_SET)
-        os.write(self._ledger, _TOTALS.pack(self.used, self._overhead, self._last_number))
+        self._ledger.seek(0)
+        self._ledger.write(_TOTALS.pack(self.used, self._overhead, self._last_number))
 
     def new_file_name(self) -> str:
         self._last_number += 1

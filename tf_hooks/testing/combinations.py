@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import unittest
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +24,12 @@ _DEVICES = {
 }
 #: The names that `get_strategy` takes.
 STRATEGIES = tuple(_DEVICES)
+# The Bazel macro `strategy_py_test` sets this variable.
+_TARGET = "TF_HOOKS_STRATEGY"
+
+
+class _OfAnotherTarget(str):
+    """The strategy of a case that another of Bazel's targets runs."""
 
 
 def set_up_devices() -> None:
@@ -45,10 +52,12 @@ def get_strategy(name: str) -> tf.distribute.Strategy:
         name: One of `STRATEGIES`: "default", "one_device", "mirrored", "mirrored_cpu_gpu" or "mirrored_two_gpus".
 
     Raises:
-        unittest.SkipTest: If it needs a GPU that is not there.
+        unittest.SkipTest: If it needs a GPU that is not there, or is a case of another target of `strategy_py_test`.
         RuntimeError: If it needs two CPU devices, and TensorFlow has started with one.
         ValueError: If there is no such name.
     """
+    if isinstance(name, _OfAnotherTarget):
+        raise unittest.SkipTest(f"{_TARGET} is not {name}")
     devices = _DEVICES[checks.one_of("strategy", name, STRATEGIES)]
     set_up_devices()
     gpus = sum(device.startswith("GPU") for device in devices)
@@ -87,7 +96,11 @@ def combinations(strategy: Sequence[str] = STRATEGIES, **axes: Sequence[Any]) ->
         ValueError: If there is no such strategy.
     """
     set_up_devices()
-    grid = {"strategy": [checks.one_of("strategy", name, STRATEGIES) for name in strategy], **axes}
+    names = [checks.one_of("strategy", name, STRATEGIES) for name in strategy]
+    if os.environ.get(_TARGET):
+        only = checks.one_of(_TARGET, os.environ[_TARGET], STRATEGIES)
+        names = [name if name == only else _OfAnotherTarget(name) for name in names]
+    grid = {"strategy": names, **axes}
     cases = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     return [
         {"testcase_name": "_".join([case["strategy"], *(f"{axis}_{case[axis]}" for axis in axes)]), **case}

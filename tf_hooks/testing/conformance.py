@@ -134,11 +134,13 @@ class HookConformance(_Base):
 
     Attributes:
         observes_only: Set it to False for a hook that is meant to change weights, or to stop before step 9.
+        stops_by_itself: Set it to True for a hook that stops the run on step 9. The suite then adds no stop there.
         front_ends: By default "fit" and "loop". Leave out "loop" for a hook that needs Keras' `fit`. Add "tf_keras" to
             test it in the `fit` of Keras 2 too.
     """
 
     observes_only = True
+    stops_by_itself = False
     front_ends: Collection[str] = ("fit", "loop")
 
     def make_hook(self, directory: str) -> Hook | list[Hook]:
@@ -197,10 +199,10 @@ class HookConformance(_Base):
             self._check_error(subject, hooks())
             self._check_resume(subject, hooks, folder())
 
-    def _check_with_op_determinism(self, front_end: str) -> None:
+    def _check_with_op_determinism(self, front_end: str, strategy: str) -> None:
         with graphs.deterministic_ops():
             for steps_per_execution in (1, 4):
-                self._check_conformance(front_end, "default", steps_per_execution)
+                self._check_conformance(front_end, strategy, steps_per_execution)
 
     def _check_weights(self, subject: _Subject, what: str) -> None:
         if self.observes_only:
@@ -208,14 +210,19 @@ class HookConformance(_Base):
             for found, expected in zip(subject.model.get_weights(), subject.expected, strict=True):
                 np.testing.assert_array_equal(found, expected, f"The hook changed the weights {what}.")
 
+    def _stop_at(self, step: int) -> list[Hook]:
+        if self.stops_by_itself and step == _STOP:
+            return []
+        return [StopAtStepHook(last_step=step)]
+
     def _check_two_fits(self, subject: _Subject, hooks: list[Hook]) -> None:
         subject.reset()
-        subject.train([*hooks, StopAtStepHook(last_step=_STOP)])
+        subject.train([*hooks, *self._stop_at(_STOP)])
         self._check_weights(subject, "in a plain fit")
         for hook in hooks:
             codec.dumps(hook.get_state())
         subject.train([StopAtStepHook(num_steps=2), *hooks])
-        if self.observes_only:
+        if self.observes_only and not self.stops_by_itself:
             self.assertEqual(global_step(subject.model), _STOP + 2, "The hook does not serve a second fit.")
 
     def _check_error(self, subject: _Subject, hooks: list[Hook]) -> None:
@@ -231,7 +238,7 @@ class HookConformance(_Base):
         for last_step in (4, _STOP):
             subject.reset()
             hooks = [hook for hook in make_hooks() if not isinstance(hook, CheckpointSaverHook)]
-            subject.train([*hooks, CheckpointSaverHook(directory, save_steps=100), StopAtStepHook(last_step=last_step)])
+            subject.train([*hooks, CheckpointSaverHook(directory, save_steps=100), *self._stop_at(last_step)])
         self._check_weights(subject, "across a resume")
 
 
@@ -241,7 +248,8 @@ def _add_test(name: str, check: Callable[..., None], **arguments: object) -> Non
 
 
 for _front_end, _prefix in _PREFIXES.items():
-    _add_test(f"{_prefix}_with_op_determinism", HookConformance._check_with_op_determinism, front_end=_front_end)
+    _alone = {"front_end": _front_end, "strategy": combinations(["default"])[0]["strategy"]}
+    _add_test(f"{_prefix}_with_op_determinism", HookConformance._check_with_op_determinism, **_alone)
     for _case in combinations(steps_per_execution=[1, 4]):
         _name = _case.pop("testcase_name")
         _add_test(f"{_prefix}_{_name}", HookConformance._check_conformance, front_end=_front_end, **_case)
