@@ -1,5 +1,6 @@
 import concurrent.futures
 import contextlib
+import re
 import sys
 
 from absl.testing import absltest
@@ -15,9 +16,10 @@ sys.path.append(str(EXAMPLES))
 class ExamplesTest(helpers.TestCase):
     def test_demo(self):
         out = helpers.python(EXAMPLES / "demo.py").stdout
-        self.assertRegex(
-            out, r"(?s)Stopped at step 333.*Stopped at step 500.*accuracy: 9[0-9].*Caught at step.*Met the limit"
-        )
+        self.assertRegex(out, r"(?s)'input'.*rows: +7\n.*'spike'.*rows: +31\n.*ckpt-200.*in the input.*job: finished")
+        troubled, calm = re.findall(r"Accuracy on held-out digits: 9.*", out)
+        self.assertEqual(troubled, calm)
+        self.assertLess(out.count("\n"), 40)
 
     @helpers.long
     def test_a_stateful_job_ends_with_the_same_history(self):

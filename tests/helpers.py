@@ -6,6 +6,7 @@ import json
 import logging.handlers
 import os
 import pathlib
+import re
 import subprocess
 import sys
 import tempfile
@@ -52,6 +53,11 @@ def tf_keras():
 def sample(cases, *chosen):
     """Returns all cases under `make test-all`, and otherwise the chosen ones."""
     return list(cases if EVERYTHING else chosen)
+
+
+def blocks(page):
+    """Returns the language and the text of each block of code."""
+    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page)
 
 
 def reference(name):
