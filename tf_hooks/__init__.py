@@ -7,7 +7,7 @@ __version__ = "0.2.0"
 
 # Names are imported on first use, so that asking for a role does not cost an import of TensorFlow.
 _MODULES = {
-    "checkpoints.listing": ("latest_step",),
+    "checkpoints.folders": ("latest_step",),
     "checkpoints.saver": ("CheckpointSaverHook", "CheckpointSaverListener"),
     "cluster.run_config": ("RunConfig", "is_chief"),
     "cluster.strategies": ("make_strategy",),
@@ -169,7 +169,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from tf_hooks.checkpoints.listing import latest_step
+    from tf_hooks.checkpoints.folders import latest_step
     from tf_hooks.checkpoints.saver import CheckpointSaverHook, CheckpointSaverListener
     from tf_hooks.cluster.run_config import RunConfig, is_chief
     from tf_hooks.cluster.strategies import make_strategy

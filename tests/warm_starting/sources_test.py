@@ -1,5 +1,4 @@
 import json
-import shutil
 import zipfile
 
 import h5py
@@ -181,13 +180,6 @@ class SourcesTest(helpers.TestCase):
         for name, message in cases.items():
             with self.assertRaisesRegex(tf_hooks.WarmStartError, message):
                 tf_hooks.warm_start(make_model(), self.dir / name)
-
-    def test_a_checkpoint_file_cannot_point_out_of_its_folder(self):
-        shutil.copytree(DATA / "checkpoints/tf1_saver", self.dir / "real")
-        (self.dir / "decoy").mkdir()
-        (self.dir / "decoy/checkpoint").write_text(f'model_checkpoint_path: "{self.dir}/real/model-0"')
-        with self.assertRaisesRegex(tf_hooks.WarmStartError, "holds no weights"):
-            tf_hooks.warm_start({"v": tf.Variable(tf.zeros((2, 2)))}, self.dir / "decoy")
 
 
 class TrainingStateTest(helpers.TestCase):

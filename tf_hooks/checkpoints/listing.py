@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf import text_encoding, text_format
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 
 from tf_hooks.checkpoints import bundles
-from tf_hooks.checkpoints.reader import INDEX, open_bundle
-from tf_hooks.common import checks, files, log
+from tf_hooks.checkpoints.reader import ANY_SHARD, INDEX, open_bundle
+from tf_hooks.common import files, log
 
 STATE_FILE = "checkpoint"
 _MAX_STATE_BYTES = 16 * 2**20
@@ -33,9 +33,10 @@ class Checkpoint:
     stamp: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def _examine(directory: str, name: str) -> Checkpoint | None:
+def examine(directory: str, name: str) -> Checkpoint | None:
     """Returns None for a checkpoint that has been pruned since it was listed."""
-    prefix, number = files.join(directory, name), re.search(r"-([0-9]+)$", name)
+    prefix = files.join(directory, name)
+    number = re.search(r"-([0-9]+)$", ANY_SHARD.sub("", name))
     step, ours = int(number.group(1)) if number else None, False
     try:
         with open_bundle(prefix) as reader:
@@ -55,8 +56,20 @@ def _examine(directory: str, name: str) -> Checkpoint | None:
         return Checkpoint(prefix, name, step, ours, log.first_line(error))
 
 
-def _pointed_at(directory: str) -> str | None:
-    """Returns the name that TensorFlow's `checkpoint` file calls the latest, without its folder."""
+class Pointer(NamedTuple):
+    """What TensorFlow's `checkpoint` file calls the latest."""
+
+    path: str
+    #: Whether the file is as our saver wrote it. Then the checkpoints' own serial numbers are more recent news.
+    is_ours: bool
+
+    @property
+    def name(self) -> str:
+        return re.split(r"[/\\]", self.path)[-1]
+
+
+def pointer_in(directory: str) -> Pointer | None:
+    """Reads a folder's `checkpoint` file. Returns None if there is none that names a checkpoint."""
     path = files.join(directory, STATE_FILE)
     if files.is_folder(path):
         return None
@@ -65,7 +78,10 @@ def _pointed_at(directory: str) -> str | None:
         state = text_format.Parse(content.decode("utf-8-sig"), CheckpointState())
     except (text_format.ParseError, UnicodeError):
         return None
-    return re.split(r"[/\\]", state.model_checkpoint_path)[-1]
+    if not state.model_checkpoint_path:
+        return None
+    names_the_last = state.all_model_checkpoint_paths[-1:] == [state.model_checkpoint_path]
+    return Pointer(state.model_checkpoint_path, is_ours=names_the_last and _NEWS.encode() in content)
 
 
 def point_at(directory: str, names: list[str], serial: int) -> None:
@@ -105,32 +121,14 @@ def scan(directory: str) -> list[Checkpoint]:
 
 def among(directory: str, entries: list[str]) -> list[Checkpoint]:
     """Like `scan`, given the folder's entries."""
-    examined = [_examine(directory, entry.removesuffix(INDEX)) for entry in entries if entry.endswith(INDEX)]
+    examined = [examine(directory, entry.removesuffix(INDEX)) for entry in entries if entry.endswith(INDEX)]
     found = [checkpoint for checkpoint in examined if checkpoint is not None]
-    pointed = _pointed_at(directory) if not all(checkpoint.ours for checkpoint in found) else None
+    pointed = None
+    if not all(checkpoint.ours for checkpoint in found):
+        pointer = pointer_in(directory)
+        pointed = pointer and pointer.name
     return sorted(found, key=lambda c: (c.ours, c.stamp.get("serial", -1), c.name == pointed, c.step or 0))
 
 
 def latest(directory: str) -> Checkpoint | None:
     return next((checkpoint for checkpoint in reversed(scan(directory)) if checkpoint.damage is None), None)
-
-
-def latest_step(model_dir: checks.PathLike) -> int | None:
-    """Returns the step of a folder's latest complete checkpoint, ours or Estimator's or a TF1 `Saver`'s.
-
-    ```python
-    model.fit(x, y, callbacks=[tf_hooks.CheckpointSaverHook("runs/a", save_steps=100)])
-    assert tf_hooks.latest_step("runs/a") == tf_hooks.global_step(model)
-    ```
-
-    Args:
-        model_dir: The folder.
-
-    Returns:
-        The step; None if the folder has no checkpoint, or does not exist.
-
-    Raises:
-        OSError: If the folder cannot be read.
-    """
-    checkpoint = latest(checks.path("model_dir", model_dir))
-    return None if checkpoint is None else checkpoint.step

@@ -20,6 +20,8 @@ T = TypeVar("T")
 INDEX = ".index"
 #: The last bytes of an index, and of a checkpoint in TensorFlow's first format.
 TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
+#: How the name of a sharded checkpoint in that format ends. TensorFlow reads it as a pattern.
+ANY_SHARD = re.compile(r"-\?{5}-of-([0-9]{5})$")
 _FOOTER_BYTES = 48
 _LARGE = 2**22
 # A wrong checksum, a file that is too short, and the untyped error of a table that cannot be parsed.
@@ -111,10 +113,38 @@ def _judged(prefix: str, read: Callable[[], T]) -> T:
     return files.retried(f"read {prefix}", attempt)
 
 
+def files_of_first_format(path: str) -> list[str]:
+    """Returns the files that a checkpoint with no index consists of."""
+    sharded = ANY_SHARD.search(path)
+    if sharded is None:
+        return [path]
+    return [f"{path[: sharded.start()]}-{shard:05d}-of-{sharded[1]}" for shard in range(int(sharded[1]))]
+
+
+def as_pattern(path: str) -> str:
+    """Returns the name of a whole checkpoint in the first format, given that of one shard."""
+    return re.sub(r"-[0-9]{5}(-of-[0-9]{5})$", r"-?????\1", path)
+
+
+def ends_like_a_table(path: str) -> bool:
+    """Returns whether a file is an index, or a checkpoint in the first format."""
+
+    def look() -> bool:
+        with files.gfile.GFile(path, "rb") as file:
+            file.seek(max(0, file.size() - len(TABLE_MAGIC)))
+            return bool(file.read() == TABLE_MAGIC)
+
+    return files.retried(f"read {path}", look)
+
+
 def _open_first_format(path: str) -> Any:
-    """Opens a checkpoint that is one file with no index beside it."""
-    if not files.exists(path):
+    """Opens a checkpoint with no index: one file, or a pattern for its shards."""
+    parts = files_of_first_format(path)
+    missing = [part for part in parts if not files.exists(part)]
+    if missing == parts:
         raise FileNotFoundError(f"There is no checkpoint {path}.")
+    if missing:
+        raise DamageError(f"its shard {os.path.basename(missing[0])} is missing")
     return _judged(path, lambda: tf.compat.v1.train.NewCheckpointReader(path))
 
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tf_hooks.checkpoints import endings, listing, store
+from tf_hooks.checkpoints import endings, folders, store
 from tf_hooks.common import checks, log
 from tf_hooks.core.api import cadence
 from tf_hooks.core.api import signals as signal_names
@@ -212,7 +212,7 @@ class CheckpointSaverHook(Hook):
         ending = endings.take(session, self._directory)
         if not self._resume:
             return
-        if ending is None or listing.latest_step(self._directory) != ending.step:
+        if ending is None or folders.latest_step(self._directory) != ending.step:
             self._restore(session, keep_variables=False)
         elif ending.was_finished or ending.has_been_left(session):
             # This very model ended the folder's run, so this is its next fit and no restart.

@@ -22,19 +22,24 @@ def run(arguments: argparse.Namespace) -> int:
     with opening.open_source(checks.path("PATH", arguments.path)) as source:
         for name, stored in output.progress(source.tensors.items(), "tensor"):
             tensors.append({"name": name, "shape": stored.shape, "dtype": stored.dtype})
-            if arguments.health and pills.is_real(array := opening.read_tensor(source, name)):
+            if not (arguments.health and stored.is_readable):
+                continue
+            array = opening.read_tensor(source, name)
+            if pills.is_real(array):
                 pill = pills.health_pill(array)
                 tensors[-1]["health"] = dataclasses.asdict(pill)
-                bad += [name] * (not pill.is_finite)
+                if not pill.is_finite:
+                    bad.append(name)
+    kind = source.format.value
     if arguments.json:
-        output.print_json({"path": source.path, "format": source.format, "step": source.step, "tensors": tensors})
+        output.print_json({"path": source.path, "format": kind, "step": source.step, "tensors": tensors})
         return int(bool(bad))
     columns = _HEALTH if arguments.health else ()
     rows = [[t["name"], t["shape"], t["dtype"], *(t.get("health", {}).get(c, "-") for c in columns)] for t in tensors]
     print(table(("name", "shape", "dtype", *(column.removesuffix("_count") for column in columns)), rows))
     values = sum(math.prod(tensor["shape"]) for tensor in tensors)
     step = "no step" if source.step is None else f"step {source.step}"
-    print(printable(f"{source.path}: {source.format}; {step}; {len(tensors)} tensors, {values:,} values"))
+    print(printable(f"{source.path}: {kind}; {step}; {len(tensors)} tensors, {values:,} values"))
     if bad:
         print(printable(f"NaN or Inf in: {', '.join(bad)}"))
     return int(bool(bad))

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from tf_hooks.checkpoints.listing import latest_step
+from tf_hooks.checkpoints.folders import latest_step
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import log

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from tf_hooks.checkpoints.listing import latest_step
+from tf_hooks.checkpoints.folders import latest_step
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import checks, log

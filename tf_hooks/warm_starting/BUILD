@@ -15,6 +15,7 @@ py_library(
         "//tf_hooks/core/state",
         "//tf_hooks/frontends",
         "//tf_hooks/frontends/any_keras",
+        "//tf_hooks/frontends/keras2",
         "//tf_hooks/frontends/keras3",
         "//tf_hooks/frontends/keras_base",
     ],

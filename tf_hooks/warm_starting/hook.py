@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
 
-from tf_hooks.common import log
+from tf_hooks.common import checks, log
 from tf_hooks.core.api.hook import RunContext
 from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
@@ -17,19 +16,29 @@ from tf_hooks.warm_starting.report import WarmStartReport
 class WarmStartHook(Hook):
     """Warm-starts the model from paths or `WarmStartSettings`, in order, unless a checkpoint has resumed it.
 
-    It acts once per model, so a second `fit` goes on from the first. `report` says what it loaded.
+    It acts once per model, so a second `fit` goes on from the first.
 
     ```python
     build_model().save("old.keras")
     model.fit(x, y, callbacks=[tf_hooks.WarmStartHook("old.keras"), tf_hooks.CheckpointSaverHook("runs/a", 600)])
     ```
+
+    Args:
+        settings_or_paths: One or more sources, of which the later win.
+
+    Attributes:
+        report: The `WarmStartReport`, once the hook has acted; until then None.
+
+    Raises:
+        ValueError: If there is no source, or one is not a path.
+        WarmStartError: When the run starts, if any chosen variable cannot be loaded.
     """
 
     # After the saver, whose checkpoint wins.
     run_order = 50
     training_only = True
 
-    def __init__(self, *settings_or_paths: Any) -> None:
+    def __init__(self, *settings_or_paths: checks.PathLike | settings.WarmStartSettings) -> None:
         super().__init__()
         if not settings_or_paths:
             raise ValueError("WarmStartHook needs at least one path or WarmStartSettings. Received none.")

@@ -2,41 +2,40 @@
 
 from __future__ import annotations
 
-import concurrent.futures
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
 from tf_hooks.common import checks
-from tf_hooks.core.api.values import copies, stored
+from tf_hooks.core.api.values import stored
 from tf_hooks.core.runtime import coordination
-from tf_hooks.frontends.any_keras import derived, models, optimizers
-from tf_hooks.warm_starting import remapping
-from tf_hooks.warm_starting.planning import Plan, Value
+from tf_hooks.frontends.any_keras import derived, optimizers
+from tf_hooks.warm_starting import assigning, problems
+from tf_hooks.warm_starting.planning import Plan
 from tf_hooks.warm_starting.report import Remapped, WarmStartError, WarmStartReport
-from tf_hooks.warm_starting.settings import WarmStartSettings
+from tf_hooks.warm_starting.settings import Renames, Selection, Transform, WarmStartSettings
 from tf_hooks.warm_starting.sources.opening import open_source
-from tf_hooks.warm_starting.targets import Target
+from tf_hooks.warm_starting.targets import Fillable, Target
+from tf_hooks.warm_starting.training_state import add_slots, built_optimizer
+from tf_hooks.warm_starting.values import Value
 from tf_hooks.warm_starting.vocabularies import VocabInfo
-
-_LARGE_TABLE_BYTES = 64 * 2**20
 
 
 def warm_start(
-    target: Any,
-    ckpt_to_initialize_from: Any,
-    vars_to_warm_start: Any = ".*",
-    var_name_to_vocab_info: Mapping[Any, VocabInfo] | None = None,
-    var_name_to_prev_var_name: Mapping[Any, str] | Callable[[str], str | None] | None = None,
+    target: Fillable,
+    ckpt_to_initialize_from: checks.PathLike | WarmStartSettings | Sequence[checks.PathLike | WarmStartSettings],
+    vars_to_warm_start: Selection = ".*",
+    var_name_to_vocab_info: Mapping[str, VocabInfo] | None = None,
+    var_name_to_prev_var_name: Renames | None = None,
     *,
-    transform: Callable[[Any, Any], Any] | None = None,
+    transform: Transform | None = None,
     on_missing: str = "raise",
     on_mismatch: str = "raise",
     training_state: bool = False,
     dry_run: bool = False,
+    prefix: str | None = None,
 ) -> WarmStartReport:
     """Loads weights by name from almost any checkpoint, all or nothing, and reports what it did.
 
@@ -46,7 +45,8 @@ def warm_start(
     ```
 
     Args:
-        target: A Keras model or layer, a `tf.Module`, a list or name-to-variable mapping, or `Session.state`.
+        target: A model or layer of Keras 3 or tf_keras, a `tf.Module`, a list or name-to-variable mapping,
+            or `Session.state`.
         ckpt_to_initialize_from: A file, checkpoint prefix or folder; or a list of those or of
             `WarmStartSettings`, of which the later win.
         vars_to_warm_start: A regular expression, a list of those or of variables, or None for only the
@@ -55,119 +55,100 @@ def warm_start(
         var_name_to_prev_var_name: Names in the source, as a mapping or a function.
         transform: `transform(variable, array)` returns the array to load.
         on_missing: "raise" or "skip", for a name that the source lacks.
-        on_mismatch: "raise" or "skip", for a shape that differs.
+        on_mismatch: "raise" or "skip", for a shape that differs or a layer that is refused.
         training_state: Also take the global step and the optimizer's slots.
         dry_run: Only report.
+        prefix: What the source's names start with, such as "backbone/". Only those names are looked at.
+
+    Returns:
+        What was loaded from where, and what was not.
+
+    Raises:
+        WarmStartError: If any chosen variable cannot be loaded. Then none has changed.
+        ValueError: If an argument has a value that it cannot take.
+        TypeError: If an argument is of the wrong type.
+        OSError: If the disk or the store fails.
     """
-    several = isinstance(ckpt_to_initialize_from, (list, tuple)) and ckpt_to_initialize_from
-    settings = [
-        source
-        if isinstance(source, WarmStartSettings)
-        else WarmStartSettings(
-            source,
-            vars_to_warm_start,
-            var_name_to_vocab_info,
-            var_name_to_prev_var_name,
-            transform=transform,
-            on_missing=on_missing,
-            on_mismatch=on_mismatch,
-            training_state=training_state,
-        )
-        for source in (several or [ckpt_to_initialize_from])
-    ]
+    sources: list[Any] = [ckpt_to_initialize_from]
+    if isinstance(ckpt_to_initialize_from, (list, tuple)) and ckpt_to_initialize_from:
+        sources = list(ckpt_to_initialize_from)
+    settings = []
+    for source in sources:
+        if not isinstance(source, WarmStartSettings):
+            source = WarmStartSettings(
+                source,
+                vars_to_warm_start,
+                var_name_to_vocab_info,
+                var_name_to_prev_var_name,
+                transform=transform,
+                on_missing=on_missing,
+                on_mismatch=on_mismatch,
+                training_state=training_state,
+                prefix=prefix,
+            )
+        settings.append(source)
     return _load(Target(target), settings, dry_run=dry_run or any(one.dry_run for one in settings))
 
 
 def _load(target: Target, settings: Sequence[WarmStartSettings], *, dry_run: bool) -> WarmStartReport:
-    optimizer = _built_optimizer(target) if any(one.training_state for one in settings) else None
+    plans = _checked_plans(target, settings)
+    values: dict[str, Value] = {}
+    report = WarmStartReport()
+    # Any source's own value wins over a fallback, and a later source over an earlier one.
+    for plan, planned in [*((plan, plan.fallbacks) for plan in plans), *((plan, plan.values) for plan in plans)]:
+        values.update(planned)
+        report.sources.update(dict.fromkeys(planned, plan.source.path))
+    _fill_in(report, target, plans, values)
+    if dry_run:
+        return report
+
+    def finish() -> None:
+        if report.step is not None:
+            optimizers.set_calls(target.optimizer, report.step * optimizers.calls_per_update(target.optimizer))
+        derived.refresh(target.layers_around(value.variable for value in values.values()))
+
+    assigning.assign_all(values.values(), finish)
+    return report
+
+
+def _checked_plans(target: Target, settings: Sequence[WarmStartSettings]) -> list[Plan]:
+    """Reads every source. Raises one error for all that is wrong, or else gives the warnings."""
     strategy = getattr(stored(next(iter(target.variables.values()))), "distribute_strategy", None)
-    seed = 1 if coordination.rank_and_size(strategy)[1] > 1 else None
-    report, values, problems, missing = WarmStartReport(), {}, [], {}
-    for one in settings:
-        try:
-            with open_source(checks.path("ckpt_to_initialize_from", one.ckpt_to_initialize_from)) as source:
-                plan = Plan(target, source, one, seed)
-                if one.training_state:
-                    plan.add_training_state(optimizer)
-                    report.step = plan.step
-        except WarmStartError as error:
-            problems += error.problems
-            continue
-        values.update(plan.values)
-        missing.update(plan.missing)
-        problems += plan.problems
-        report.skipped.update(plan.skipped)
-        report.sources.update(dict.fromkeys(plan.values, plan.path))
+    has_several_workers = coordination.rank_and_size(strategy)[1] > 1
+    seed = 1 if has_several_workers else None
+    if any(one.training_state for one in settings):
+        built_optimizer(target)
+    plans, messages = [], []
+    with contextlib.ExitStack() as stack:
+        for one in settings:
+            path = checks.path("ckpt_to_initialize_from", one.ckpt_to_initialize_from)
+            try:
+                plan = Plan(target, stack.enter_context(open_source(path)), one, seed)
+            except WarmStartError as error:
+                messages += error.problems
+                continue
+            if one.training_state:
+                add_slots(plan, target, target.optimizer)
+            plans.append(plan)
+        given = {name for plan in plans for name in plan.values}
+        for plan in plans:
+            messages += problems.told(plan.problems) + plan.problems_of_absence(given)
+        if messages:
+            raise WarmStartError(*messages)
+        for plan in plans:
+            plan.warn(given)
+    return plans
+
+
+def _fill_in(report: WarmStartReport, target: Target, plans: Sequence[Plan], values: Mapping[str, Value]) -> None:
+    reasons = dict.fromkeys(target.variables, "not selected")
+    for plan in plans:
+        reasons.update(plan.skipped)
         report.unused += plan.unused
-    if problems := problems + [problem for name, problem in missing.items() if name not in values]:
-        raise WarmStartError(*problems)
-    reasons = {**dict.fromkeys(target.variables, "not selected"), **report.skipped}
+        if plan.settings.training_state:
+            report.step = plan.source.step
     report.skipped = {name: why for name, why in reasons.items() if name not in values}
     for name, value in values.items():
         report.loaded[name] = value.origin
         if value.positions is not None:
             report.remapped[name] = Remapped(int(np.sum(value.positions >= 0)), int(np.sum(value.positions < 0)))
-    if dry_run:
-        return report
-    tables = {name: _small_table(value) for name, value in values.items()}
-
-    def commit() -> None:
-        for name, value in values.items():
-            _assign(value, tables.pop(name))
-        if report.step is not None:
-            optimizers.set_calls(optimizer, report.step * optimizers.calls_per_update(optimizer))
-        derived.refresh(target.layers_around(value.variable for value in values.values()))
-
-    _uninterrupted(commit)
-    return report
-
-
-def _uninterrupted(work: Callable[[], None]) -> None:
-    """Lets Ctrl-C take effect only after `work`. Python raises it in the main thread alone."""
-    with concurrent.futures.ThreadPoolExecutor(1, "tf_hooks-warm-start") as thread:
-        # Leaving the block waits only for a thread that has finished starting.
-        thread.submit(lambda: None).result()
-        thread.submit(work).result()
-
-
-def _small_table(value: Value) -> tf.Tensor | None:
-    """Remaps a vocabulary before any variable has changed, unless the table is too large to hold once more."""
-    if value.positions is None or value.array.nbytes > _LARGE_TABLE_BYTES:
-        return None
-    return remapping.rearranged(value.array, value.positions, value.axis, value.backup)
-
-
-def _built_optimizer(target: Target) -> keras.Optimizer:
-    optimizer, model = target.optimizer, target.root
-    if not isinstance(optimizer, keras.optimizers.Optimizer):
-        raise WarmStartError("training_state=True needs a model with an optimizer. Call compile first.")
-    if not optimizer.built and not isinstance(model, keras.Model):
-        raise WarmStartError("training_state=True needs the optimizer's slots. Call optimizer.build(variables) first.")
-    if not optimizer.built:
-        with models.scope(model):
-            optimizer.build(model.trainable_variables)
-    return optimizer
-
-
-def _assign(value: Value, table: tf.Tensor | None) -> None:
-    array, replicas = value.array, copies(value.variable)
-    value.array = np.empty(0)
-    if table is not None:
-        tensor = table
-    elif value.positions is None:
-        tensor = tf.constant(array)
-    else:
-        # Everything has been read and checked, so the variable's own memory can go to the new table.
-        remapping.swap_in(replicas, tf.zeros(0, replicas[0].dtype))
-        tensor = remapping.rearranged(array, value.positions, value.axis, value.backup)
-        remapping.swap_in(replicas, tensor)
-    if (
-        isinstance(value.variable, keras.Variable)
-        or value.variable.synchronization != tf.VariableSynchronization.ON_READ
-    ):
-        # Through the variable itself, so that a run on several workers hears of it.
-        value.variable.assign(tensor)
-    else:
-        # Assigning to a variable that is summed on reading would divide the value among its copies.
-        for copy in replicas:
-            copy.assign(tensor)

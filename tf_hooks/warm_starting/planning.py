@@ -2,235 +2,224 @@
 
 from __future__ import annotations
 
-import dataclasses
-import warnings
-from typing import Any
+import functools
+from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
 
-from tf_hooks.common import checks, log
+from tf_hooks.common import log
 from tf_hooks.core.api.values import copies
-from tf_hooks.frontends.any_keras.vocabularies import Vocabulary, as_text, has_vocabulary
-from tf_hooks.warm_starting import matching, remapping, slots, structure, vocabularies
-from tf_hooks.warm_starting.report import WarmStartError
+from tf_hooks.warm_starting import layouts, lora, missing, problems, refusals, values, vocabularies
+from tf_hooks.warm_starting.choosing import Choice
+from tf_hooks.warm_starting.matching import finding, places
+from tf_hooks.warm_starting.matching.portion import Candidates, Portion
+from tf_hooks.warm_starting.problems import LayerError, Problem, ProblemError, ShapeError
 from tf_hooks.warm_starting.settings import WarmStartSettings
-from tf_hooks.warm_starting.sources import opening
-from tf_hooks.warm_starting.sources.source import Source
+from tf_hooks.warm_starting.sources.source import Format, Source
 from tf_hooks.warm_starting.targets import Target
-
-
-@dataclasses.dataclass
-class Value:
-    """What a variable is to get."""
-
-    variable: Any
-    origin: str
-    array: np.ndarray
-    #: With a vocabulary: each position's place in `array` or -1, their axis, and the values for the -1s.
-    positions: np.ndarray | None = None
-    axis: int = 0
-    backup: Any = None
-
-
-class _MismatchError(WarmStartError):
-    pass
+from tf_hooks.warm_starting.values import Value
 
 
 class Plan:
+    """What one source gives to the variables.
+
+    Args:
+        target: The variables.
+        source: The open source.
+        settings: The user's arguments for it.
+        seed: For initializers that have none, where all workers must draw the same values.
+
+    Attributes:
+        values: What each variable is to get.
+        fallbacks: What a variable is to get if no source has a value for it.
+        skipped: Why each other chosen variable keeps its value.
+        missing: The variables that the source lacks. Another source may have them.
+        problems: All else that is wrong.
+    """
+
     def __init__(self, target: Target, source: Source, settings: WarmStartSettings, seed: int | None) -> None:
-        self._target, self._source, self._settings, self._seed = target, source, settings, seed
-        self.path, self.step = source.path, source.step
+        self.source, self.settings = source, settings
+        self._target, self._seed = target, seed
+        self._portion = Portion(source, settings.prefix)
+        self._choice = Choice(target, settings)
         self.values: dict[str, Value] = {}
-        self.problems: list[str] = []
+        self.fallbacks: dict[str, Value] = {}
         self.skipped: dict[str, str] = {}
-        #: Problems that go away if another source has the variable.
-        self.missing: dict[str, str] = {}
-        self._used: set[str] = set()
+        self.missing: list[str] = []
+        self.problems = list(self._choice.problems)
+        #: The saved factors that have been merged into each variable's value.
+        self._merged: dict[str, lora.Adapter] = {}
 
-        infos = settings.var_name_to_vocab_info or {}
-        self._infos = {
-            name: infos[key] for key, name in target.resolve("var_name_to_vocab_info", infos, self.problems).items()
-        }
-        chosen = target.select(settings.selectors, self.problems)
-        if settings.vars_to_warm_start is None:
-            chosen = set(self._infos)
-        if not settings.selectors and not chosen and not self.problems:
-            self.problems.append(
-                f"vars_to_warm_start={settings.vars_to_warm_start!r} selects nothing. Use '.*' for all."
-            )
-        renames = self._renames(chosen)
-        for argument, names in (("var_name_to_vocab_info", self._infos), ("var_name_to_prev_var_name", renames)):
-            for name in names.keys() - chosen:
-                self.problems.append(
-                    f"{argument} has {name!r}, which vars_to_warm_start leaves out. Add it or drop it."
-                )
-        automatic = matching.by_name(target, source)
-        if not automatic and not renames.keys() >= chosen and source.naming != "plain":
-            automatic = structure.by_structure(target, source)
-        for name in target.variables:
-            if name in chosen:
-                self._plan(name, renames.get(name), automatic.get(name, []))
-        if self.values and not self._infos:
-            self._compare_vocabularies()
-
-    def _compare_vocabularies(self) -> None:
-        """Our checkpoints and `.keras` files say which tokens their embeddings belong to."""
-        lookups = {path: layer for path, layer in self._target.layers.items() if has_vocabulary(layer)}
-        if not lookups or not self._source.vocabularies:
-            return
-        saved = [read() for read in self._source.vocabularies]
-        for path, layer in lookups.items():
-            was_not_adapted = self._source.format != "tf_hooks" and layer.input_vocabulary is not None
-            if not was_not_adapted and as_text(Vocabulary(layer).read()[0]) not in saved:
-                log.warn(
-                    f"{path} has another vocabulary than any in {self.path}, so its tokens will get the embeddings of "
-                    "others. Give it the old vocabulary, or remap the embeddings with var_name_to_vocab_info."
-                )
+        by_layer: dict[str, list[str]] = {}
+        for name in self._choice.names:
+            by_layer.setdefault(name.rpartition("/")[0], []).append(name)
+        for names in by_layer.values():
+            self._plan_layer(names)
 
     @property
     def unused(self) -> list[str]:
-        return [name for name in self._source.weights if name not in self._used]
+        """The source's weights that nothing took."""
+        used = self._used()
+        return [name for name in self.source.weights if name not in used]
 
-    def _renames(self, chosen: set[str]) -> dict[str, str]:
-        given = self._settings.var_name_to_prev_var_name or {}
-        if not callable(given):
-            return {
-                name: given[key]
-                for key, name in self._target.resolve("var_name_to_prev_var_name", given, self.problems).items()
-            }
-        renames = {}
-        for name in chosen:
-            answer = given(name)
-            if answer is not None and not isinstance(answer, str):
-                raise TypeError(
-                    f"var_name_to_prev_var_name must return a name or None. Received: {answer!r} for {name!r}."
-                )
-            if answer not in (None, name):
-                renames[name] = answer
-        return renames
+    def _used(self) -> set[str]:
+        factors = [factor for name, adapter in self._merged.items() if name in self.values for factor in adapter]
+        return {*factors, *(value.origin for value in self.values.values())}
 
-    def _plan(self, name: str, renamed: str | None, candidates: list[str]) -> None:
-        source, variable = self._source, self._target.variables[name]
+    def problems_of_absence(self, given: set[str]) -> list[str]:
+        """Returns a message about the variables that must be in a source, and are not among the `given` ones."""
+        names = [name for name in self.missing if name not in given and name in self._target.listed]
+        has_a_wrong_prefix = self.settings.prefix and not self._portion.paths
+        if names and (self.settings.on_missing == "raise" or has_a_wrong_prefix):
+            return [self._explained(names)]
+        return []
+
+    def _explained(self, names: Sequence[str]) -> str:
+        return missing.explained(self._target, self._portion, names, self._choice.renames)
+
+    def warn(self, given: set[str]) -> None:
+        """Warns of what is allowed and may not be meant. `given` has the variables that any source fills."""
+        if not self.values:
+            skipped = [f"{name}: {why}." for name, why in self.skipped.items()]
+            reason = self._explained(self.missing) if self.missing else " ".join(skipped[:1])
+            log.warn(f"Nothing is loaded from {self.source.path}. {reason}")
+            return
+        unsaved = [name for name in self.missing if name not in given and name not in self._target.listed]
+        if unsaved and self.settings.on_missing == "raise":
+            log.warn(
+                f"{unsaved[0]} keeps its value, since it is not in {self.source.path}. Keras does not save it."
+                + problems.likewise(unsaved[1:])
+            )
+        merged = [self.values[name] for name in self._merged if name in self.values]
+        guessed = [value.name for value in merged if lora.alpha_of(self._target, self.source, value.origin) is None]
+        if guessed:
+            lora.warn_of_an_unknown_alpha(self.source, guessed)
+        if len(self._choice.names) == len(self._target.variables):
+            lora.warn_of_dropped_factors(self.source, self._used())
+        if not self._choice.vocabularies:
+            vocabularies.warn_of_other_tokens(self._target.layers, self.source)
+
+    @functools.cached_property
+    def _found(self) -> Candidates:
+        return finding.find(self._target, self._portion, fill_gaps=self.settings.on_missing == "raise")
+
+    def _candidates(self, name: str) -> list[str]:
+        renamed = self._choice.renames.get(name)
         if renamed is not None:
-            found = source.find(renamed) or source.find(matching.spelled_for(source, self._target, name, renamed))
-            candidates = [found] if found else []
-        if len(candidates) > 1:
-            candidates = [c for c in candidates if source.tensors[c].shape == tuple(variable.shape)] or candidates[:1]
-        if not candidates and name in self._target.lora_factors:
-            self._start_without_an_adapter(name, variable)
-        elif not candidates and name in self._target.scratch:
+            tensor = self._portion.find(renamed)
+            if tensor is None and self.source.format is Format.KERAS_3:
+                tensor = self._portion.find(places.numbered(self._target, name, renamed))
+            return [] if tensor is None else [tensor]
+        candidates = self._found.get(name, [])
+        shape = self._target.shape_of(name)
+        fitting = [tensor for tensor in candidates if self.source.tensors[tensor].shape == shape]
+        return fitting or candidates[:1]
+
+    def _plan_layer(self, names: list[str]) -> None:
+        """Plans the chosen variables of one layer, its LoRA factors last."""
+        factors = [name for name in names if name in self._target.lora_factors]
+        try:
+            for name in names:
+                if name not in factors:
+                    self._plan_variable(name)
+            loaded = [name for name in names if name in self.values]
+            if loaded:
+                refusals.check_scales(self._target, loaded[0], loaded, self._choice.vocabularies)
+        except LayerError as error:
+            self._refuse_layer(names, error.problem)
+            return
+        for name in factors:
+            self._plan_factor(name)
+
+    def _refuse_layer(self, names: list[str], problem: Problem) -> None:
+        for name in names:
+            self.values.pop(name, None)
+            self.skipped[name] = problem.fact.removesuffix(".")
+        self.missing = [name for name in self.missing if name not in names]
+        self.problems = [other for other in self.problems if other.subject not in names]
+        if self.settings.on_mismatch == "raise":
+            self.problems.append(problem)
+
+    def _plan_factor(self, name: str) -> None:
+        base, variable = lora.base_of(name), self._target.variables[name]
+        if base not in self._merged and (name in self._choice.renames or self._candidates(name)):
+            self._plan_variable(name)
+            return
+        self.skipped[name] = "a LoRA factor, which starts fresh"
+        present = copies(variable)[0].numpy()
+        # The loaded kernel has any fine-tuning in it, so the model's own factors must add nothing.
+        if base in self.values and name.endswith("_b") and present.any():
+            self.fallbacks[name] = Value(name, variable, "zeros", np.zeros_like(present))
+
+    def _plan_variable(self, name: str) -> None:
+        candidates = self._candidates(name)
+        if not candidates and name in self._target.scratch:
             self.skipped[name] = "only adapt uses it"
         elif not candidates:
-            hint = checks.nearest(renamed or name, source.weights)
-            problem = f"{name}{f' (as {renamed})' if renamed else ''} is not in {source.path}. {hint}"
             self.skipped[name] = "not in the source"
-            if self._settings.on_missing == "raise" and name not in self._target.listed:
-                log.warn(f"{name} keeps its value, since it is not in {source.path}. Keras does not save it.")
-            elif self._settings.on_missing == "raise":
-                self.missing[name] = f"{problem} Map it with var_name_to_prev_var_name, or use on_missing='skip'."
+            self.missing.append(name)
         elif len(candidates) > 1:
-            self.problems.append(
-                f"{name} is ambiguous in {source.path}: {' or '.join(dict.fromkeys(candidates))} fits it, or fits "
-                "another variable too. Say which with var_name_to_prev_var_name."
-            )
+            choices = " or ".join(list(dict.fromkeys(candidates))[:3])
+            fact = f"{name} is ambiguous in {self.source.path}: {choices} fits it, or fits another variable too."
+            self.problems.append(Problem(name, fact, "Say which with var_name_to_prev_var_name."))
         else:
-            try:
-                self.values[name] = self._value(name, variable, candidates[0])
-                self._used.add(candidates[0])
-            except WarmStartError as error:
-                if isinstance(error, _MismatchError) and self._settings.on_mismatch == "skip":
-                    self.skipped[name] = (
-                        f"{tuple(variable.shape)} here, {source.tensors[candidates[0]].shape} in the source"
-                    )
-                else:
-                    self.problems += error.problems
+            self._plan_value(name, candidates[0])
 
-    def _start_without_an_adapter(self, name: str, variable: Any) -> None:
-        """Keras merges LoRA factors into the kernel that it saves. The model's must add nothing to that."""
-        if name.endswith("_b") and np.any(copies(variable)[0]):
-            zeros = np.zeros(variable.shape, copies(variable)[0].dtype.as_numpy_dtype)
-            self.values[name] = Value(variable, "zeros", zeros)
-        else:
-            self.skipped[name] = "a LoRA factor, which starts fresh"
-
-    def _value(self, name: str, variable: Any, origin: str, like: Value | None = None) -> Value:
-        """Reads one tensor. A slot is `like` its weight: transformed and remapped the same way."""
-        shape, dtype = tuple(variable.shape), copies(variable)[0].dtype
-        stored, transform, info = self._source.tensors[origin], self._settings.transform, self._infos.get(name)
-        array = None
-        if transform is not None:
-            result = transform(
-                like.variable if like else variable, np.require(opening.read_tensor(self._source, origin), None, "W")
-            )
-            if result is None:
-                raise WarmStartError(f"transform returned None for {name}. Return the array, changed or not.")
-            array = np.asarray(result)
-        found = stored.shape if array is None else array.shape
-        remapped = info is not None or (like is not None and like.positions is not None)
-        # A bias has only the one axis, whichever its kernel's is.
-        axis = like.axis if like else min(info.axis, len(shape) - 1) if info else 0
-        if len(found) != len(shape) or any(
-            a != b and not (remapped and i == axis) for i, (a, b) in enumerate(zip(found, shape, strict=True))
-        ):
-            raise _MismatchError(
-                f"{name} is {shape} in the model and {found} in {self.path}"
-                f"{'' if origin == name else f' (as {origin})'}. "
-                "Leave it out with vars_to_warm_start, map it with var_name_to_prev_var_name, "
-                "or use on_mismatch='skip'."
-            )
-        positions = like.positions if like else None
-        backup: Any = None
-        if info is not None:
-            try:
-                positions = vocabularies.old_positions(info, shape[axis], found[axis])
-            except WarmStartError as error:
-                raise WarmStartError(f"{name}: {error}") from None
-            new = np.flatnonzero(positions < 0)
-            backup = remapping.backup_values(info.backup_initializer, shape, axis, new, dtype, self._seed)
-        elif positions is not None:
-            backup = np.take(copies(variable)[0].numpy(), np.flatnonzero(positions < 0), axis)
-        array = opening.read_tensor(self._source, origin) if array is None else array
-        return Value(variable, origin, _cast(name, array, dtype), positions, axis, backup)
-
-    def add_training_state(self, optimizer: Any) -> None:
-        """Plans the optimizer's slots of every loaded weight."""
-        if self.step is None:
-            self.problems.append(f"training_state=True needs a global step, and {self.path} has none.")
-        finder = slots.SlotFinder(self._source, optimizer)
-        for weight, owned in slots.slots_by_weight(optimizer, self._target.variables).items():
-            for slot, variable in owned.items() if weight in self.values else ():
-                name, like = f"optimizer/{weight}/{slot}", self.values[weight]
-                found = finder.find(like.origin, slot, variable)
-                if found is None and slot == "average":
-                    found = slots.SlotSource(like.origin)
-                if found is not None:
-                    try:
-                        value = self.values[name] = self._value(name, variable, found.name, like)
-                        value.array = value.array * value.array.dtype.type(found.factor)
-                    except WarmStartError as error:
-                        self.problems += error.problems
-                elif self._settings.on_missing == "skip":
-                    self.skipped[name] = "not in the source"
-                else:
-                    self.problems.append(
-                        f"{self.path} has no {slot} for {like.origin}. Compile with the optimizer that the job used, "
-                        "or use on_missing='skip'."
-                    )
-
-
-def _cast(name: str, array: np.ndarray, dtype: tf.DType) -> np.ndarray:
-    if array.dtype == dtype.as_numpy_dtype:
-        return array
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    def _plan_value(self, name: str, tensor: str) -> None:
         try:
-            cast = array.astype(dtype.as_numpy_dtype)
-            if np.all((cast.astype(array.dtype) == array) | ((array != array) & (cast != cast))):
-                return cast
-        except (TypeError, ValueError):
-            pass
-    raise WarmStartError(
-        f"{name} is {dtype.name} in the model and {array.dtype.name} in the source, and the cast would lose values. "
-        "To accept that, cast it in transform."
-    )
+            self.values[name] = self._value(name, tensor)
+        except LayerError:
+            raise
+        except ProblemError as error:
+            if isinstance(error, ShapeError) and self.settings.on_mismatch == "skip":
+                self.skipped[name] = error.shapes
+            else:
+                self.problems.append(error.problem)
+
+    def _value(self, name: str, tensor: str) -> Value:
+        is_given_by_number = self._choice.renames.get(name, name).rpartition("/")[2].isdecimal()
+        if not is_given_by_number:
+            refusals.check_numbers(self._target, name, self.source, tensor)
+        value = Value(name, self._target.variables[name], tensor, self._with_its_adapter(name, tensor))
+        self._rearrange(value)
+        refusals.check_quantization(self._target, name, self.source, value.array)
+        info = self._choice.vocabularies.get(name)
+        if info is not None:
+            # A bias has only the one axis, whichever its kernel's is.
+            value.axis = min(info.axis, len(value.shape) - 1)
+        values.check_shape(value, self.source.path, is_remapped=info is not None)
+        if info is not None:
+            values.add_vocabulary(value, info, self._seed)
+        values.cast(value)
+        return value
+
+    def _with_its_adapter(self, name: str, tensor: str) -> np.ndarray:
+        """Reads a tensor, and merges its LoRA factors into it unless the variable's own can take them."""
+        array = values.read(name, self.source, tensor)
+        adapter = lora.adapter_of(self.source, tensor)
+        if adapter is None or self._target.layer_of(name) is None:
+            return array
+        if lora.fits(self._target, name, self.source, adapter) and name not in self._choice.vocabularies:
+            return array
+        self._merged[name] = adapter
+        return lora.merged(name, array, self.source, adapter, lora.alpha_of(self._target, self.source, tensor))
+
+    def _rearrange(self, value: Value) -> None:
+        """Applies the user's `transform`, and converts another implementation's layout."""
+        layout = layouts.layout_of(self._target, value.name, self.source, value.origin, self._saved_bias(value))
+        saved, transformed = value.array, None
+        if self.settings.transform is not None:
+            given = saved if layout is None else saved.copy()
+            transformed = value.array = values.transformed(value.name, self.settings.transform, value.variable, given)
+        if layout is not None:
+            value.array = layouts.converted(value.name, layout, saved, transformed)
+            value.is_converted = True
+
+    def _saved_bias(self, value: Value) -> str | None:
+        """Returns the bias of the saved layer that a value comes from, whether or not it has been chosen."""
+        bias = f"{value.name.rpartition('/')[0]}/bias"
+        if bias in self._target.variables and (bias in self._choice.renames or value.name not in self._choice.renames):
+            candidates = self._candidates(bias)
+            if len(candidates) == 1:
+                return candidates[0]
+        return self.source.beside(value.origin, "bias")

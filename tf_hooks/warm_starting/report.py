@@ -7,9 +7,18 @@ from typing import NamedTuple
 
 from tf_hooks.common import tables
 
+_MOST_SHOWN = 8
+
 
 class WarmStartError(ValueError):
-    """A warm start cannot be done whole, so nothing was changed. `problems` lists every reason."""
+    """A warm start cannot be done whole, so nothing was changed.
+
+    Args:
+        problems: One message for each cause.
+
+    Attributes:
+        problems: The same, as a list. The error's text has the first eight.
+    """
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -18,7 +27,10 @@ class WarmStartError(ValueError):
     def __str__(self) -> str:
         if len(self.problems) == 1:
             return self.problems[0]
-        return "\n- ".join([f"{len(self.problems)} problems, and no variable has changed:", *self.problems])
+        lines = [f"{len(self.problems)} problems, and no variable has changed:", *self.problems[:_MOST_SHOWN]]
+        if len(self.problems) > _MOST_SHOWN:
+            lines.append(f"And {len(self.problems) - _MOST_SHOWN} more, which are in this error's `problems`.")
+        return "\n- ".join(lines)
 
 
 class Remapped(NamedTuple):
@@ -30,19 +42,22 @@ class Remapped(NamedTuple):
 
 @dataclasses.dataclass
 class WarmStartReport:
-    """What was loaded from where. It prints as a table."""
+    """What was loaded from where. It prints as a table.
 
-    #: The name in the source, by variable.
+    Attributes:
+        loaded: The name in the source, by variable.
+        remapped: For each variable that went through a vocabulary, how many tokens were `kept` and how many are `new`.
+        skipped: Why each other variable was left as initialised.
+        unused: The weights in the source that nothing took.
+        sources: The path of the source, by loaded variable.
+        step: The global step taken over with `training_state`, or None.
+    """
+
     loaded: dict[str, str] = dataclasses.field(default_factory=dict)
-    #: The loaded variables that went through a vocabulary.
     remapped: dict[str, Remapped] = dataclasses.field(default_factory=dict)
-    #: Why each other variable was left as initialised.
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)
-    #: The weights in the source that nothing took.
     unused: list[str] = dataclasses.field(default_factory=list)
-    #: The path of the source, by loaded variable.
     sources: dict[str, str] = dataclasses.field(default_factory=dict)
-    #: The global step taken over with `training_state`.
     step: int | None = None
 
     def __str__(self) -> str:
@@ -53,5 +68,6 @@ class WarmStartReport:
             rows.append((name, outcome, f"{origin} in {self.sources[name]}"))
         rows += [(name, "left as initialised", why) for name, why in self.skipped.items()]
         rows += [("-", "unused in the source", name) for name in self.unused]
-        rows += [("global step", "loaded", str(self.step))] * (self.step is not None)
+        if self.step is not None:
+            rows.append(("global step", "loaded", str(self.step)))
         return tables.table(("variable", "outcome", "detail"), rows)

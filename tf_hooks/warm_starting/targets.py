@@ -2,140 +2,206 @@
 
 from __future__ import annotations
 
-import re
+import dataclasses
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
 
-from tf_hooks.common import checks
 from tf_hooks.common.names import unique
 from tf_hooks.core.api import fetches
 from tf_hooks.core.api.state import RunState
-from tf_hooks.core.api.values import is_variable, stored
-from tf_hooks.core.state.naming import Directory
-from tf_hooks.frontends.any_keras import naming, vocabularies
+from tf_hooks.core.api.values import Foreign, Variable, is_variable, stored
+from tf_hooks.core.state.naming import Directory, split_number
+from tf_hooks.frontends.any_keras import models, naming, vocabularies
 from tf_hooks.frontends.any_keras.subject import ModelSubject
-from tf_hooks.frontends.keras3 import models as models3
-from tf_hooks.frontends.keras_base import privates
+from tf_hooks.frontends.keras2 import saving as saving2
+from tf_hooks.frontends.keras3 import saving as saving3
+from tf_hooks.frontends.keras_base import kinds, privates
+from tf_hooks.frontends.keras_base import layers as insides
 from tf_hooks.warm_starting.report import WarmStartError
+
+#: What `warm_start` can fill. A layer may be a model, and of either Keras.
+Fillable: TypeAlias = "keras.Layer | tf.Module | RunState | Variable | Iterable[Variable] | Mapping[str, Variable]"
+
+_keys_in_keras_files = kinds.either(saving3.keys_in_keras_files, saving2.keys_in_keras_files)
+
+
+@dataclasses.dataclass
+class _Parts:
+    root: Foreign
+    variables: Mapping[str, Variable]
+    layers: dict[str, keras.Layer] = dataclasses.field(default_factory=dict)
+    optimizer: Foreign = None
+    #: The weights that Keras does not know of, such as those in a `tf.Module`.
+    unlisted: Collection[str] = ()
 
 
 class Target:
-    """A model, a layer, a `tf.Module`, a list or mapping of variables, or the state of a run."""
+    """A model, a layer, a `tf.Module`, a list or mapping of variables, or the state of a run.
 
-    def __init__(self, given: Any) -> None:
-        self.root = given
-        self.layers: dict[str, Any] = {}
-        #: The optimizer whose slots a source can fill.
-        self.optimizer = getattr(given, "optimizer", None)
-        unlisted: Collection[str] = ()
-        if isinstance(given, keras.Model) and (given.built or given.weights):
-            privates.check_stack(given)
-            found = ModelSubject(given).discover()
-            self.layers, variables, unlisted = {"": given, **found.layers}, found.weights, found.found_in_modules
-        elif RunState in type(given).__mro__:
-            self.root, self.optimizer = given.model, given.optimizers.get("optimizer")
-            self.layers = dict(given.layers.items())
-            if isinstance(given.model, keras.Layer):
-                self.layers = {"": given.model, **self.layers}
-            variables = dict(given.weights.items())
-            unlisted = list(filter(given.is_unlisted, variables))
-        elif isinstance(given, keras.Layer) or type(given).__module__.startswith("tf_keras"):
-            if not isinstance(given, keras.Layer) or isinstance(given, keras.Model):
-                privates.check_stack(given)
-            self.layers = naming.layers_of(given if isinstance(given, keras.Model) else _Holder(given))
-            variables = naming.weights_of(self.layers) if given.built or given.weights else {}
-        else:
-            variables = _loose_variables(given)
-        if not variables:
+    Attributes:
+        root: The object itself; for a run, its model.
+        root_path: Its path among `layers`, if it is a layer.
+        layers: By path, outer ones first.
+        variables: By name.
+        optimizer: The optimizer whose slots a source can fill, if any.
+        stems: The names that Keras numbers by itself.
+        lora_factors: The variables that `enable_lora` has added.
+        scratch: The variables that only `adapt` uses.
+        listed: The variables that Keras' own files hold. They lack those two kinds, and the weights in a `tf.Module`.
+    """
+
+    def __init__(self, given: Fillable) -> None:
+        parts = _parts_of(given)
+        if not parts.variables:
             raise WarmStartError("The target has no variables yet. Build it first, or pass a WarmStartHook to fit.")
+        self.root, self.layers, self.optimizer = parts.root, parts.layers, parts.optimizer
+        self._paths = {id(layer): path for path, layer in self.layers.items()}
+        self.root_path = self._paths.get(id(self.root))
         self.stems = naming.automatic_stems(self.layers.values())
-        self.variables = Directory(variables, self.stems)
-        factors = [factor for layer in self.layers.values() for factor in models3.lora_factors(layer)]
-        self.lora_factors = {self.variables.find(factor) for factor in factors}
-        #: Those that Keras' own files hold. They lack LoRA factors, and the weights in a `tf.Module`.
-        lookups = filter(vocabularies.has_vocabulary, self.layers.values())
-        #: Variables that only `adapt` uses.
-        self.scratch = {self.variables.find(getattr(layer, "num_documents", None)) for layer in lookups}
-        lacking = {*unlisted, *self.lora_factors, *self.scratch}
-        self.listed = {name: variable for name, variable in variables.items() if name not in lacking}
+        self.variables = Directory(parts.variables, self.stems)
 
-    def layers_around(self, variables: Iterable[Any]) -> list[keras.Layer]:
+        layers = self.layers.values()
+        self.lora_factors = self._names_of(factor for layer in layers for factor in saving3.lora_factors(layer))
+        lookups = filter(vocabularies.has_vocabulary, layers)
+        self.scratch = self._names_of(getattr(layer, "num_documents", None) for layer in lookups)
+        unsaved = {*parts.unlisted, *self.lora_factors, *self.scratch}
+        self.listed = {name: variable for name, variable in self.variables.items() if name not in unsaved}
+        self._keys: dict[int, dict[str, str]] = {}
+
+    def _names_of(self, variables: Iterable[Variable | None]) -> list[str]:
+        return list(filter(None, map(self.variables.find, variables)))
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return tuple(self.variables[name].shape)
+
+    def layer_of(self, name: str) -> keras.Layer | None:
+        """Returns the layer whose own weight a variable is."""
+        return self.layers.get(name.rpartition("/")[0])
+
+    def label_of(self, name: str) -> str:
+        """Returns what a variable is called within its layer. One that was given no name goes by its attribute."""
+        label, layer = name.rpartition("/")[2], self.layer_of(name)
+        if layer is None or split_number(label)[0].lower() != "variable":
+            return label
+        return next((key for key, value in vars(layer).items() if value is self.variables[name]), label)
+
+    def is_automatic(self, layer_name: str) -> bool:
+        """Whether it is a name that Keras gives, and not one that the user chose."""
+        return split_number(layer_name)[0] in self.stems
+
+    def without_models(self, name: str) -> str:
+        """Returns a path without the names of the models on it."""
+        parts = name.split("/")
+        owners = [self.layers.get("/".join(parts[: depth + 1])) for depth in range(len(parts))]
+        return "/".join(part for part, owner in zip(parts, owners, strict=True) if not kinds.is_model(owner))
+
+    def keys_of(self, layer: keras.Layer) -> dict[str, str]:
+        """Returns the key of each of a layer's own weights in `.keras` and `.weights.h5` files."""
+        if id(layer) not in self._keys:
+            keys = _keys_in_keras_files(layer)
+            variables = {name: self.variables[name] for name in self._own_weights(layer)}
+            self._keys[id(layer)] = {name: keys[id(one)] for name, one in variables.items() if id(one) in keys}
+        return self._keys[id(layer)]
+
+    def key_of(self, name: str) -> str | None:
+        layer = self.layer_of(name)
+        return None if layer is None else self.keys_of(layer).get(name)
+
+    def _own_weights(self, layer: keras.Layer) -> list[str]:
+        names = self._names_of([*models.own_weights(layer), *models.loose_weights(layer)])
+        return [name for name in names if name in self.listed]
+
+    def weights_in_order(self, path: str) -> list[str]:
+        """Returns a layer's listed weights: its own, and then those of each layer inside it."""
+        names, seen = [], set()
+        pending = [self.layers[path]]
+        while pending:
+            layer = pending.pop()
+            if id(layer) not in seen:
+                seen.add(id(layer))
+                names += self._own_weights(layer)
+                pending += reversed(insides.children(layer))
+        return list(dict.fromkeys(names))
+
+    def weights_by_layer(self) -> list[list[str]]:
+        """Returns the weights of each of a model's layers that has any, and last those of the model itself."""
+        if not kinds.is_model(self.root):
+            return []
+        paths = [self._paths[id(layer)] for layer in self.root.layers if id(layer) in self._paths]
+        return list(filter(None, [*map(self.weights_in_order, paths), self._own_weights(self.root)]))
+
+    def layers_around(self, variables: Iterable[Variable]) -> list[keras.Layer]:
         """Returns the layers that hold any of these, outer ones first. Loose variables do not lead to theirs."""
         layers = list(self.layers.values())
         if not layers and isinstance(self.root, tf.Module):
-            held = [value for value in vars(self.root).values() if isinstance(value, keras.Layer)]
-            layers = [layer for outer in held for layer in naming.layers_of(outer).values()]
+            layers = [layer for outer in _layers_in(self.root) for layer in naming.layers_of(outer).values()]
         wanted = {id(stored(variable)) for variable in variables}
-        return [layer for layer in layers if any(id(stored(weight)) in wanted for weight in layer.weights)]
-
-    def resolve(self, argument: str, keys: Iterable[Any], problems: list[str]) -> dict[Any, str]:
-        """Returns the variable that each key of a mapping means."""
-        spelled = {key: key.removesuffix(":0") if isinstance(key, str) else key for key in keys}
-        # `dense` and `dense_1` are the first and second, even where those are really dense_1 and dense_2.
-        by_order = any(isinstance(key, str) and key not in self.variables for key in spelled.values())
-        found = {}
-        for key, name in spelled.items():
-            ordinal = self.variables.by_portable.get(name) if by_order and isinstance(name, str) else None
-            if (match := ordinal or self.variables.find(name)) is not None:
-                found[key] = match
-            else:
-                problems.append(
-                    f"{argument} has {key!r}, which is no variable. {checks.nearest(str(key), self.variables)}"
-                )
-        return found
-
-    def select(self, selectors: list[Any], problems: list[str]) -> set[str]:
-        chosen = set()
-        for selector in selectors:
-            if is_variable(selector):
-                matches = [name for name, v in self.variables.items() if stored(v) is stored(selector)]
-            else:
-                matches = [name for name in self.variables if _matches(selector, name)] or [
-                    name for name, portable in self.variables.portable.items() if _matches(selector, portable)
-                ]
-            if not matches:
-                shown = getattr(selector, "pattern", getattr(selector, "name", selector))
-                problems.append(
-                    f"vars_to_warm_start has {shown!r}, which matches no variable. "
-                    f"{checks.nearest(shown, self.variables)}"
-                )
-            chosen.update(matches)
-        return chosen
+        return [layer for layer in layers if any(id(stored(one)) in wanted for one in models.weights_inside(layer))]
 
 
-def _matches(pattern: Any, name: str) -> bool:
-    # Patterns written for Estimator may count on a trailing `:0`.
-    return bool(re.match(pattern, name) or re.match(pattern, f"{name}:0"))
+def _parts_of(given: Foreign) -> _Parts:
+    # `isinstance` would read every property of the protocol.
+    if RunState in type(given).__mro__:
+        return _parts_of_a_run(given)
+    if kinds.is_model(given):
+        return _parts_of_a_model(given)
+    if kinds.is_layer(given):
+        return _parts_of_a_layer(given)
+    return _Parts(given, _loose_variables(given), optimizer=getattr(given, "optimizer", None))
 
 
-class _Holder(keras.Layer):
-    """Puts a lone layer inside another, so that its weights are `<layer>/<weight>` as in a model."""
+def _parts_of_a_run(state: RunState) -> _Parts:
+    layers = dict(state.layers.items())
+    if kinds.is_layer(state.model):
+        layers = {"": state.model, **layers}
+    variables = dict(state.weights.items())
+    unlisted = list(filter(state.is_unlisted, variables))  # type: ignore[attr-defined]
+    return _Parts(state.model, variables, layers, state.optimizers.get("optimizer"), unlisted)
 
-    def __init__(self, layer: keras.Layer) -> None:
-        super().__init__(name="holder")
-        self.layer = layer
+
+def _parts_of_a_model(model: keras.Model) -> _Parts:
+    privates.check_stack(model)
+    if not (model.built or models.weights_inside(model)):
+        return _Parts(model, {})
+    found = ModelSubject(model).discover()
+    optimizer = getattr(model, "optimizer", None)
+    return _Parts(model, found.weights, {"": model, **found.layers}, optimizer, found.found_in_modules)
 
 
-def _loose_variables(given: Any) -> dict[str, Any]:
-    items: list[tuple[Any, Any]]
+def _parts_of_a_layer(outer: keras.Layer) -> _Parts:
+    """Its weights are `<layer>/<weight>`, as they would be in a model."""
+    layers = {f"{outer.name}/{path}".rstrip("/"): layer for path, layer in naming.layers_of(outer).items()}
+    return _Parts(outer, naming.weights_of(layers), layers, getattr(outer, "optimizer", None))
+
+
+def _layers_in(module: tf.Module) -> list[keras.Layer]:
+    return list(filter(kinds.is_layer, vars(module).values()))
+
+
+def _loose_variables(given: Foreign) -> dict[str, Variable]:
     if isinstance(given, Mapping):
-        items = list(given.items())
-    elif isinstance(given, tf.Module):
-        inside = [
-            weight for layer in vars(given).values() if isinstance(layer, keras.Layer) for weight in layer.weights
-        ]
-        items = [(None, variable) for variable in {id(stored(v)): v for v in (*given.variables, *inside)}.values()]
+        return _named(given.items())
+    if isinstance(given, tf.Module):
+        in_layers = [weight for layer in _layers_in(given) for weight in models.weights_inside(layer)]
+        variables = list({id(stored(variable)): variable for variable in (*given.variables, *in_layers)}.values())
+    elif isinstance(given, (list, tuple)):
+        variables = list(given)
     else:
-        items = [(None, variable) for variable in (given if isinstance(given, (list, tuple)) else [given])]
-    found: dict[str, Any] = {}
+        variables = [given]
+    return _named((None, variable) for variable in variables)
+
+
+def _named(items: Iterable[tuple[str | None, Variable]]) -> dict[str, Variable]:
+    found: dict[str, Variable] = {}
     for name, variable in items:
         if not is_variable(variable):
             raise TypeError(
                 f"target must be a Keras model or layer, a tf.Module, or a list or mapping of variables. "
                 f"Received: {variable!r}."
             )
-        found[unique(fetches.tag_of(variable) if name is None else name.removesuffix(":0"), found)] = variable
+        wanted = fetches.tag_of(variable) if name is None else name.removesuffix(":0")
+        found[unique(wanted, found)] = variable
     return found

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import json
 import os
-from collections.abc import Iterable
+import reprlib
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.common import checks, files, log
+from tf_hooks.common import checks, log
+from tf_hooks.frontends.any_keras import vocabularies as lookups
+from tf_hooks.warm_starting import vocabulary_files
 from tf_hooks.warm_starting.report import WarmStartError
-
-MAX_FILE_BYTES = 2 * 2**30
+from tf_hooks.warm_starting.sources.source import Format, Source
 
 
 @dataclasses.dataclass(frozen=True)
 class VocabInfo:
     """How the rows (`axis=0`) or columns (`axis=1`) of a table follow a change of vocabulary.
 
-    A vocabulary is a file with a token per line, a list, or a Keras lookup or `TextVectorization` layer. The
-    table has the first `new_vocab_size` tokens, then `num_oov_buckets`; a layer's size counts its mask and OOV
-    slots. Only the first `old_vocab_size` old tokens are used, or all with -1. The other values come from
-    `backup_initializer`, by default zeros.
+    A vocabulary is a list, a Keras lookup or `TextVectorization` layer, or a file. A file has one token on each
+    line, or is JSON: a list of tokens, or a map from each token to its index.
 
     ```python
     np.savez("old.npz", table=np.float32([[1], [2]]))
@@ -34,6 +34,19 @@ class VocabInfo:
     tf_hooks.warm_start([table], "old.npz", var_name_to_vocab_info={"table": info})
     assert table.numpy().tolist() == [[2], [0], [1]]
     ```
+
+    Attributes:
+        new_vocab: The vocabulary of the variable.
+        new_vocab_size: How many of its tokens the variable has. A layer's size counts its mask and OOV slots.
+        num_oov_buckets: How many more rows or columns follow those.
+        old_vocab: The vocabulary of the table in the source.
+        old_vocab_size: How many of its tokens to use, or -1 for all.
+        backup_initializer: What gives the values of new tokens and of the buckets. None means zeros.
+        axis: 0 for the rows of an embedding, or 1 for the columns of an output layer's kernel.
+
+    Raises:
+        ValueError: If a size or the axis is out of range.
+        TypeError: If a vocabulary or the initializer is of the wrong type.
     """
 
     new_vocab: Any
@@ -69,26 +82,6 @@ class _Vocabulary(NamedTuple):
     specials: int | None = None
 
 
-def _read_lines(path: str) -> list[str]:
-    try:
-        if files.is_folder(path):
-            raise IsADirectoryError(path)
-        if (files.size(path) or 0) > MAX_FILE_BYTES:
-            raise WarmStartError(f"The vocabulary {path} is over the limit of {MAX_FILE_BYTES:,} bytes.")
-        raw = files.read(path)
-        text = raw.decode(json.detect_encoding(raw))
-    except (FileNotFoundError, IsADirectoryError):
-        raise WarmStartError(f"Cannot read the vocabulary file {path}. Give a file with one token per line.") from None
-    except UnicodeError as error:
-        line = raw[: getattr(error, "start", 0)].count(b"\n") + 1
-        raise WarmStartError(f"{path}, line {line}, is not UTF-8 or UTF-16. Save the file as UTF-8.") from None
-    # Not splitlines, which would also cut a token at a form feed or U+2028.
-    lines = text.replace("\r\n", "\n").split("\n" if "\n" in text else "\r")
-    while lines and not lines[-1]:
-        lines.pop()
-    return lines
-
-
 def _text(token: Any) -> str:
     return token.decode("utf-8", "surrogateescape") if isinstance(token, bytes) else str(token)
 
@@ -96,7 +89,7 @@ def _text(token: Any) -> str:
 def _load(argument: str, vocabulary: Any) -> _Vocabulary:
     if isinstance(vocabulary, (str, os.PathLike)):
         path = checks.path(argument, vocabulary)
-        return _Vocabulary(path, _read_lines(path), {})
+        return _Vocabulary(path, vocabulary_files.read_tokens(path), {})
     if not hasattr(vocabulary, "get_vocabulary"):
         return _Vocabulary(
             argument, list(map(_text, vocabulary.numpy() if tf.is_tensor(vocabulary) else vocabulary)), {}
@@ -177,11 +170,36 @@ def old_positions(info: VocabInfo, new_length: int, old_length: int) -> np.ndarr
         )
     positions = np.full(new_length, -1, np.int64)
     positions[:size] = _Index(old, old_tokens).places_of(_Index(new, tokens))
-    if old_tokens and (positions < 0).all():
-        log.warn(
-            f"{old.label} and {new.label} share no token, so no old value is kept. "
-            f"They end with {old_tokens[-1]!r} and {tokens[-1]!r}: look for stray spaces or another column."
-        )
+    _warn_if_none_is_kept(old._replace(tokens=old_tokens), new._replace(tokens=tokens), positions)
     for role in new.roles.keys() & old.roles.keys():
         positions[new.roles[role]] = old.roles[role]
     return positions
+
+
+def _warn_if_none_is_kept(old: _Vocabulary, new: _Vocabulary, positions: np.ndarray) -> None:
+    """Mask and OOV slots, and the indices that a JSON map leaves out, do not count."""
+    specials = new.specials or 0
+    kept = specials + np.flatnonzero(positions[specials:] >= 0)
+    if any(isinstance(new.tokens[position], str) for position in kept):
+        return
+    advice = "Give the vocabulary that the table was trained with."
+    if old.tokens:
+        ends = " and ".join(reprlib.repr(vocabulary.tokens[-1]) for vocabulary in (old, new))
+        advice = f"They end with {ends}: look for stray spaces or another column."
+    log.warn(f"{old.label} and {new.label} share no token, so no old value is kept. {advice}")
+
+
+def warn_of_other_tokens(layers: Mapping[str, keras.Layer], source: Source) -> None:
+    """Warns of each lookup layer whose tokens are not those that the source's embeddings belong to."""
+    paths = [path for path, layer in layers.items() if lookups.has_vocabulary(layer)]
+    if not paths or not source.vocabularies:
+        return
+    saved = [read() for read in source.vocabularies]
+    for path in paths:
+        # Keras saves only the tokens that `adapt` has found.
+        is_saved = source.format is Format.OURS or layers[path].input_vocabulary is None
+        if is_saved and lookups.as_text(lookups.Vocabulary(layers[path]).read()[0]) not in saved:
+            log.warn(
+                f"{path} has another vocabulary than any in {source.path}, so its tokens will get the embeddings of "
+                "others. Give it the old vocabulary, or remap the embeddings with var_name_to_vocab_info."
+            )

@@ -40,28 +40,9 @@ def with_call_wrapped(layer: keras.Layer, wrap: Wrap) -> contextlib.AbstractCont
     return patches.patched(layer, method, wrap(getattr(layer, method)))
 
 
-def keys_in_keras_files(layer: keras.Layer) -> dict[int, str]:
-    """Returns the key under which Keras saves each of a layer's own weights, by its id."""
-    if not type(layer).save_own_variables.__module__.startswith("keras."):
-        return {id(weight): str(index) for index, weight in enumerate(own_weights(layer))}
-    store: dict[str, Any] = {}
-    with without_lora(layer):
-        layer.save_own_variables(store)
-    # A lookup layer saves the value of an attribute, under that attribute's name.
-    saved = {key: vars(layer).get(key, value) for key, value in store.items()}
-    return {id(variable): key for key, variable in saved.items() if isinstance(variable, (keras.Variable, tf.Variable))}
-
-
 def without_lora(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
     """Has a layer save its kernel itself, and not a copy with the LoRA factors merged in."""
     return patches.patched(layer, "lora_enabled", False)
-
-
-def lora_factors(layer: keras.Layer) -> list[keras.Variable]:
-    """Returns the two that `enable_lora` has added, or none. The second starts as zeros."""
-    if not getattr(layer, "lora_enabled", False):
-        return []
-    return [weight for weight in own_weights(layer) if weight.name.startswith("lora_")]
 
 
 def own_seeds(layer: keras.Layer) -> list[Variable]:

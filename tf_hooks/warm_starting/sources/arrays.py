@@ -12,33 +12,51 @@ import zipfile
 import numpy as np
 
 from tf_hooks.common import codec
-from tf_hooks.warm_starting.sources.source import MAX_JSON_BYTES, Source, Stored, natural_order
+from tf_hooks.warm_starting.sources.source import (
+    MAX_JSON_BYTES,
+    Format,
+    Naming,
+    Source,
+    Stored,
+    natural_order,
+    unreadable,
+)
 
-_SAFETENSORS_KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}
-_SAFETENSORS_OTHERS = {"BOOL": "bool", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_SAFETENSORS_DTYPES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"C{bits}": f"complex{bits}" for bits in (64, 128)},
+    "BF16": "bfloat16",
+    "BOOL": "bool",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+}
 
 
 def read_safetensors(path: str, shards: list[str]) -> Source:
-    source = Source(path, "safetensors")
+    """Lists the tensors of local files. `path` is what the user calls them."""
+    source = Source(path, Format.SAFETENSORS)
     for shard in shards:
         with open(shard, "rb") as file:
             (length,) = struct.unpack("<Q", file.read(8))
             if length > MAX_JSON_BYTES:
                 raise ValueError(f"its header is over the limit of {MAX_JSON_BYTES:,} bytes")
-            header, room = json.loads(file.read(length)), file.seek(0, 2) - 8 - length
+            header = json.loads(file.read(length))
+            room = file.seek(0, 2) - 8 - length
+        header.pop("__metadata__", None)
         for name, entry in header.items():
-            if name == "__metadata__":
+            shape, kind = tuple(entry["shape"]), entry["dtype"]
+            if kind not in _SAFETENSORS_DTYPES:
+                message = f"{name} in {path} has the dtype {kind}, which cannot be read. Save it as F32 or BF16."
+                source.tensors[name] = unreadable(shape, kind, message)
                 continue
-            kind = entry["dtype"].rstrip("0123456789")
-            dtype = codec.dtype_named(
-                _SAFETENSORS_OTHERS.get(entry["dtype"]) or _SAFETENSORS_KINDS[kind] + entry["dtype"][len(kind) :]
-            )
-            shape, (begin, end) = tuple(entry["shape"]), entry["data_offsets"]
+            dtype = codec.dtype_named(_SAFETENSORS_DTYPES[kind])
+            begin, end = entry["data_offsets"]
             if not 0 <= begin <= end <= room or end - begin != math.prod(shape) * dtype.itemsize:
                 raise ValueError(f"{name!r} does not fit in the file, which may have been cut short")
-            source.tensors[name] = Stored(
-                shape, dtype.name, functools.partial(_read_at, shard, 8 + length + begin, dtype, shape)
-            )
+            read = functools.partial(_read_at, shard, 8 + length + begin, dtype, shape)
+            source.tensors[name] = Stored(shape, dtype.name, read)
     return source
 
 
@@ -47,20 +65,26 @@ def _read_at(path: str, offset: int, dtype: np.dtype, shape: tuple[int, ...]) ->
 
 
 def read_npz(path: str, archive: zipfile.ZipFile) -> Source:
+    """Lists the arrays of an open archive."""
+
     def read(member: str) -> np.ndarray:
         with archive.open(member) as file:
             return np.lib.format.read_array(file, allow_pickle=False)
 
-    source = Source(path, "npz")
+    source = Source(path, Format.NPZ)
     for member in archive.namelist():
         with archive.open(member) as file:
-            first = np.lib.format.read_magic(file) == (1, 0)
-            shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
-                file
-            )
+            if np.lib.format.read_magic(file) == (1, 0):
+                shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            else:
+                shape, _, dtype = np.lib.format.read_array_header_2_0(file)
+        name = member.removesuffix(".npy")
         if dtype.hasobject:
-            raise ValueError(f"{member} holds pickled objects, which are never loaded")
-        source.tensors[member.removesuffix(".npy")] = Stored(shape, dtype.name, functools.partial(read, member))
+            message = f"{name} in {path} holds pickled objects, which are never loaded. Save each array by itself."
+            source.tensors[name] = unreadable(shape, dtype.name, message)
+        else:
+            source.tensors[name] = Stored(shape, dtype.name, functools.partial(read, member))
     if all(re.fullmatch(r"arr_[0-9]+", name) for name in source.tensors):
-        source.naming, source.sequences = "none", [sorted(source.tensors, key=natural_order)]
+        source.naming = Naming.NONE
+        source.order = sorted(source.tensors, key=natural_order)
     return source

@@ -3,46 +3,111 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import json
 import os
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tf_hooks.common import files
+from tf_hooks.warm_starting.report import WarmStartError
+from tf_hooks.warm_starting.sources.object_graph import ObjectGraph
 
 MAX_JSON_BYTES = 100 * 2**20
 
 
+class Format(str, enum.Enum):
+    """The kinds of source, as `tf-hooks inspect` prints them."""
+
+    OURS = "tf_hooks"
+    BY_NAME = "TensorFlow, by name"
+    BY_OBJECT = "TensorFlow, by object"
+    KERAS_2 = "Keras 2 HDF5"
+    #: `.keras` and `.weights.h5`, which tf_keras writes too.
+    KERAS_3 = "Keras 3"
+    SAFETENSORS = "safetensors"
+    NPZ = "npz"
+
+
+class Naming(enum.Enum):
+    """How far a source's names say which variable a tensor belongs to."""
+
+    #: They are to be taken as they are written.
+    PLAIN = enum.auto()
+    #: They are scopes, which may have or lack the names of models and of a layer's inner layers.
+    SCOPED = enum.auto()
+    #: A layer's path and a number, as in `dense/0`.
+    NUMBERED = enum.auto()
+    NONE = enum.auto()
+
+
 class Stored(NamedTuple):
+    """One tensor of a source, which has not been read yet."""
+
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[], np.ndarray]
     #: False for an optimizer's, a metric's or a seed's state.
     is_weight: bool = True
+    #: What its layer called it, such as "kernel", if the file says.
+    label: str = ""
+    #: False for a dtype that we cannot decode. Then `read` raises.
+    is_readable: bool = True
+
+
+def unreadable(shape: tuple[int, ...], dtype: str, message: str) -> Stored:
+    """Returns a tensor that can be listed, and fails only if it is needed."""
+
+    def refuse() -> np.ndarray:
+        raise WarmStartError(message)
+
+    return Stored(shape, dtype, refuse, is_readable=False)
 
 
 @dataclasses.dataclass
 class Source:
+    """An open file of weights.
+
+    Attributes:
+        path: The file or checkpoint prefix.
+        format: Its kind.
+        tensors: All that it holds, by name.
+        step: The global step, if it has one.
+        aliases: Other names for tensors, such as their keys in the file.
+        naming: What its names are good for.
+        order: The weights in the order in which their layers made them, where the format keeps that.
+        layers: For Keras 2's HDF5: the weights of each of the model's layers, both in the model's order.
+        keys: For Keras 3's formats: each weight's place, such as `layers/dense/vars/0`.
+        layer_keys: For the same: each layer's place by its path of names, where the file has names.
+        graph: For an object-based checkpoint: its objects.
+        slots: Each weight's optimizer slots, by the slot's name in the source.
+        optimizer: The class of the optimizer, where its slots do not tell.
+        vocabularies: For each lookup layer, a function that returns its tokens, one on each line.
+        lora_alphas: By layer, the `lora_alpha` that the file records.
+        is_from_keras1: Whether Keras 1 wrote it.
+        is_from_theano: Whether Keras wrote it on the Theano backend.
+    """
+
     path: str
-    format: str
+    format: Format
     tensors: dict[str, Stored] = dataclasses.field(default_factory=dict)
     step: int | None = None
-    #: Other names for tensors, such as their keys in the file.
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)
-    #: "plain"; "keras2", whose paths have the outer model and no inner ones; "indexed", as in `dense/0`; or "none".
-    naming: str = "plain"
-    #: Weights in the model's own order, where the format keeps that.
-    sequences: list[list[str]] = dataclasses.field(default_factory=list)
-    #: A weight's optimizer slots, by the slot's name in the source.
+    naming: Naming = Naming.PLAIN
+    order: list[str] = dataclasses.field(default_factory=list)
+    layers: list[list[str]] = dataclasses.field(default_factory=list)
+    keys: dict[str, str] = dataclasses.field(default_factory=dict)
+    layer_keys: dict[str, str] = dataclasses.field(default_factory=dict)
+    graph: ObjectGraph | None = None
     slots: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
-    #: For an object-based checkpoint: each object's children by attribute, and the tensor of each variable.
-    children: list[dict[str, int]] = dataclasses.field(default_factory=list)
-    variables: dict[int, str] = dataclasses.field(default_factory=dict)
-    #: For each lookup layer, a function that returns its tokens, one on each line.
+    optimizer: str | None = None
     vocabularies: list[Callable[[], str]] = dataclasses.field(default_factory=list)
+    lora_alphas: dict[str, float] = dataclasses.field(default_factory=dict)
+    is_from_keras1: bool = False
+    is_from_theano: bool = False
 
     @property
     def weights(self) -> list[str]:
@@ -51,15 +116,23 @@ class Source:
     def find(self, name: str) -> str | None:
         """Returns a tensor's name, given that or an alias, with or without `:0`."""
         for spelling in (name, name.removesuffix(":0")):
-            if spelling in self.tensors or spelling in self.aliases:
-                return spelling if spelling in self.tensors else self.aliases[spelling]
+            if spelling in self.tensors:
+                return spelling
+            if spelling in self.aliases:
+                return self.aliases[spelling]
         return None
 
-    def mark_as_state(self, name: str) -> None:
-        self.tensors[name] = self.tensors[name]._replace(is_weight=False)
+    def label_of(self, name: str) -> str:
+        """Returns what a tensor is called within its layer."""
+        return self.tensors[name].label or name.rpartition("/")[2]
+
+    def beside(self, name: str, label: str) -> str | None:
+        """Returns the tensor that is called `label` in the same layer as the tensor `name`."""
+        scope, slash, _ = name.rpartition("/")
+        return self.find(scope + slash + label)
 
 
-def natural_order(name: str) -> list[Any]:
+def natural_order(name: str) -> list[int | str]:
     """A sort key that puts `dense_2` before `dense_10`."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,18})", name))]
 

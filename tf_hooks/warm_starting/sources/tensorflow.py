@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,122 +13,122 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from tf_hooks.checkpoints import bundles
 from tf_hooks.checkpoints.reader import Reader
+from tf_hooks.common import codec
 from tf_hooks.common.names import unique
 from tf_hooks.frontends.any_keras.vocabularies import as_text
-from tf_hooks.warm_starting.sources.source import Source, Stored, natural_order
+from tf_hooks.warm_starting.sources.object_graph import ObjectGraph
+from tf_hooks.warm_starting.sources.source import Format, Naming, Source, Stored, natural_order
 
 _GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 _TF1_STATE = re.compile(
     r"^(global_step|beta[12]_power(_[0-9]+)?|training/.*)$|/(Adam|Adagrad|RMSProp|Momentum|Ftrl)(_[12])?$"
 )
-_STATE_OWNER = re.compile(r"_?(\w*_)?(metrics|loss_tracker|compile_loss|seed_generators?)|keras_api|save_counter")
+#: The lists in which a Keras 3 optimizer keeps its slots, beside its list of weights.
+_SLOT_LISTS = {
+    "_momentums": "momentum",
+    "momentums": "momentum",
+    "_velocities": "velocity",
+    "_velocity_hats": "velocity_hat",
+    "_accumulators": "accumulator",
+    "_average_gradients": "average_gradient",
+}
 
 
 def read_checkpoint(prefix: str, reader: Reader) -> Source:
-    shapes, dtypes = reader.shapes, reader.dtypes
+    """Lists a checkpoint, whose tensors can be read while `reader` is open."""
+    if bundles.META_KEY in reader.shapes:
+        return _ours(prefix, reader)
+    if _GRAPH_KEY in reader.shapes:
+        return _object_based(prefix, reader)
+    source = Source(prefix, Format.BY_NAME)
+    for key in sorted(reader.shapes, key=natural_order):
+        source.tensors[key] = _stored(reader, key, is_weight=not _TF1_STATE.search(key))
+    if reader.shapes.get(bundles.STEP_KEY) == []:
+        source.step = int(reader.read(bundles.STEP_KEY))
+    return source
 
-    def stored(key: str, is_weight: bool = True) -> Stored:
-        return Stored(tuple(shapes[key]), dtypes[key].name, lambda: np.asarray(reader.read(key)), is_weight)
 
-    if bundles.META_KEY in shapes:
-        meta = bundles.read_meta(reader, prefix)
-        tensors = {
-            name: stored(bundles.tensor_key(name), kind == "weight") for name, (kind, _) in meta["variables"].items()
-        }
-        vocabularies = [tensors[name] for name, (kind, _) in meta["variables"].items() if kind == "vocabulary"]
-        as_texts = [functools.partial(_text_of, tokens) for tokens in vocabularies]
-        return Source(prefix, "tf_hooks", tensors, meta["step"], vocabularies=list(as_texts))
-    if _GRAPH_KEY in shapes:
-        return _object_based(prefix, TrackableObjectGraph.FromString(reader.read(_GRAPH_KEY)).nodes, stored)
-    tensors = {key: stored(key, not _TF1_STATE.search(key)) for key in sorted(shapes, key=natural_order)}
-    step = int(reader.read(bundles.STEP_KEY)) if shapes.get(bundles.STEP_KEY) == [] else None
-    return Source(prefix, "TensorFlow, by name", tensors, step)
+def _stored(reader: Reader, key: str, *, is_weight: bool, label: str = "") -> Stored:
+    shape, dtype = tuple(reader.shapes[key]), reader.dtypes[key]
+    return Stored(shape, dtype.name, lambda: np.asarray(reader.read(key)), is_weight, label)
+
+
+def _ours(prefix: str, reader: Reader) -> Source:
+    meta = bundles.read_meta(reader, prefix)
+    source = Source(prefix, Format.OURS, step=meta["step"], lora_alphas=_lora_alphas(meta))
+    for name, (kind, _) in meta["variables"].items():
+        source.tensors[name] = _stored(reader, bundles.tensor_key(name), is_weight=kind == "weight")
+        if kind == "vocabulary":
+            source.vocabularies.append(functools.partial(_text_of, source.tensors[name]))
+    return source
 
 
 def _text_of(tokens: Stored) -> str:
     return as_text(tokens.read())
 
 
-def _object_based(prefix: str, nodes: Any, stored: Any) -> Source:
-    source = Source(prefix, "TensorFlow, by object", naming="keras2")
-    source.children = [{child.local_name: child.node_id for child in node.children} for node in nodes]
-    values = {i: a for i, node in enumerate(nodes) for a in node.attributes if a.checkpoint_key.endswith(_VALUE)}
-    optimizers = [i for i, node in enumerate(nodes) if node.slot_variables or _is_optimizer(source.children[i])]
-    weights = _weights(source.children, optimizers) & values.keys()
-    counts = collections.Counter(values[index].full_name for index in weights)
+def _lora_alphas(meta: Mapping[str, Any]) -> dict[str, float]:
+    progress = dict(meta["progress"]["dict"])
+    settings = codec.join(progress.get("recompiled_settings") or progress.get("settings"), []) or {}
+    return {key.removesuffix("/lora_alpha"): alpha for key, alpha in settings.items() if key.endswith("/lora_alpha")}
+
+
+def _object_based(prefix: str, reader: Reader) -> Source:
+    nodes = TrackableObjectGraph.FromString(reader.read(_GRAPH_KEY)).nodes
+    children = [{child.local_name: child.node_id for child in node.children} for node in nodes]
+    optimizers = [index for index, node in enumerate(nodes) if node.slot_variables or _is_optimizer(children[index])]
+    graph = ObjectGraph(children, optimizers)
+    keys, full_names = {}, {}
+    for index, node in enumerate(nodes):
+        for attribute in node.attributes:
+            if attribute.checkpoint_key.endswith(_VALUE):
+                keys[index], full_names[index] = attribute.checkpoint_key, attribute.full_name
+    # An export of Keras 3 lists the seeds among the weights.
+    weights = {index for index in graph.outside_state() & keys.keys() if "seed_generator" not in full_names[index]}
+    counts = collections.Counter(full_names[index] for index in weights)
     # Keras 3 calls every kernel just `kernel`; then the path of attributes is the only name there is.
-    named = all(name and (count == 1 or "/" in name) for name, count in counts.items())
-    for index in sorted(values, key=lambda i: (i not in weights, natural_order(values[i].checkpoint_key))):
-        key, full_name = values[index].checkpoint_key, values[index].full_name
-        name = unique(full_name if named and full_name else key.removesuffix(_VALUE), source.tensors)
-        source.tensors[name], source.variables[index] = stored(key, index in weights), name
-        source.aliases.update({key: name, key.removesuffix(_VALUE): name})
-    source.naming = "keras2" if named else "none"
-    _add_optimizer_state(source, nodes, optimizers)
-    source.sequences = _sequences(source, weights)
+    has_names = all(name and (count == 1 or "/" in name) for name, count in counts.items())
+
+    source = Source(prefix, Format.BY_OBJECT, naming=Naming.SCOPED if has_names else Naming.NONE, graph=graph)
+    for index in sorted(keys, key=lambda index: (index not in weights, natural_order(keys[index]))):
+        key, full_name = keys[index], full_names[index]
+        path = key.removesuffix(_VALUE)
+        name = unique(full_name if has_names and full_name else path, source.tensors)
+        source.tensors[name] = _stored(reader, key, is_weight=index in weights, label=_label(full_name, path))
+        source.aliases.update({key: name, path: name})
+        graph.tensors[index] = name
+    source.order = [name for name in graph.tensors_under(0) if source.tensors[name].is_weight]
+    if optimizers:
+        _add_optimizer_state(source, graph, nodes[optimizers[0]])
     return source
 
 
-def _is_optimizer(children: dict[str, int]) -> bool:
-    return bool({"_iterations", "iter"} & children.keys()) and bool(
-        {"_variables", "_learning_rate", "learning_rate", "decay"} & children.keys()
-    )
+def _label(full_name: str, path: str) -> str:
+    """A variable that was given no name goes by its attribute."""
+    label = full_name.rpartition("/")[2]
+    if re.fullmatch(r"(variable(_[0-9]+)?)?", label, re.IGNORECASE):
+        return path.rpartition("/")[2]
+    return label
 
 
-def _weights(children: list[dict[str, int]], optimizers: list[int]) -> set[int]:
-    """Returns the objects that can be reached without passing an optimizer, a metric or a seed."""
-    found, pending = {0}, [0]
-    while pending:
-        for name, child in children[pending.pop()].items():
-            if child not in found and child not in optimizers and not _STATE_OWNER.fullmatch(name):
-                found.add(child)
-                pending.append(child)
-    # Keras also lists state flatly under `variables`, beside the weights.
-    owners = [child for node in children for name, child in node.items() if _STATE_OWNER.fullmatch(name)]
-    pending, state = list(owners), set(owners)
-    while pending:
-        fresh = set(children[pending.pop()].values()) - state
-        state |= fresh
-        pending += fresh
-    return found - state
+def _is_optimizer(children: Mapping[str, int]) -> bool:
+    has_count = not {"_iterations", "iter"}.isdisjoint(children)
+    return has_count and not {"_variables", "_learning_rate", "learning_rate", "decay"}.isdisjoint(children)
 
 
-def _add_optimizer_state(source: Source, nodes: Any, optimizers: list[int]) -> None:
-    for index in optimizers[:1]:
-        for slot in nodes[index].slot_variables:
-            if {slot.original_variable_node_id, slot.slot_variable_node_id} <= source.variables.keys():
-                owner = source.slots.setdefault(source.variables[slot.original_variable_node_id], {})
-                owner[slot.slot_name] = source.variables[slot.slot_variable_node_id]
-        counter = source.children[index].get("_iterations", source.children[index].get("iter"))
-        if counter in source.variables:
-            source.step = int(source.tensors[source.variables[counter]].read())
-        _add_listed_slots(source, source.children[index])
-
-
-def _add_listed_slots(source: Source, optimizer: dict[str, int]) -> None:
-    """Adds the slots that a Keras 3 optimizer keeps in lists beside its list of weights."""
-    listed = functools.partial(_listed, source)
-    weights = listed(optimizer.get("_trainable_variables"))
-    for attribute, slot in (
-        ("_momentums", "momentum"),
-        ("momentums", "momentum"),
-        ("_velocities", "velocity"),
-        ("_velocity_hats", "velocity_hat"),
-        ("_accumulators", "accumulator"),
-        ("_average_gradients", "average_gradient"),
-    ):
-        for weight, name in zip(weights, listed(optimizer.get(attribute)), strict=False):
-            source.slots.setdefault(weight, {})[slot] = name
-
-
-def _listed(source: Source, node: int | None) -> list[str]:
-    items = {} if node is None else source.children[node]
-    return [source.variables[items[key]] for key in sorted(items, key=natural_order) if items[key] in source.variables]
-
-
-def _sequences(source: Source, weights: set[int]) -> list[list[str]]:
-    """Returns the lists in which a saved model keeps all of its weights in order."""
-    names = {source.variables[index] for index in weights}
-    lists = [_listed(source, source.children[0].get(key)) for key in ("weights", "variables")]
-    return [[name for name in listed if name in names] for listed in lists if listed]
+def _add_optimizer_state(source: Source, graph: ObjectGraph, proto: TrackableObjectGraph.TrackableObject) -> None:
+    """Adds the step and the slots of the first optimizer."""
+    optimizer = graph.optimizers[0]
+    counter = graph.children[optimizer].get("_iterations", graph.children[optimizer].get("iter"))
+    if counter in graph.tensors:
+        source.step = int(source.tensors[graph.tensors[counter]].read())
+    for slot in proto.slot_variables:
+        weight = graph.tensors.get(slot.original_variable_node_id)
+        tensor = graph.tensors.get(slot.slot_variable_node_id)
+        if weight and tensor:
+            source.slots.setdefault(weight, {})[slot.slot_name] = tensor
+    weights = graph.listed(optimizer, "_trainable_variables")
+    for attribute, slot_name in _SLOT_LISTS.items():
+        for weight, tensor in zip(weights, graph.listed(optimizer, attribute), strict=False):
+            source.slots.setdefault(weight, {})[slot_name] = tensor

@@ -1,0 +1,100 @@
+"""LoRA factors: merged into a layer that has no place for them, and made harmless where the source has none."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from tf_hooks.common import log
+from tf_hooks.common.names import few_of
+from tf_hooks.core.state import naming
+from tf_hooks.warm_starting.problems import LayerError
+from tf_hooks.warm_starting.sources import opening
+from tf_hooks.warm_starting.sources.source import Source
+from tf_hooks.warm_starting.targets import Target
+
+_FACTOR = re.compile(r"(.*/)?lora_(kernel|embeddings)_[ab]")
+
+
+class Adapter(NamedTuple):
+    """The saved factors of one kernel or table."""
+
+    a: str
+    b: str
+
+
+def factors_of(name: str) -> tuple[str, str]:
+    """Returns the names that the two factors of a kernel or table have."""
+    scope, slash, label = name.rpartition("/")
+    return f"{scope}{slash}lora_{label}_a", f"{scope}{slash}lora_{label}_b"
+
+
+def base_of(factor: str) -> str:
+    """Returns the name of the kernel or table that a factor is added to."""
+    return _FACTOR.sub(r"\1\2", factor)
+
+
+def adapter_of(source: Source, tensor: str) -> Adapter | None:
+    """Returns the factors that the source keeps beside a tensor."""
+    a, b = (source.beside(tensor, label) for label in factors_of(source.label_of(tensor).lstrip("_")))
+    return Adapter(a, b) if a and b else None
+
+
+def fits(target: Target, name: str, source: Source, adapter: Adapter) -> bool:
+    """Whether the variable `name` has factors of its own that can take the saved ones."""
+    return all(
+        factor in target.variables and target.shape_of(factor) == source.tensors[tensor].shape
+        for factor, tensor in zip(factors_of(name), adapter, strict=True)
+    )
+
+
+def alpha_of(target: Target, source: Source, tensor: str) -> float | None:
+    """Returns the `lora_alpha` of a tensor's layer, if the source records it."""
+    if not source.lora_alphas:
+        return None
+    portable = naming.renumbered(source.weights, target.stems)[tensor]
+    return source.lora_alphas.get(portable.rpartition("/")[0])
+
+
+def merged(name: str, base: np.ndarray, source: Source, adapter: Adapter, alpha: float | None) -> np.ndarray:
+    """Returns the kernel or table that the saved layer computed with.
+
+    Args:
+        name: The variable.
+        base: The saved kernel or table.
+        source: What has the factors.
+        adapter: The factors.
+        alpha: The layer's `lora_alpha`, or None for Keras' default, which is the rank.
+
+    Raises:
+        LayerError: If `base` is quantized.
+    """
+    if base.dtype.kind in "iu":
+        raise LayerError(
+            name,
+            f"{name} is quantized in {source.path} and has LoRA factors, which cannot be merged into it.",
+            "Call quantize and then enable_lora on the model first, as for the source.",
+        )
+    a, b = (opening.read_tensor(source, factor) for factor in adapter)
+    scale = 1.0 if alpha is None else alpha / len(b)
+    return (base + scale * np.matmul(a, b)).astype(base.dtype)
+
+
+def warn_of_an_unknown_alpha(source: Source, names: list[str]) -> None:
+    log.warn(
+        f"The LoRA factors of {few_of(names)} are merged as if lora_alpha was the rank, its default, since "
+        f"{source.path} does not record it. If it was not, call enable_lora with the same rank and lora_alpha first."
+    )
+
+
+def warn_of_dropped_factors(source: Source, used: Collection[str]) -> None:
+    """Warns if the source has factors, and none has been loaded or merged."""
+    factors = [name for name in source.weights if re.search(r"(^|[./])lora_", source.label_of(name))]
+    if factors and not any(name in used for name in factors):
+        log.warn(
+            f"{source.path} has LoRA factors that nothing took, so its fine-tuning is not loaded: {few_of(factors)}. "
+            "Call enable_lora on the model first, and map their names if they differ."
+        )

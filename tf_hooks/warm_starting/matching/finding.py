@@ -1,0 +1,55 @@
+"""Weighs what names say against what the structure of the model says."""
+
+from __future__ import annotations
+
+from tf_hooks.warm_starting.matching import names, structure
+from tf_hooks.warm_starting.matching.portion import Candidates, Pairs, Portion
+from tf_hooks.warm_starting.sources.source import Naming
+from tf_hooks.warm_starting.targets import Target
+
+
+def find(target: Target, portion: Portion, *, fill_gaps: bool) -> Candidates:
+    """Returns the candidates of each variable that has any.
+
+    Args:
+        target: The variables.
+        portion: The tensors.
+        fill_gaps: Whether a layer that no name matches may take what lies at its place in the model.
+    """
+    found = _among_weights(target, portion, fill_gaps=fill_gaps)
+    for name in target.variables.keys() - found.keys():
+        # The name of state, such as global_step, is taken only as it is written.
+        exact = portion.find(name)
+        if exact is not None and not portion.source.tensors[exact].is_weight:
+            found[name] = [exact]
+    return found
+
+
+def _among_weights(target: Target, portion: Portion, *, fill_gaps: bool) -> Candidates:
+    naming = portion.source.naming
+    named = names.by_name(target, portion)
+    if naming is Naming.PLAIN or (naming is not Naming.NONE and named.keys() >= target.listed.keys()):
+        return named
+    placed = structure.by_structure(target, portion)
+    if naming is Naming.NONE and not named and not placed:
+        return structure.by_shape(target, portion)
+    if naming is Naming.NONE or not named:
+        return _merged(named, placed)
+    if fill_gaps and all(placed[name] in named[name] for name in named.keys() & placed.keys()):
+        gaps = {name: tensor for name, tensor in placed.items() if _was_not_renamed(target, name, tensor)}
+        return _merged(named, gaps)
+    return named
+
+
+def _merged(named: Candidates, placed: Pairs) -> Candidates:
+    """Where the two differ, the result is ambiguous."""
+    merged = dict(named)
+    for name, tensor in placed.items():
+        merged[name] = list(dict.fromkeys([*named.get(name, []), tensor]))
+    return merged
+
+
+def _was_not_renamed(target: Target, variable: str, tensor: str) -> bool:
+    """People give a layer a new name so that it is not loaded."""
+    layers = target.without_models(variable).split("/")[:-1]
+    return all(target.is_automatic(layer) or layer in tensor.split("/") for layer in layers)
