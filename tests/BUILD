@@ -7,6 +7,7 @@ py_library(
         "helpers.py",
         "numerics/parts.py",
         "parity/harness.py",
+        "warm_starting/parts.py",
     ] + glob(["**/__init__.py"]),
     data = glob(["data/**"]),
     deps = ["//:tf_hooks"],

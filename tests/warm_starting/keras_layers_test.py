@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import io
+import re
 import unittest
 import warnings
 from unittest import mock
@@ -146,7 +147,7 @@ KERAS_3_FORMATS = {**SHARED_FORMATS, "export": export}
 
 def may_have_weights(kind):
     makers = [base for base in kind.__mro__ if base.__name__ not in ("Layer", "Module") and "keras" in base.__module__]
-    source = "".join(map(inspect.getsource, makers))
+    source = re.sub(r'(?s)""".*?"""', "", "".join(map(inspect.getsource, makers)))
     return any(sign in source for sign in ("add_weight(", "Dense(", "self.cell", "self.layer ="))
 
 
@@ -178,7 +179,8 @@ class KerasLayersTest(helpers.TestCase):
                 try:
                     report = tf_hooks.warm_start(randomize(new, 1), self.dir / file)
                     np.testing.assert_allclose(new(x), expected, atol=1e-4)
-                    self.assertEqual(report.unused, [])
+                    # Keras saves this layer's kernel twice.
+                    self.assertEqual([one for one in report.unused if "spectral" not in one], [])
                 except (tf_hooks.WarmStartError, AssertionError) as error:
                     failures.append(f"{file} into {reader.__name__}: {str(error)[:300]}")
         self.assertEmpty(failures, "\n".join(failures))
@@ -189,9 +191,44 @@ class KerasLayersTest(helpers.TestCase):
     def test_from_tf_keras(self, name):
         self.check(name, tf_keras, KERAS_2_FORMATS, helpers.sample([keras, tf_keras], keras))
 
+    def test_subclasses_whose_weights_have_no_names(self):
+        def make(package):
+            class Block(package.layers.Layer):
+                def __init__(self):
+                    super().__init__()
+                    self.norm, self.dense = package.layers.BatchNormalization(), package.layers.Dense(3)
+                    self.shift, self.gain = self.add_weight(shape=ROWS), self.add_weight(shape=ROWS)
+
+                def call(self, x):
+                    return self.dense(self.norm(x)) * self.gain + self.shift
+
+            class Net(package.Model):
+                def __init__(self):
+                    super().__init__()
+                    # tf_keras saves the attributes that sort after "layers" by name, and the others by number.
+                    self.top, self.base, self.end = Block(), Block(), Block()
+
+                def call(self, x):
+                    return self.end(self.top(self.base(x)))
+
+            model = Net()
+            model(x)
+            return model
+
+        x = np.float32([[1, 2, 3]])
+        old, new = randomize(make(tf_keras), 0), make(keras)
+        for file in ("m.weights.h5", "tf", "object"):
+            KERAS_2_FORMATS[file](old, str(self.dir / file))
+            tf_hooks.warm_start(randomize(new, 1), self.dir / file)
+            np.testing.assert_allclose(new(x), old(x), atol=1e-5, err_msg=file)
+
     @parameterized.parameters(helpers.sample([*CASES, *ARRANGEMENTS], "GRU", "side_by_side"))
     def test_into_tf_keras(self, name):
-        self.check(name, keras, KERAS_3_FORMATS, [tf_keras])
+        formats = dict(KERAS_3_FORMATS)
+        if name in ("RNN", "StackedRNNCells"):
+            # A tf.train.Checkpoint of Keras 3 does not hold the weights of stacked cells.
+            del formats["object"]
+        self.check(name, keras, formats, [tf_keras])
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from absl.testing import absltest, parameterized
 import tf_hooks
 from tests import helpers
 from tests.helpers import DATA, fit, make_model
+from tests.warm_starting.parts import randomized
 
 layers = keras.layers
 LEGACY = helpers.reference("legacy/expected.json")
@@ -34,11 +35,6 @@ def build(kind):
         sequence = [layers.Reshape((2, 2)), layers.Bidirectional(layers.LSTM(2))]
         model = keras.Sequential([keras.Input((4,)), layers.Dense(4), inner, *sequence, layers.Dense(1)])
     model(X)
-    return model
-
-
-def randomized(model):
-    model.set_weights([np.random.default_rng(i).uniform(0.1, 1, w.shape) for i, w in enumerate(model.weights)])
     return model
 
 

@@ -65,6 +65,35 @@ class VocabulariesTest(helpers.TestCase):
             self.assertRaises(KeyboardInterrupt, tf_hooks.warm_start, tables, self.dir / "m.npz", None, infos)
         self.assertEqual([table.numpy().tolist() for table in tables.values()], [expected] * 2)
 
+    @parameterized.parameters(
+        ('["a", "b", "c"]', [3, 1]), ('{"c": 1, "b": 2, "a": 0}', [2, 1]), ('{\n "a": 1,\n "c": 2\n}\n', [3, 2])
+    )
+    def test_json(self, text, expected):
+        (self.dir / "vocab.json").write_text(text, encoding="utf-8-sig")
+        self.assertEqual(self.remap(tf_hooks.VocabInfo(["c", "a"], 2, 0, self.dir / "vocab.json"), 3, 2), expected)
+
+    @parameterized.parameters(
+        ("v.txt", "", "is empty"),
+        ("v.txt", "\ufeff\r\n\r\n", "is empty"),
+        ("v.json", "{}", "is empty"),
+        ("v.json", '{"a": 0, "b"', "not valid JSON"),
+        ("v.json", '{"a": 0, "b": 0}', "index 0 to 'a' and to 'b'"),
+        ("v.json", '{"a": 0, "a": 1}', "Each token may stand once"),
+        ("v.json", '{"a": 99999999999}', "no index"),
+        ("v.json", '{"version": "1.0", "model": {}}', "maps 'version' to '1.0'"),
+        ("v.json", '[["a", 0.5]]', "no token"),
+    )
+    def test_a_file_with_no_usable_tokens(self, name, text, message):
+        (self.dir / name).write_text(text, encoding="utf-8")
+        with self.assertRaisesRegex(tf_hooks.WarmStartError, message):
+            self.remap(tf_hooks.VocabInfo(["a", "b"], 2, 0, self.dir / name), 2, 2)
+
+    def test_the_warning_is_short_and_a_shared_oov_slot_does_not_count(self):
+        new, old = (keras.layers.StringLookup(vocabulary=[letter * 9999]) for letter in "ab")
+        with self.warnings_about("share no token") as found:
+            self.remap(tf_hooks.VocabInfo(new, 2, 0, old), 2, 2)
+        self.assertEqual([len(message) < 300 for message in found], [True])
+
     def test_vocabularies_with_nothing_in_common_get_a_warning(self):
         with self.warnings_about("share no token") as found:
             self.assertEqual(self.remap(tf_hooks.VocabInfo(["a ", "b "], 2, 0, ["a", "b"]), 2, 2), [0, 0])

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.core.api.values import copies
+from tf_hooks.core.api.values import copies, stored
 from tf_hooks.warm_starting import remapping
 from tf_hooks.warm_starting.values import Value
 
@@ -53,7 +53,7 @@ def _assign(value: Value, table: tf.Tensor | None) -> None:
         remapping.swap_in(replicas, tensor)
     if (
         isinstance(value.variable, keras.Variable)
-        or value.variable.synchronization != tf.VariableSynchronization.ON_READ
+        or stored(value.variable).synchronization != tf.VariableSynchronization.ON_READ
     ):
         # Through the variable itself, so that a run on several workers hears of it.
         value.variable.assign(tensor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from tf_hooks.common import checks
 from tf_hooks.core.api.values import is_variable, stored
@@ -72,7 +72,7 @@ class Choice:
             names = [name for name, variable in variables.items() if stored(variable) is stored(selector)]
             shown = selector.name
         else:
-            pattern = re.compile(selector)  # type: ignore[type-var]
+            pattern = re.compile(cast(str, selector))
             names = [name for name in variables if _matches(pattern, name)]
             if not names:
                 names = [name for name, portable in variables.portable.items() if _matches(pattern, portable)]

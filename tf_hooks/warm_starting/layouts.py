@@ -25,7 +25,9 @@ class Layout(NamedTuple):
     convert: Callable[[np.ndarray], np.ndarray] | None
 
 
-def layout_of(target: Target, name: str, source: Source, tensor: str, bias: str | None) -> Layout | None:
+def layout_of(
+    target: Target, name: str, source: Source, tensor: str, beside: Callable[[str], str | None]
+) -> Layout | None:
     """Returns how a tensor is arranged, or None if it is as its variable needs it.
 
     Args:
@@ -33,14 +35,14 @@ def layout_of(target: Target, name: str, source: Source, tensor: str, bias: str 
         name: The variable.
         source: What has the tensor.
         tensor: The tensor.
-        bias: The bias of the same saved layer, if there is one. Its shape is the only sign of CuDNN.
+        beside: Returns another tensor of the same saved layer, given a label such as "bias".
 
     Raises:
         LayerError: If no arrangement of the saved weights would make the layer compute the same.
     """
     layer, label = target.layer_of(name), target.label_of(name)
-    if bias is not None and kinds.is_a(layer, "layers.LSTMCell", "layers.GRUCell"):
-        return _of_a_cell(name, layer, label, source, source.tensors[bias].shape)
+    if kinds.is_a(layer, "layers.LSTMCell", "layers.GRUCell"):
+        return _of_a_cell(name, layer, label, source, beside)
     is_a_convolution = hasattr(layer, "kernel_size") and label.endswith("kernel")
     if is_a_convolution and source.is_from_theano:
         return Layout("Theano", None)
@@ -53,12 +55,18 @@ def layout_of(target: Target, name: str, source: Source, tensor: str, bias: str 
     return None
 
 
-def _of_a_cell(name: str, cell: keras.Layer, label: str, source: Source, bias: tuple[int, ...]) -> Layout | None:
+def _of_a_cell(
+    name: str, cell: keras.Layer, label: str, source: Source, beside: Callable[[str], str | None]
+) -> Layout | None:
     is_gru = kinds.is_a(cell, "layers.GRUCell")
     gates = 3 if is_gru else 4
     width = gates * cell.units
-    # CuDNN has one bias for the inputs and one for the state, end to end. So would a layer with twice the units.
-    is_cudnn = bias == (2 * width,) and any(stored.shape == (cell.units, width) for stored in source.tensors.values())
+    saved_bias, recurrent = beside("bias"), beside("recurrent_kernel")
+    if saved_bias is None or recurrent is None or source.tensors[recurrent].shape != (cell.units, width):
+        return None
+    bias = source.tensors[saved_bias].shape
+    # The only sign of CuDNN is its bias: one for the inputs and one for the state, end to end.
+    is_cudnn = bias == (2 * width,)
     if is_gru and (is_cudnn or bias in ((width,), (2, width))):
         resets_after = bias != (width,)
         if resets_after != cell.reset_after:

@@ -122,14 +122,21 @@ class Plan:
             for name in names:
                 if name not in factors:
                     self._plan_variable(name)
-            loaded = [name for name in names if name in self.values]
-            if loaded:
-                refusals.check_scales(self._target, loaded[0], loaded, self._choice.vocabularies)
+            self._check_layer([name for name in names if name in self.values])
         except LayerError as error:
             self._refuse_layer(names, error.problem)
             return
         for name in factors:
             self._plan_factor(name)
+
+    def _check_layer(self, loaded: list[str]) -> None:
+        if not loaded:
+            return
+        refusals.check_scales(self._target, loaded[0], loaded, self._choice.vocabularies)
+        for name in loaded:
+            is_given_by_number = self._choice.renames.get(name, name).rpartition("/")[2].isdecimal()
+            if not is_given_by_number:
+                refusals.check_numbers(self._target, name, self.source, self.values[name].origin)
 
     def _refuse_layer(self, names: list[str], problem: Problem) -> None:
         for name in names:
@@ -177,21 +184,29 @@ class Plan:
                 self.problems.append(error.problem)
 
     def _value(self, name: str, tensor: str) -> Value:
-        is_given_by_number = self._choice.renames.get(name, name).rpartition("/")[2].isdecimal()
-        if not is_given_by_number:
-            refusals.check_numbers(self._target, name, self.source, tensor)
-        value = Value(name, self._target.variables[name], tensor, self._with_its_adapter(name, tensor))
-        self._rearrange(value)
-        refusals.check_quantization(self._target, name, self.source, value.array)
+        value = Value(name, self._target.variables[name], tensor)
         info = self._choice.vocabularies.get(name)
         if info is not None:
             # A bias has only the one axis, whichever its kernel's is.
             value.axis = min(info.axis, len(value.shape) - 1)
-        values.check_shape(value, self.source.path, is_remapped=info is not None)
+        layout = layouts.layout_of(
+            self._target, name, self.source, tensor, functools.partial(self._saved_beside, value)
+        )
+        if layout is None and self.settings.transform is None:
+            # A tensor that cannot fit is not read.
+            stored = self.source.tensors[tensor]
+            self._check_fit(value, stored.shape, stored.dtype)
+        value.array = self._with_its_adapter(name, tensor)
+        self._rearrange(value, layout)
+        self._check_fit(value, value.array.shape, value.array.dtype.name)
         if info is not None:
             values.add_vocabulary(value, info, self._seed)
         values.cast(value)
         return value
+
+    def _check_fit(self, value: Value, shape: tuple[int, ...], dtype: str) -> None:
+        refusals.check_quantization(self._target, value.name, self.source, dtype)
+        values.check_shape(value, shape, self.source.path, is_remapped=value.name in self._choice.vocabularies)
 
     def _with_its_adapter(self, name: str, tensor: str) -> np.ndarray:
         """Reads a tensor, and merges its LoRA factors into it unless the variable's own can take them."""
@@ -204,9 +219,8 @@ class Plan:
         self._merged[name] = adapter
         return lora.merged(name, array, self.source, adapter, lora.alpha_of(self._target, self.source, tensor))
 
-    def _rearrange(self, value: Value) -> None:
+    def _rearrange(self, value: Value, layout: layouts.Layout | None) -> None:
         """Applies the user's `transform`, and converts another implementation's layout."""
-        layout = layouts.layout_of(self._target, value.name, self.source, value.origin, self._saved_bias(value))
         saved, transformed = value.array, None
         if self.settings.transform is not None:
             given = saved if layout is None else saved.copy()
@@ -215,11 +229,11 @@ class Plan:
             value.array = layouts.converted(value.name, layout, saved, transformed)
             value.is_converted = True
 
-    def _saved_bias(self, value: Value) -> str | None:
-        """Returns the bias of the saved layer that a value comes from, whether or not it has been chosen."""
-        bias = f"{value.name.rpartition('/')[0]}/bias"
-        if bias in self._target.variables and (bias in self._choice.renames or value.name not in self._choice.renames):
-            candidates = self._candidates(bias)
+    def _saved_beside(self, value: Value, label: str) -> str | None:
+        """Returns another tensor of the saved layer that a value comes from, whether or not it has been chosen."""
+        other, renames = f"{value.name.rpartition('/')[0]}/{label}", self._choice.renames
+        if other in self._target.variables and (other in renames or value.name not in renames):
+            candidates = self._candidates(other)
             if len(candidates) == 1:
                 return candidates[0]
-        return self.source.beside(value.origin, "bias")
+        return self.source.beside(value.origin, label)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-import numpy as np
-
 from tf_hooks.core.api.values import copies
 from tf_hooks.warm_starting.problems import LayerError
 from tf_hooks.warm_starting.sources.source import Source
@@ -14,21 +12,20 @@ from tf_hooks.warm_starting.targets import Target
 _QUANTIZED = ("kernel", "embeddings")
 
 
-def check_quantization(target: Target, name: str, source: Source, array: np.ndarray) -> None:
-    """Raises `LayerError` if only one of a kernel and its array holds codes, which mean nothing without a scale."""
+def check_quantization(target: Target, name: str, source: Source, dtype: str) -> None:
+    """Raises `LayerError` if only one of a kernel and its tensor holds codes, which mean nothing without a scale."""
     layer = target.layer_of(name)
     if layer is None or target.label_of(name) not in _QUANTIZED:
         return
     mode = getattr(layer, "quantization_mode", None)
-    takes_codes = mode is not None and copies(target.variables[name])[0].dtype.is_integer
-    has_codes = array.dtype in (np.int8, np.uint8)
-    if has_codes and not takes_codes and not copies(target.variables[name])[0].dtype.is_integer:
+    takes_codes = copies(target.variables[name])[0].dtype.is_integer
+    if dtype in ("int8", "uint8") and not takes_codes:
         raise LayerError(
             name,
             f"{name} is quantized in {source.path}, and not in the model.",
             "Call quantize on the model first, with the mode of the source.",
         )
-    if takes_codes and array.dtype.kind not in "iu":
+    if mode is not None and takes_codes and "float" in dtype:
         raise LayerError(
             name,
             f"{name} is quantized ({mode}) in the model, and not in {source.path}.",

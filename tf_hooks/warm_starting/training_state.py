@@ -71,7 +71,7 @@ def _value(name: str, slot: Slot, weight: Value, saved: SavedSlot, plan: Plan) -
     if plan.settings.transform is not None:
         array = values.transformed(name, plan.settings.transform, weight.variable, array)
     value = _like_its_weight(name, slot, weight, saved.tensor, array)
-    values.check_shape(value, plan.source.path, is_remapped=value.positions is not None)
+    values.check_shape(value, array.shape, plan.source.path, is_remapped=value.positions is not None)
     values.cast(value)
     if saved.factor != 1:
         value.array = value.array * value.array.dtype.type(saved.factor)

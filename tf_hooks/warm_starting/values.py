@@ -26,7 +26,7 @@ class Value:
         name: The variable's name.
         variable: The variable.
         origin: The tensor's name in the source.
-        array: The values.
+        array: The values, once they have been read.
         positions: With a vocabulary: each position's place in `array`, or -1.
         axis: The axis of those positions.
         backup: The values for the -1s.
@@ -36,7 +36,7 @@ class Value:
     name: str
     variable: Variable
     origin: str
-    array: np.ndarray
+    array: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0))
     positions: np.ndarray | None = None
     axis: int = 0
     backup: np.ndarray | None = None
@@ -67,9 +67,8 @@ def transformed(name: str, transform: Transform, variable: Variable, array: np.n
     return np.asarray(result)
 
 
-def check_shape(value: Value, path: str, *, is_remapped: bool) -> None:
-    """Raises `ShapeError` unless the array has the variable's shape, but for the axis of a vocabulary."""
-    found = value.array.shape
+def check_shape(value: Value, found: tuple[int, ...], path: str, *, is_remapped: bool) -> None:
+    """Raises `ShapeError` unless `found` is the variable's shape, but for the axis of a vocabulary."""
     expected = list(value.shape)
     if is_remapped and expected and len(found) == len(expected):
         expected[value.axis] = found[value.axis]

@@ -29,7 +29,8 @@ class Contents:
 
 
 def contents_of(shards: Sequence[h5py.File]) -> Contents:
-    groups, datasets = {"": shards[0]}, {}
+    groups: dict[str, h5py.Group] = {"": shards[0]}
+    datasets: dict[str, h5py.Dataset] = {}
     for shard in shards:
         for key, item in _walk(shard).items():
             if isinstance(item, h5py.Dataset):

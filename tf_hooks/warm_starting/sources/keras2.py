@@ -35,6 +35,8 @@ def read(path: str, contents: hdf5.Contents) -> Source:
             source.aliases.setdefault(own_name, name)
         elif re.search(r"(^|/)iter(ations?)?$", name):
             source.step = int(dataset[()])
+    if source.step is None:
+        source.step = _unnamed_step(contents)
 
     root = "model_weights" if "model_weights" in contents.groups else ""
     attributes = {**contents.groups[""].attrs, **contents.groups[root].attrs}
@@ -65,6 +67,17 @@ def _names_in(group: h5py.Group, attribute: str) -> list[str]:
     numbered = (f"{attribute}{number}" for number in itertools.count())
     parts = [attribute] if attribute in group.attrs else itertools.takewhile(group.attrs.__contains__, numbered)
     return [_text(name) for part in parts for name in group.attrs[part]]
+
+
+def _unnamed_step(contents: hdf5.Contents) -> int | None:
+    """Early versions call all of an optimizer's variables `Variable_<n>`. The count of steps is the first."""
+    if "optimizer_weights" not in contents.groups:
+        return None
+    for name in _names_in(contents.groups["optimizer_weights"], "weight_names")[:1]:
+        first = contents.datasets.get(f"optimizer_weights/{name}")
+        if first is not None and first.shape == ():
+            return int(first[()])
+    return None
 
 
 def _layers(contents: hdf5.Contents, root: str, names: Mapping[str, str]) -> list[list[str]]:

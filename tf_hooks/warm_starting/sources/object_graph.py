@@ -40,7 +40,11 @@ class ObjectGraph:
         for children in self.children:
             owners += [child for attribute, child in children.items() if _STATE_OWNER.fullmatch(attribute)]
             if "cell" in children:
-                owners += [children[attribute] for attribute in ("states", "_states") if attribute in children]
+                # Early SavedModels keep a stateful RNN's states under `keras_api`.
+                attributes = dict(children)
+                if "keras_api" in children:
+                    attributes.update(self.children[children["keras_api"]])
+                owners += [attributes[name] for name in ("states", "_states") if name in attributes]
         return set(self._reached([0])) - set(self._reached(owners))
 
     def tensors_under(self, root: int) -> list[str]:
