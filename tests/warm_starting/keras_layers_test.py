@@ -197,7 +197,10 @@ class KerasLayersTest(helpers.TestCase):
                 def __init__(self):
                     super().__init__()
                     self.norm, self.dense = package.layers.BatchNormalization(), package.layers.Dense(3)
-                    self.shift, self.gain = self.add_weight(shape=ROWS), self.add_weight(shape=ROWS)
+                    if package is keras:
+                        self.shift, self.gain = self.add_weight(shape=ROWS), self.add_weight(shape=ROWS)
+                    else:
+                        self.shift, self.gain = tf.Variable(tf.zeros(ROWS)), tf.Variable(tf.zeros(ROWS))
 
                 def call(self, x):
                     return self.dense(self.norm(x)) * self.gain + self.shift
