@@ -51,6 +51,14 @@ class FoldersTest(helpers.TestCase):
         (self.dir / "checkpoint").unlink()
         self.assert_means(self.dir, 100)
 
+    def test_ours_count_as_later_than_another_programs_and_an_edited_state_file_is_obeyed(self):
+        save_with_tf1(self.dir, [100])
+        saver = tf_hooks.CheckpointSaverHook(self.dir, save_steps=4, resume=False)
+        helpers.fit(helpers.shared_model(), [saver])
+        self.assertEqual(tf_hooks.latest_step(self.dir), 8)
+        (self.dir / "checkpoint").write_text('model_checkpoint_path: "model.ckpt-4"')
+        self.assertEqual(tf_hooks.latest_step(self.dir), 4)
+
     def test_a_checkpoint_with_a_shard_missing_is_passed_over_with_a_warning(self):
         save_with_tf1(self.dir, [1, 2], write_version=1, sharded=True)
         (self.dir / "model.ckpt-2-00001-of-00002").unlink()

@@ -32,6 +32,9 @@ def checkpoints_in(directory: str, entries: list[str]) -> list[Checkpoint]:
     named = _named_by(pointer, directory, found)
     if named is None:
         return found
+    # Our saver leaves another program's `checkpoint` file alone, so that file knows nothing of ours.
+    if not named.ours and any(checkpoint.ours for checkpoint in found):
+        return found
     return [*(checkpoint for checkpoint in found if checkpoint is not named), named]
 
 

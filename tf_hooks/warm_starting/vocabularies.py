@@ -6,8 +6,8 @@ import collections
 import dataclasses
 import os
 import reprlib
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
@@ -18,6 +18,8 @@ from tf_hooks.frontends.any_keras import vocabularies as lookups
 from tf_hooks.warm_starting import vocabulary_files
 from tf_hooks.warm_starting.report import WarmStartError
 from tf_hooks.warm_starting.sources.source import Format, Source
+
+Tokens: TypeAlias = "checks.PathLike | Iterable[str | bytes | int] | keras.Layer"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,12 +51,12 @@ class VocabInfo:
         TypeError: If a vocabulary or the initializer is of the wrong type.
     """
 
-    new_vocab: Any
+    new_vocab: Tokens
     new_vocab_size: int
     num_oov_buckets: int
-    old_vocab: Any
+    old_vocab: Tokens
     old_vocab_size: int = -1
-    backup_initializer: Any = None
+    backup_initializer: str | Callable[..., object] | None = None
     axis: int = 0
 
     def __post_init__(self) -> None:
@@ -115,7 +117,9 @@ class _Index:
         self.order = np.argsort(hashes)
         self.hashes = hashes[self.order]
         self.collides = bool((self.hashes[1:] == self.hashes[:-1]).any())
-        for token, count in collections.Counter(tokens).items() if self.collides else ():
+        if not self.collides:
+            return
+        for token, count in collections.Counter(tokens).items():
             if count > 1:
                 first = tokens.index(token)
                 raise WarmStartError(
