@@ -8,6 +8,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 NEWEST := 3.14
 NEWEST_PYTHON ?= $(shell python$(NEWEST) -c 'import sys; print(sys.executable)' 2> /dev/null || echo .tools-python/bin/python)
 BAZEL_TESTS ?= //...
+BAZEL = PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$$(echo "$(CURDIR)"/.venv/lib/python*/site-packages)" bazel
 PYTEST = -m pytest -q -n 2 --dist loadscope $(TESTS)
 
 .PHONY: demo test test-all test-oldest test-newest lint bazel bench docs
@@ -34,15 +35,24 @@ lint: .venv/installed
 	$(BIN)/lint-imports --no-logo
 
 bazel: .venv/tf_keras
-	PATH="$(CURDIR)/$(BIN):$$PATH" bazel build $(BAZEL_FLAGS) //...
-	PATH="$(CURDIR)/$(BIN):$$PATH" bazel test $(BAZEL_FLAGS) $(BAZEL_TESTS)
-	cd examples/bazel_workspace && PATH="$(CURDIR)/$(BIN):$$PATH" bazel test $(BAZEL_FLAGS) //...
+	$(BAZEL) build $(BAZEL_FLAGS) //...
+	$(BAZEL) test $(BAZEL_FLAGS) $(BAZEL_TESTS)
+	cd examples/bazel_workspace && $(BAZEL) test $(BAZEL_FLAGS) //...
 
 bench: .venv/tf_keras .venv-estimator/installed
 	$(BIN)/python -m benchmarks.run --estimator-python .venv-estimator/bin/python $(BENCHMARKS)
 
-docs: .venv/installed
-	$(BIN)/python tools/api_reference.py > docs/api.md
+# The pages link to the README and the examples, so those are copied beside them. A broken link is an error.
+docs: .venv/docs
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R README.md CONTRIBUTING.md docs examples tools/site build/pages
+	rm -f build/pages/examples/bazel_workspace/bazel-*
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+	@echo "Open build/site/index.html"
+
+.venv/docs: .venv/installed
+	$(BIN)/python $(PIP) --editable ".[docs]"
+	touch $@
 
 .venv/installed: setup.py
 	$(PYTHON) -m venv .venv

@@ -23,7 +23,7 @@ def run(folder, *arguments):
 
 def main():
     acts = {
-        "1. The data has a NaN and a row in other units. At step 250 the job gets SIGKILL.": ["--kill-at", "250"],
+        "1. One row has a NaN, and one has -999 for a gap. At step 250 the job gets SIGKILL.": ["--kill-at", "250"],
         "2. It is started again. At step 400 its input hangs.": ["--hang-at", "400"],
         "3. It is started again, and finishes.": [],
     }

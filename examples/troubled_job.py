@@ -25,7 +25,7 @@ def batches(train, hang_at):
         if number == 60:
             features[7, 5] = np.nan
         if number == 120:
-            features[31] *= 255
+            features[31, :8] = -999
         if number == hang_at:
             time.sleep(3600)
         yield features, labels

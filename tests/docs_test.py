@@ -1,11 +1,10 @@
 """Runs the examples in the manual and in the docstrings, and holds the project's files to one another."""
 
 import ast
+import inspect
 import os
 import re
-import runpy
 import shlex
-import sys
 import unittest
 import warnings
 
@@ -16,31 +15,66 @@ from absl.testing import absltest, parameterized
 
 import tf_hooks
 from tests import helpers
-from tests.helpers import ROOT
+from tests.helpers import ROOT, blocks
 from tf_hooks.cli.main import main
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+FOLDERS = [build.parent.relative_to(ROOT / "tf_hooks").as_posix() for build in ROOT.glob("tf_hooks/*/**/BUILD")]
 
 
-def blocks(text):
-    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", text)
+def public():
+    """Returns each exported class and function by its whole name."""
+    modules = tf_hooks, tf_hooks.testing
+    things = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
+    return {name: thing for name, thing in things.items() if callable(thing) and name.endswith(f".{thing.__name__}")}
 
 
 def sections():
-    """Yields each page, and each entry of the API reference, that has code."""
-    for page in PAGES:
-        text = page.read_text(encoding="utf-8")
-        for part in text.split("\n### ") if page.name == "api.md" else [text]:
-            if blocks(part):
-                yield re.sub(r"\W", "_", part.split("\n")[0] if page.name == "api.md" else page.name), part
+    """Yields each page, and each docstring, that has code. The tutorial has a test of its own."""
+    texts = {page.name: page.read_text(encoding="utf-8") for page in PAGES if page.name != "tutorial.md"}
+    texts.update({name: inspect.cleandoc(thing.__doc__) for name, thing in public().items()})
+    for name, text in texts.items():
+        if blocks(text):
+            yield re.sub(r"\W", "_", name), text
+
+
+def undocumented(function, text):
+    """Returns the arguments, and the result, that a docstring does not explain."""
+    signature = inspect.signature(function)
+    lacking = [name for name in signature.parameters if not re.search(rf"(?m)^ +\**{name}: ", text)]
+    if signature.return_annotation not in (None, "None", signature.empty) and not re.search("Returns|`with` block", text):
+        lacking.append("its result")
+    return [name for name in lacking if name != "self"]
 
 
 def readme_names():
     """Returns what the README's first example defines before it trains."""
     code = next(code for language, code in blocks(PAGES[0].read_text(encoding="utf-8")) if language == "python")
     names = {"os": os, "tf": tf, "keras": keras, "np": np, "tf_hooks": tf_hooks}
-    exec(code.partition("\nmodel.fit")[0], names)
+    exec(code.partition("\nhooks =")[0], names)
     return names
+
+
+def folder_of(module):
+    path = module.replace(".", "/") + "/"
+    return max((folder for folder in FOLDERS if path.startswith(f"{folder}/")), key=len)
+
+
+def folders_imported_by(paths):
+    text = " ".join(path.read_text(encoding="utf-8") for path in paths)
+    return set(map(folder_of, re.findall(r"from tf_hooks\.([\w.]+)", text)))
+
+
+def folders_used_by(path):
+    """The exported names are imported on first use, and `python -m tf_hooks` is the command line."""
+    text = path.read_text(encoding="utf-8")
+    homes = {**tf_hooks._HOMES, "testing": "testing"}
+    names = re.findall(r"tf_hooks\.(\w+)", text)
+    names += re.findall(r"\w+", " ".join(re.findall(r"from tf_hooks import (.*)", text)))
+    found = {folder_of(homes[name]) for name in names if name in homes} | folders_imported_by([path])
+    if re.search(r'"-m",\s+"tf_hooks"', text):
+        found.add("cli")
+    return found
 
 
 class ExamplesTest(helpers.TestCase):
@@ -58,18 +92,11 @@ class ExamplesTest(helpers.TestCase):
         for language, code in blocks(text):
             if language == "sh":
                 self.run_commands(code)
-            elif language == "text":
+            elif language in ("text", "starlark"):
                 continue
-            elif code.startswith("# job.py"):
-                (self.dir / "job.py").write_text(code)
             elif not code.startswith("# Needs "):
                 self.assertEqual(language, "python")
                 exec(code, names)
-        if (self.dir / "job.py").exists():
-            page = (self.dir / "report.html").read_text()
-            self.assertRegex(
-                page, r"1 numeric fault.*(?s:.*)Step 63: forward in normalize.*RealDiv.*<dd>16</dd>.*job.py:\d"
-            )
         for case in (value for value in names.values() if isinstance(value, type) and hasattr(value, "make_hook")):
             result = unittest.TestResult()
             case("test_conforms_default_steps_per_execution_1").run(result)
@@ -79,16 +106,48 @@ class ExamplesTest(helpers.TestCase):
         for words in (shlex.split(line, comments=True) for line in code.splitlines()):
             if words[0] == "make":
                 self.assertIn(words[1], ("demo", "test"))
-            elif words[1] == "launch":
-                helpers.python("-m", "tf_hooks", *(sys.executable if word == "python" else word for word in words[1:]))
+            elif words[0] in ("export", "bazel"):
+                continue
             else:
                 self.assertEqual(main(words[1:]), 0, words)
 
 
 class ConsistencyTest(helpers.TestCase):
-    def test_the_api_reference_is_current(self):
-        rendered = runpy.run_path(str(ROOT / "tools/api_reference.py"))["render"]()
-        self.assertEqual((ROOT / "docs/api.md").read_text(encoding="utf-8"), rendered, "Run make docs.")
+    def test_the_api_reference_lists_each_public_name(self):
+        listed = re.findall(r"(?m)^::: (.*)", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
+        self.assertCountEqual(listed, public())
+
+    def test_each_public_argument_and_result_is_explained(self):
+        lacking = {}
+        for name, thing in public().items():
+            if not inspect.isclass(thing):
+                lacking[name] = undocumented(thing, thing.__doc__)
+                continue
+            if inspect.isfunction(thing.__init__) and thing.__init__.__module__.startswith("tf_hooks."):
+                lacking[name] = undocumented(thing.__init__, thing.__doc__)
+            for attribute in dir(thing):
+                method = getattr(thing, attribute)
+                is_ours = inspect.isroutine(method) and (getattr(method, "__module__", "") or "").startswith(
+                    "tf_hooks."
+                )
+                if is_ours and method.__doc__ and not attribute.startswith(("_", "on_epoch")):
+                    lacking[f"{name}.{attribute}"] = undocumented(method, method.__doc__)
+        self.assertEqual({name: parts for name, parts in lacking.items() if parts}, {})
+
+    def test_the_page_of_symptoms_quotes_each_warning(self):
+        page = (ROOT / "docs/symptoms.md").read_text(encoding="utf-8")
+        quotes = [quote for row in re.findall(r"(?m)^\| (.*?) \|", page) for quote in re.findall(r"`(.+?)`", row)]
+        texts, warned = [], []
+        for path in (ROOT / "tf_hooks").rglob("*.py"):
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+                if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                    texts.append(node.value)
+                elif isinstance(node, ast.Call) and ast.unparse(node.func) == "log.warn":
+                    parts = [part.value for part in ast.walk(node.args[0]) if isinstance(part, ast.Constant)]
+                    warned.append(" ".join(map(str, parts)))
+        everything = "\n".join(texts)
+        self.assertEqual([quote for quote in quotes if quote not in everything], [], "No message says this.")
+        self.assertEqual([text for text in warned if text and not any(quote in text for quote in quotes)], [])
 
     def test_links_lead_somewhere(self):
         for page in PAGES:
@@ -105,23 +164,19 @@ class ConsistencyTest(helpers.TestCase):
         self.assertCountEqual(homes, tf_hooks.__all__)
 
     def test_each_folder_imports_what_its_build_file_says(self):
-        builds = [build for build in (ROOT / "tf_hooks").rglob("BUILD") if build.parent.name != "tf_hooks"]
-        folders = {".".join(build.parent.relative_to(ROOT).parts) for build in builds}
-        self.assertGreater(len(folders), 20)
+        self.assertGreater(len(FOLDERS), 20)
+        for folder in FOLDERS:
+            path = ROOT / "tf_hooks" / folder
+            sources = [one for one in path.rglob("*.py") if one.parent == path or not (one.parent / "BUILD").exists()]
+            listed = re.findall(r'"//tf_hooks/([\w/]+)"', (path / "BUILD").read_text())
+            self.assertEqual(folders_imported_by(sources) - {folder}, set(listed), folder)
 
-        def folder_of(module):
-            return max((folder for folder in folders if f"{module}.".startswith(f"{folder}.")), key=len)
-
-        for build in builds:
-            sources = [
-                path
-                for path in build.parent.rglob("*.py")
-                if not (path.parent / "BUILD").exists() or path.parent == build.parent
-            ]
-            modules = re.findall(r"from (tf_hooks\.[\w.]+)", " ".join(path.read_text() for path in sources))
-            own = ".".join(build.parent.relative_to(ROOT).parts)
-            listed = {label.replace("/", ".") for label in re.findall(r'"//(tf_hooks/[\w/]+)"', build.read_text())}
-            self.assertEqual(set(map(folder_of, modules)) - {own}, listed, build)
+    def test_each_test_depends_on_the_folders_that_it_uses(self):
+        uses = ast.literal_eval(re.search(r"(?ms)^USES = (.*?^})", (ROOT / "tests/BUILD").read_text())[1])
+        for path in (ROOT / "tests").rglob("*.py"):
+            name = path.relative_to(ROOT / "tests").with_suffix("").as_posix()
+            if path.name != "__init__.py" and not name.startswith("data/") and uses.get(name) != "all":
+                self.assertEqual(uses.get(name), " ".join(sorted(folders_used_by(path))), name)
 
 
 if __name__ == "__main__":

@@ -252,7 +252,8 @@ class Clock:
 
 def python(*arguments, timeout=240, check=True, environment=None, **options):
     # Bazel sets PYTHONSAFEPATH, under which a script cannot import the files beside it.
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONSAFEPATH": "", **(environment or {})}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, "PYTHONSAFEPATH": "", **(environment or {})}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         capture_output=True,

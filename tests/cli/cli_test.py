@@ -126,7 +126,7 @@ class CommandsTest(helpers.TestCase):
             [tag for tag, attributes in page.tags if tag == "script" or {"src", "href"} & set(attributes)], []
         )
         classes = [attributes.get("class") for tag, attributes in page.tags if tag in ("line", "path", "td")]
-        self.assertEqual([classes.count(kind) for kind in ("curve", "mark skip", "mark rollback", "bad")], [2, 2, 2, 2])
+        self.assertEqual([classes.count(kind) for kind in ("curve", "mark skip", "mark rollback", "bad")], [2, 2, 2, 1])
 
     def report(self, folder):
         status, _, err = cli("report", folder, "-o", self.dir / "r.html")
@@ -179,7 +179,7 @@ if mode == "retry":
     if task["type"] == "worker" and not (folder / "failed").exists():
         (folder / "failed").touch()
         sys.exit(3)
-    sys.exit(print("done", task["type"]))
+    sys.exit(print("done " + task["type"]))
 signal.signal(signal.SIGTERM, (lambda *_: sys.exit(print("saved") or 143)) if mode == "wait" else signal.SIG_IGN)
 child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)"])
 (folder / f"{child.pid}.pid").touch()

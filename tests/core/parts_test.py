@@ -17,7 +17,6 @@ from tf_hooks.common import codec
 from tf_hooks.core.loop import scheduler
 from tf_hooks.core.runtime import graphs, iterators
 from tf_hooks.core.state import naming
-from tf_hooks.frontends.keras3 import models
 
 
 class SchedulerTest(helpers.TestCase):
@@ -173,10 +172,6 @@ class PrivatesTest(helpers.TestCase):
         self.assertTrue(iterators.deserialize(second, np.frombuffer(iterators.serialize(first), np.uint8)))
         self.assertEqual(int(next(second)), 1)
         self.assertIsNone(iterators.serialize(iter(tf.data.Dataset.range(9).map(lambda _: tf.random.uniform(())))))
-
-    def test_positions_in_keras_files(self):
-        model = make_model()
-        self.assertEqual(models.positions_in_keras_files(model)[id(model.weights[3])], "layers/dense_1/vars/1")
 
     def test_a_localized_model_needs_no_strategy_even_inside_its_scope(self):
         model = shared_model("mirrored")

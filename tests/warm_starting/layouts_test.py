@@ -178,15 +178,13 @@ class LoraAndQuantizationTest(helpers.TestCase):
         path = self.ours(old)
         for rank in (None, 2, 3):
             new = adapted(rank)
-            with self.warnings_about("as if lora_alpha was the rank") as found:
-                self.assertEqual(warm_start(new, path).unused, [])
+            self.assertEqual(warm_start(new, path).unused, [])
             np.testing.assert_allclose(predictions(new), predictions(old), atol=1e-5)
-            self.assertLessEqual(len(found), int(rank != 2))
 
     def test_a_recorded_alpha_is_used(self):
         if helpers.OLD_KERAS:
             self.skipTest("this Keras has no lora_alpha")
-        old, new = randomized(adapted(2, lora_alpha=6.0)), adapted()
+        old, new = randomized(adapted(2, lora_alpha=6)), adapted()
         with self.warnings_about("lora_alpha") as found:
             warm_start(new, self.ours(old))
         np.testing.assert_allclose(predictions(new), predictions(old), atol=1e-5)

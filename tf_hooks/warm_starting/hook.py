@@ -57,7 +57,7 @@ class WarmStartHook(Hook):
             self._load(session)
 
     def next_step(self, step: int) -> int | None:
-        """A loop that is given its batches one by one may make more weights from the first of them."""
+        # A loop that is given its batches one by one may make more weights from the first of them.
         return None if self._known is None else step + 1
 
     def before_run(self, run_context: RunContext) -> None:

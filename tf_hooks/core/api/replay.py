@@ -34,7 +34,7 @@ class Replayer(Protocol):
         """The variables that the step runs on."""
 
     def restore(self, snapshot: Snapshot) -> dict[str, str]:
-        """Loads a snapshot's variables for good, and returns their names in it by their names here.
+        """Loads a snapshot's variables for good. Returns their names in it by their names here.
 
         Args:
             snapshot: The run whose variables to load.

@@ -71,6 +71,8 @@ def _of_layer(layer: keras.Layer) -> dict[str, Setting]:
     for name, value in vars(layer).items():
         if is_of_keras and isinstance(value, float) and not name.startswith("_"):
             found[name] = value
+        elif name == "lora_alpha" and value is not None:
+            found[name] = float(value)
         elif name == "activation" or name.endswith("_regularizer"):
             found[name] = described(value)
     return found

@@ -15,7 +15,7 @@ from tf_hooks.core.runtime import iterators, patches, variables
 from tf_hooks.core.step.adapter import Settings
 from tf_hooks.frontends.keras3 import data
 from tf_hooks.frontends.keras_base import privates
-from tf_hooks.frontends.keras_base.layers import Wrap, all_layers, attributes, sums_losses
+from tf_hooks.frontends.keras_base.layers import Wrap, attributes, sums_losses
 
 
 def own_weights(layer: keras.Layer) -> list[Variable]:
@@ -104,29 +104,6 @@ def reporting_assignments(
             report()
 
     return patches.patched(variable, "_direct_assign", assign)
-
-
-def positions_in_keras_files(layer: keras.Layer) -> dict[int, str]:
-    """Returns where Keras' own formats keep each variable, by its id: `layers/dense_1/vars/0`."""
-    from keras.src.saving import saving_lib
-
-    stores: dict[str, dict[str, Any]] = {}
-
-    class Recorder(saving_lib.H5IOStore):
-        def __init__(self) -> None:
-            """Opens no file."""
-
-        def __bool__(self) -> bool:
-            return True
-
-        def make(self, path: str, metadata: Any = None) -> dict[str, Any]:
-            return stores.setdefault(path.replace("\\", "/"), {})
-
-    with contextlib.ExitStack() as stack:
-        for inner in all_layers(layer):
-            stack.enter_context(without_lora(inner))
-        saving_lib._save_state(layer, Recorder(), None, "", set())
-    return {id(v): f"{path}/vars/{key}".lstrip("/") for path, store in stores.items() for key, v in store.items()}
 
 
 def settings_of(model: keras.Model) -> Settings:
