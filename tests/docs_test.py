@@ -42,7 +42,9 @@ def undocumented(function, text):
     """Returns the arguments, and the result, that a docstring does not explain."""
     signature = inspect.signature(function)
     lacking = [name for name in signature.parameters if not re.search(rf"(?m)^ +\**{name}: ", text)]
-    if signature.return_annotation not in (None, "None", signature.empty) and not re.search("Returns|`with` block", text):
+    if signature.return_annotation not in (None, "None", signature.empty) and not re.search(
+        "Returns|`with` block", text
+    ):
         lacking.append("its result")
     return [name for name in lacking if name != "self"]
 
