@@ -98,8 +98,9 @@ class CheckpointSaverHook(Hook):
         data_position: How a resume finds its place in the data: "auto", "iterator", "replay" or "restart". Or a
             function that takes the steps done and returns the data from there on.
         replay_secs: How long a resume may read past batches that were used already.
-        signals: Each of these saves and then exits. Add "SIGUSR1" for Slurm's warning.
-        signal_grace_secs: The process ends this long after a signal, even if it is stuck. None sets no limit.
+        signals: Each of these saves and then exits; by default SIGTERM and SIGINT. Add "SIGUSR1" for Slurm's warning.
+        signal_grace_secs: The process ends this long after a signal, even if it is stuck; 25 by default. None sets
+            no limit.
         state: More objects to save, by name, such as the augmentation layers of the input.
 
     Raises:

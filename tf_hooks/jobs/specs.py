@@ -74,8 +74,8 @@ class EvalSpec:
         hooks: Hooks that see each batch of an evaluation.
         exporters: Are offered each result.
         start_delay_secs: How long the evaluator task waits at its start.
-        throttle_secs: The least time between two evaluations. A job that runs alone is throttled only if you pass a
-            value.
+        throttle_secs: The least time between two evaluations; 600 by default. A job that runs alone is throttled
+            only if you pass a value.
         timeout_secs: The evaluator task ends once no new checkpoint has come for this long.
         input_fn: Estimator's name for `data`.
 

@@ -25,7 +25,7 @@ class StepCounterHook(Timed, Hook):
     ```
 
     Args:
-        every_n_steps: The steps between two lines.
+        every_n_steps: The steps between two lines; 100 by default.
         every_n_secs: The time between two lines, in place of `every_n_steps`.
         output_dir: By default the config's `model_dir`.
         summary_writer: A `tf.summary` writer, in place of a folder.

@@ -75,7 +75,7 @@ def make_early_stopping_hook(
     Args:
         config: The job's role.
         should_stop_fn: Is called on the chief, and returns True, or text that gives the reason, to stop.
-        run_every_secs: The time between two calls.
+        run_every_secs: The time between two calls; 60 by default.
         run_every_steps: The steps between two calls, in place of `run_every_secs`.
 
     Returns:
@@ -171,7 +171,7 @@ def stop_if_higher_hook(
         threshold: The value to pass.
         eval_dir: The folder of the results; by default `eval` in the config's `model_dir`.
         min_steps: Results from before this step do not count.
-        run_every_secs: The time between two looks at the results.
+        run_every_secs: The time between two looks at the results; 60 by default.
         run_every_steps: The steps between two looks, in place of `run_every_secs`.
         min_delta: How far the result must pass the threshold.
 
@@ -209,7 +209,7 @@ def stop_if_lower_hook(
         threshold: The value to pass.
         eval_dir: The folder of the results; by default `eval` in the config's `model_dir`.
         min_steps: Results from before this step do not count.
-        run_every_secs: The time between two looks at the results.
+        run_every_secs: The time between two looks at the results; 60 by default.
         run_every_steps: The steps between two looks, in place of `run_every_secs`.
         min_delta: How far the result must pass the threshold.
 
@@ -247,7 +247,7 @@ def stop_if_no_increase_hook(
         max_steps_without_increase: How many steps may pass after the best result.
         eval_dir: The folder of the results; by default `eval` in the config's `model_dir`.
         min_steps: Results from before this step do not count.
-        run_every_secs: The time between two looks at the results.
+        run_every_secs: The time between two looks at the results; 60 by default.
         run_every_steps: The steps between two looks, in place of `run_every_secs`.
         min_delta: A rise counts only if it is above this.
 
@@ -286,7 +286,7 @@ def stop_if_no_decrease_hook(
         max_steps_without_decrease: How many steps may pass after the best result.
         eval_dir: The folder of the results; by default `eval` in the config's `model_dir`.
         min_steps: Results from before this step do not count.
-        run_every_secs: The time between two looks at the results.
+        run_every_secs: The time between two looks at the results; 60 by default.
         run_every_steps: The steps between two looks, in place of `run_every_secs`.
         min_delta: A fall counts only if it is above this.
 

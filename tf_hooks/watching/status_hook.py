@@ -34,7 +34,7 @@ class StatusHook(Hook):
 
     Args:
         output_dir: The folder; by default the config's `model_dir`.
-        every_n_secs: The time between two writes.
+        every_n_secs: The time between two writes; 10 by default.
 
     Raises:
         ValueError: If `every_n_secs` is not above 0. As the run starts, if there is no folder.
