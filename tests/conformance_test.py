@@ -21,8 +21,9 @@ class Spoiling(tf_hooks.Hook):
     def initialize_state(self, session):
         weights = dict(session.state.weights.items())
         np.savez(self.path, **{name: weight.numpy() for name, weight in weights.items()})
-        for weight in weights.values() if session.global_step == 0 else ():
-            weight.assign(np.ones(weight.shape, "float32"))
+        if session.global_step == 0:
+            for weight in weights.values():
+                weight.assign(np.ones(weight.shape, "float32"))
 
 
 def warm_start(folder):

@@ -8,7 +8,8 @@ __version__ = "0.2.0"
 # Names are imported on first use, so that asking for a role does not cost an import of TensorFlow.
 _MODULES = {
     "checkpoints.folders": ("latest_step",),
-    "checkpoints.saver": ("CheckpointSaverHook", "CheckpointSaverListener"),
+    "checkpoints.listeners": ("CheckpointSaverListener",),
+    "checkpoints.saver": ("CheckpointSaverHook",),
     "cluster.run_config": ("RunConfig", "is_chief"),
     "cluster.strategies": ("make_strategy",),
     "cluster.tf_config": ("TFConfigError",),
@@ -170,7 +171,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tf_hooks.checkpoints.folders import latest_step
-    from tf_hooks.checkpoints.saver import CheckpointSaverHook, CheckpointSaverListener
+    from tf_hooks.checkpoints.listeners import CheckpointSaverListener
+    from tf_hooks.checkpoints.saver import CheckpointSaverHook
     from tf_hooks.cluster.run_config import RunConfig, is_chief
     from tf_hooks.cluster.strategies import make_strategy
     from tf_hooks.cluster.tf_config import TFConfigError

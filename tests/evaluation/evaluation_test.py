@@ -156,5 +156,19 @@ print(json.dumps([float(y[0, 0]) for y in found]))"""
             )
 
 
+class SlipsTest(helpers.TestCase):
+    def test_a_list_in_place_of_the_tuple(self):
+        evaluator = tf_hooks.InMemoryEvaluatorHook(list(helpers.data(1)))
+        self.assertRaisesRegex(ValueError, r"Pass the tuple \(x, y\)", helpers.fit, helpers.shared_model(), [evaluator])
+
+    def test_a_stop_that_reads_another_folder_than_a_named_evaluator_writes(self):
+        stop = tf_hooks.stop_if_lower_hook(tf_hooks.RunConfig(self.dir), "loss", 99, run_every_steps=1)
+        with self.warnings_about("eval_held_out") as warned:
+            helpers.fit(
+                helpers.shared_model(), [tf_hooks.InMemoryEvaluatorHook(helpers.data(1), name="held_out"), stop]
+            )
+        self.assertLen(warned, 1)
+
+
 if __name__ == "__main__":
     absltest.main()

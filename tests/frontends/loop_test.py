@@ -408,5 +408,19 @@ class ClusterTest(helpers.TestCase):
         np.testing.assert_equal(chief["guarded"][2], worker["guarded"][2])
 
 
+class OneDeviceTest(helpers.TestCase):
+    def test_the_strategy_is_found_though_the_variables_are_plain(self):
+        with testing.get_strategy("one_device").scope():
+            weight, optimizer = keras.Variable(1.0, name="weight"), keras.optimizers.Adam(0.5)
+
+        def step(batch):
+            optimizer.apply([tf.reduce_mean(batch)], [weight])
+            return tf.reduce_mean(batch)
+
+        with tf_hooks.MonitoredSession(step, state={"weight": weight, "optimizer": optimizer}) as loop:
+            loop.run(np.ones((2, 1), "float32"))
+        self.assertAlmostEqual(float(weight.numpy()), 0.5, places=4)
+
+
 if __name__ == "__main__":
     absltest.main()

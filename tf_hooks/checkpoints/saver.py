@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tf_hooks.checkpoints import endings, folders, store
+from tf_hooks.checkpoints.listeners import CheckpointSaverListener, checked_listeners
 from tf_hooks.common import checks, log
 from tf_hooks.core.api import cadence
 from tf_hooks.core.api import signals as signal_names
@@ -29,51 +30,6 @@ _LOOK_SECS = 1.0
 
 class _NotFiniteError(Exception):
     """Why a snapshot was not written."""
-
-
-class CheckpointSaverListener:
-    """Is told of each save by a `CheckpointSaverHook`, on the chief. Override the methods that you need.
-
-    ```python
-    class StopAfterSave(tf_hooks.CheckpointSaverListener):
-        def after_save(self, session, global_step_value):
-            return global_step_value >= 2
-
-
-    model.fit(x, y, callbacks=[tf_hooks.CheckpointSaverHook("runs/a", save_steps=2, listeners=[StopAfterSave()])])
-    ```
-    """
-
-    def begin(self) -> None:
-        """Called when the hook begins."""
-
-    def before_save(self, session: Session, global_step_value: int) -> None:
-        """Called before each snapshot.
-
-        Args:
-            session: The run.
-            global_step_value: The step that the checkpoint is of.
-        """
-
-    def after_save(self, session: Session, global_step_value: int) -> bool | None:
-        """Called once the checkpoint is durable.
-
-        Args:
-            session: The run.
-            global_step_value: The step that the checkpoint is of.
-
-        Returns:
-            True to stop training. The save that a run starts with cannot stop it.
-        """
-        return None
-
-    def end(self, session: Session, global_step_value: int) -> None:
-        """Called after the last save.
-
-        Args:
-            session: The run.
-            global_step_value: The step that the checkpoint is of.
-        """
 
 
 class CheckpointSaverHook(Hook):
@@ -134,11 +90,7 @@ class CheckpointSaverHook(Hook):
         super().__init__()
         self._directory = checks.path("checkpoint_dir", checkpoint_dir)
         self._timer = cadence.timer_from(save_steps=save_steps, save_secs=save_secs)
-        self._listeners = list(listeners) if isinstance(listeners, Iterable) else []
-        methods = ("begin", "before_save", "after_save", "end")
-        well_formed = all(hasattr(listener, name) for listener in self._listeners for name in methods)
-        if not well_formed or not (listeners is None or isinstance(listeners, Iterable)):
-            raise TypeError(f"listeners must be a list of CheckpointSaverListener. Received: listeners={listeners!r}.")
+        self._listeners = checked_listeners(listeners)
         self._keep_max = checks.optional_integer("keep_max", keep_max, minimum=0)
         hours = checks.optional_number("keep_every_n_hours", keep_every_n_hours)
         self._keep_every_secs = None if hours is None else 3600 * hours

@@ -52,7 +52,8 @@ def load_latest(
             reasons = "; ".join(f"{c.prefix} is damaged ({damaged[c]})" for c in later)
             log.warn(f"{reasons}. Resuming from {checkpoint.name}.")
         return (checkpoint, snapshot), later
-    if foreign := [c for c in found if not c.ours and not c.damage and c.step is not None]:
+    foreign = [c for c in found if not c.ours and not c.damage and c.step is not None]
+    if foreign:
         raise ValueError(
             f"{foreign[-1].prefix} was written by Estimator or another program, so it cannot be resumed. Train in a "
             f"new folder, and warm start from this one: WarmStartHook(WarmStartSettings({directory!r}, "

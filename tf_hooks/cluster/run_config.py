@@ -40,7 +40,7 @@ class RunConfig:
         model_dir: The folder for checkpoints, summaries and the status; by default TF_CONFIG's, if it names one.
         tf_config: JSON text or a mapping, in place of the variable.
         save_checkpoints_steps: The steps between two checkpoints of `standard_hooks`.
-        save_checkpoints_secs: The time between two of them. With neither this nor the steps, it is 600.
+        save_checkpoints_secs: The time between two of them. With neither this nor the steps, they come every 600.
         keep_checkpoint_max: How many of the latest checkpoints stay. None or 0 keeps all.
         keep_checkpoint_every_n_hours: Also keeps one checkpoint for each time of this length.
         save_summary_steps: The steps between two summaries. None or 0 writes none.

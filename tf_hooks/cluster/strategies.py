@@ -26,7 +26,7 @@ def make_strategy(
     *,
     communication_options: tf.distribute.experimental.CommunicationOptions | None = None,
 ) -> tf.distribute.Strategy:
-    """Returns this process's one strategy: multi-worker in a cluster, mirrored on several GPUs, else the default.
+    """Returns this process's one strategy: multi-worker in a cluster, mirrored on several devices, else the default.
 
     In a cluster, call it before any other use of TensorFlow. It waits for the other workers, and logs which are
     missing. Each worker trains on all the GPUs that it sees. It also applies `config.tf_random_seed`.
@@ -43,7 +43,7 @@ def make_strategy(
     Raises:
         TFConfigError: If the cluster has parameter servers, or an address that is not `host:port`.
         TimeoutError: If a worker has not come within `config.cluster_timeout_secs`.
-        ValueError: If an earlier call was given other `communication_options`.
+        ValueError: In a cluster, if an earlier call was given other `communication_options`.
     """
     config = run_config.resolve(config)
     _check_options(communication_options)
@@ -170,7 +170,10 @@ def _meet(addresses: dict[str, str], own: str, timeout_secs: float) -> None:
     family = socket.AF_INET6 if dual else socket.AF_INET
     started = reminded = time.monotonic()
     with socket.create_server((local, port), family=family, dualstack_ipv6=dual, backlog=4096):
-        while missing := {name: endpoint for name, endpoint in missing.items() if not _answers(endpoint)}:
+        while True:
+            missing = {name: endpoint for name, endpoint in missing.items() if not _answers(endpoint)}
+            if not missing:
+                return
             who = ", ".join(f"{name} at {addresses[name]}" for name in list(missing)[:10])
             if time.monotonic() - started > timeout_secs:
                 raise TimeoutError(

@@ -78,9 +78,10 @@ def _decode(source: Any) -> Any:
         if isinstance(error, TFConfigError):
             raise
         hint = f"It should look like {_EXAMPLE}."
+        variable = re.search(r"\$\{?\w+\}?", text)
         if re.search(r"[{,]\s*'|^'", text):
             hint = "It has single quotes, as str(dict) writes; use json.dumps, which writes double quotes."
-        elif variable := re.search(r"\$\{?\w+\}?", text):
+        elif variable:
             hint = f"The shell did not expand {variable.group()}."
         raise TFConfigError(f"TF_CONFIG is not valid JSON ({error}). {hint} Received: {text[:200]!r}.") from None
     if not isinstance(config, dict):

@@ -14,7 +14,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
@@ -22,9 +21,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tf_hooks.common import checks, files, log
 from tf_hooks.common.files import gfile
 from tf_hooks.core.api.activity import Doing
-from tf_hooks.core.api.finite import FiniteCheck
-from tf_hooks.core.api.hook import listed
-from tf_hooks.core.api.state import RunState, Values
+from tf_hooks.core.api.state import RunState
 from tf_hooks.evaluation.folders import ExportFolder
 from tf_hooks.frontends.keras_base import kinds
 
@@ -162,7 +159,9 @@ def _makes_signatures(given: Any) -> bool:
 
 
 def _checked_signatures(given: Any) -> dict[str, Any]:
-    signatures = dict(given) if isinstance(given, Mapping) else {} if given is None else {"serving_default": given}
+    if given is None:
+        return {}
+    signatures = dict(given) if isinstance(given, Mapping) else {"serving_default": given}
     for name, function in signatures.items():
         if getattr(function, "input_signature", None) is None and not hasattr(function, "structured_input_signature"):
             raise TypeError(
@@ -310,54 +309,3 @@ class BestExporter(Exporter):
 
 def _parameters_of(function: Callable[..., object]) -> set[str]:
     return set(inspect.signature(function).parameters)
-
-
-def checked_exporters(given: Any) -> list[Exporter]:
-    exporters = [given] if isinstance(given, Exporter) else listed("exporters", given, Exporter)
-    names = [exporter.name for exporter in exporters]
-    if len(set(names)) < len(names):
-        raise ValueError(f"exporters must have different names, since each gets a folder. Received: {names}.")
-    return exporters
-
-
-class ExporterSet:
-    """The exporters of one evaluator, none of which is offered weights that have gone bad."""
-
-    def __init__(self, exporters: list[Exporter]) -> None:
-        self._exporters = exporters
-        self._finite = FiniteCheck()
-        self._noted: Values = {}
-
-    def __len__(self) -> int:
-        return len(self._exporters)
-
-    def start_from(self, state: RunState) -> None:
-        """Notes the weights as they were built or loaded."""
-        for exporter in self._exporters:
-            exporter.check(state.model)
-        if self._exporters:
-            self._finite.accept(state)
-
-    def note_weights(self, state: RunState) -> None:
-        """Notes those that the last evaluation was of."""
-        if self._exporters:
-            with state.localized(averaged=True):
-                self._noted = state.snapshot(["weight"])
-
-    def weights_have_changed(self, state: RunState) -> bool:
-        """Returns whether an export would now hold other weights than those noted."""
-        noted, self._noted = self._noted, {}
-        now = state.snapshot(["weight"]) if noted else {}
-        return any(np.asarray(noted[name][0]).tobytes() != np.asarray(now[name][0]).tobytes() for name in noted)
-
-    def export(self, state: RunState, root: str, step: int, metrics: Metrics, *, final: bool) -> list[str | None]:
-        """Returns what each exporter wrote under `root`."""
-        if not self._exporters:
-            return []
-        with state.localized(averaged=True):
-            problem = self._finite.problem(state, state.snapshot(["weight"]))
-        if problem is not None:
-            log.event(f"step {step}: not exporting, since {problem}. The earlier exports stay.")
-            return [None] * len(self._exporters)
-        folder = files.join(root, "export")
-        return [exporter.export(state, folder, step, metrics, final=final) for exporter in self._exporters]

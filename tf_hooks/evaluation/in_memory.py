@@ -10,8 +10,8 @@ from tf_hooks.common import checks
 from tf_hooks.core.api.cadence import SecondOrStepTimer, Timed
 from tf_hooks.core.api.hook import RunContext, RunValues, listed
 from tf_hooks.core.api.session import BatchFunction, Data, Session, checked_data
-from tf_hooks.evaluation import exporters as exporting
-from tf_hooks.evaluation import results
+from tf_hooks.evaluation import exporting, results
+from tf_hooks.evaluation.exporters import Exporter
 from tf_hooks.frontends.hook import Hook
 
 
@@ -57,7 +57,7 @@ class InMemoryEvaluatorHook(Timed, Hook):
         every_n_iter: int = 100,
         name: str | None = None,
         output_dir: checks.PathLike | None = None,
-        exporters: Iterable[exporting.Exporter] = (),
+        exporters: Iterable[Exporter] = (),
         hooks: Iterable[Hook] = (),
         eval_fn: BatchFunction | None = None,
     ) -> None:

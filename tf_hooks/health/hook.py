@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,13 @@ from tf_hooks.core.api import fetches
 from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.hook import RunContext, RunValues, SessionRunArgs
 from tf_hooks.core.api.session import Session
+from tf_hooks.core.api.values import Nest
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.health import pills, stream
 from tf_hooks.health.alerts import NumericsAlert
 
 _EVERYTHING = {"": "outputs/*", "variables": "variables/*", "gradients": "gradients/*"}
+_PREFIXES = {"gradients": "gradients/"}
 _DOUBLE = tf.float64.as_datatype_enum
 
 
@@ -71,7 +73,7 @@ class HealthPillHook(Hook):
 
     def _record(self, step: int, results: dict[str, Any]) -> None:
         event, alerts = events.Event(wall_time=time.time(), step=step), []
-        for name, array in _named_arrays(results, grouped=self._tensors is None):
+        for name, array in _named_arrays(self._by_name(results)):
             pill = pills.summarize(array, exact=False)
             numbers = pill.to_array()
             tensor = event.summary.value.add(tag=name, node_name=name + stream.PILL_SUFFIX).tensor
@@ -85,19 +87,27 @@ class HealthPillHook(Hook):
         if alerts and not self._reported:
             self._reported = True
             log.event(f"step {step}: {len(alerts)} tensors hold a NaN or an Inf, the first {alerts[0].tensor_name}.")
-        for alert in alerts if self._on_alert else ():
-            self._on_alert(alert)
+        if self._on_alert is not None:
+            for alert in alerts:
+                self._on_alert(alert)
+
+    def _by_name(self, results: dict[str, Any]) -> Iterator[tuple[str, Nest]]:
+        """Takes apart the dicts that wildcards give."""
+        for tag, value in results.items():
+            if self._tensors is None:
+                yield from ((_PREFIXES.get(tag, "") + name, nest) for name, nest in value.items())
+            elif tag.endswith("/*"):
+                yield from ((tag.removesuffix("*") + name, nest) for name, nest in value.items())
+            else:
+                yield tag, value
 
 
-def _named_arrays(results: dict[str, Any], *, grouped: bool) -> Iterator[tuple[str, Any]]:
-    for tag, value in results.items():
-        prefix = "gradients/" if grouped and tag == "gradients" else "" if grouped else tag.removesuffix("*")
-        wildcard = grouped or tag.endswith("/*")
-        for name, nest in value.items() if wildcard else [("", value)]:
-            leaves = [nest] if isinstance(nest, np.ndarray) else [x for x in tf.nest.flatten(nest) if x is not None]
-            for index, array in enumerate(map(pills.as_array, leaves)):
-                if pills.is_real(array):
-                    yield f"{prefix}{name}".removesuffix(":0") + f":{index}", array
+def _named_arrays(nests: Iterable[tuple[str, Nest]]) -> Iterator[tuple[str, np.ndarray]]:
+    for name, nest in nests:
+        leaves = [nest] if isinstance(nest, np.ndarray) else [x for x in tf.nest.flatten(nest) if x is not None]
+        for index, array in enumerate(map(pills.as_array, leaves)):
+            if pills.is_real(array):
+                yield f"{name.removesuffix(':0')}:{index}", array
 
 
 def read_pills(logdir: str) -> Iterator[tuple[int, str, pills.HealthPill]]:

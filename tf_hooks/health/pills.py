@@ -129,10 +129,10 @@ def health_pill(tensor: Any) -> HealthPill:
     ```
 
     Args:
-        tensor: A tensor, variable or array of real numbers. It may be sparse or ragged.
+        tensor: A tensor, variable or array of real numbers. Of a sparse or ragged one, the stored values count.
 
     Raises:
-        TypeError: If it holds other values, or is a symbolic tensor.
+        TypeError: If it holds other values, or is a tensor of a graph.
     """
     return summarize(as_array(tensor), exact=True)
 

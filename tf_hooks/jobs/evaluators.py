@@ -23,7 +23,7 @@ from tf_hooks.core.loop.session import Evaluation
 from tf_hooks.core.loop.signals import Signals
 from tf_hooks.core.state import snapshots
 from tf_hooks.core.state.training_state import CAPTURED, TrainingState
-from tf_hooks.evaluation import exporters, results
+from tf_hooks.evaluation import exporting, results
 from tf_hooks.frontends.any_keras import evaluation, models, optimizers
 from tf_hooks.frontends.any_keras.subject import ModelSubject
 from tf_hooks.frontends.keras3 import models as models3
@@ -91,7 +91,7 @@ class Outcome:
         self.time = -math.inf
         #: The last evaluation, as a status shows it.
         self.news: dict[str, Any] | None = None
-        self.exporters = exporters.ExporterSet(spec.exporters)
+        self.exporters = exporting.ExporterSet(spec.exporters)
 
     def add(
         self, writer: events.EventWriter | None, state: RunState, step: int, metrics: dict[str, Any] | None

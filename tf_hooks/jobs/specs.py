@@ -10,7 +10,8 @@ from keras.callbacks import Callback
 from tf_hooks.common import checks
 from tf_hooks.core.api.hook import listed
 from tf_hooks.core.api.session import Data, checked_data
-from tf_hooks.evaluation.exporters import Exporter, checked_exporters
+from tf_hooks.evaluation.exporters import Exporter
+from tf_hooks.evaluation.exporting import checked_exporters
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.frontends.keras_base import kinds
 

@@ -25,6 +25,8 @@ def variables_to_feed(session: Session, feeds: Any) -> list[tuple[Any, Any]]:
         variable: Foreign = key.deref() if hasattr(key, "deref") else key
         if isinstance(key, str) and key == "learning_rate":
             variable = _main_optimizer(session).learning_rate
+            if not is_variable(variable):
+                raise ValueError('Cannot feed "learning_rate": it follows a schedule. Give the optimizer a number.')
         elif isinstance(key, str):
             name = weights.find(key.removesuffix(":0"))
             variable = None if name is None else weights[name]
@@ -53,7 +55,7 @@ class FeedFnHook(Hook):
 
     Args:
         feed_fn: Returns a dict of values by a variable's name or by "learning_rate". Variables themselves cannot be
-            keys, so give those as a list of `(variable, value)`, or by their `ref()`.
+            keys, so give those as a list of `(variable, value)`, or by their `ref()`. None feeds nothing.
 
     Raises:
         TypeError: If `feed_fn` is no function. During the run, if it returns anything else.

@@ -61,5 +61,6 @@ class StepCounterHook(Timed, Hook):
         }
         line = "step {}: global_step/sec: {:.4g}, examples/sec: {:.6g}, waiting for input: {:.0%}"
         log.info(line.format(run_context.step, *rates.values()))
-        for name, value in rates.items() if self._sink.exists(session) else ():
-            self._sink.write(session, name, value)
+        if self._sink.exists(session):
+            for name, value in rates.items():
+                self._sink.write(session, name, value)

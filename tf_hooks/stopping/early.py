@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
-from tf_hooks.common import checks, files
+from tf_hooks.common import checks, files, log
 from tf_hooks.core.api import cadence
 from tf_hooks.core.api.cadence import Timed
 from tf_hooks.core.api.hook import RunContext, RunValues
@@ -103,9 +104,21 @@ class _MetricRule:
         self._min_steps = checks.integer("min_steps", min_steps, minimum=0)
         self._sizes: list[tuple[str, int | None]] = []
         self._verdict: str | None = None
+        self._may_be_the_wrong_folder = eval_dir is None
+
+    def _warn_of_named_evaluators(self) -> None:
+        named = [name for name in files.names_in(os.path.dirname(self._directory)) if name.startswith("eval_")]
+        if named:
+            self._may_be_the_wrong_folder = False
+            log.warn(
+                f"Early stopping reads {self._directory}, which has no results, while an evaluator with a name writes "
+                f"to {named[0]} beside it. To stop on those results, pass that folder as eval_dir."
+            )
 
     def __call__(self) -> str | None:
         sizes = [(name, files.size(files.join(self._directory, name))) for name in files.names_in(self._directory)]
+        if not sizes and self._may_be_the_wrong_folder:
+            self._warn_of_named_evaluators()
         if sizes != self._sizes:
             results = read_eval_metrics(self._directory)
             names = {name for metrics in results.values() for name in metrics}

@@ -20,7 +20,10 @@ def _wait_for_checkpoint(
     session: Session, model_dir: str, step: int, poll_secs: float, timeout_secs: float | None
 ) -> None:
     started, slept, shown = time.time(), 0.0, object()
-    while not session.interrupted and ((found := latest_step(model_dir)) is None or found < step):
+    while not session.interrupted:
+        found = latest_step(model_dir)
+        if found is not None and found >= step:
+            return
         waited = max(slept, time.time() - started)
         state = "it has none" if found is None else f"its latest is at {found}"
         if timeout_secs is not None and waited >= timeout_secs:

@@ -66,7 +66,7 @@ def warm_start(
     Raises:
         WarmStartError: If any chosen variable cannot be loaded. Then none has changed.
         ValueError: If an argument has a value that it cannot take.
-        TypeError: If an argument is of the wrong type.
+        TypeError: If a function, a mapping or `prefix` is of the wrong type.
         OSError: If the disk or the store fails.
     """
     sources: list[Any] = [ckpt_to_initialize_from]

@@ -74,7 +74,8 @@ def _likely_prefixes(portion: Portion, wanted: Mapping[str, str]) -> list[str]:
         for separator in re.finditer(r"[/.]", path):
             if _first_stem(path[separator.end() :]) in starts:
                 votes[path[: separator.end()]] += 1
-    likely = [prefix for prefix, _ in votes.most_common()]
+    # That one is a part of Keras' keys, and no name of a model.
+    likely = [prefix for prefix, _ in votes.most_common() if not f"/{prefix}".endswith("/layers/")]
     if source.graph is not None:
         likely += [f"{attribute}/" for attribute in source.graph.children[0] if not attribute.startswith("layer")]
     return likely[:_MOST_PREFIXES_TRIED]

@@ -9,6 +9,7 @@ import numpy as np
 
 from tf_hooks.common import log
 from tf_hooks.core.api.values import copies
+from tf_hooks.core.state.naming import split_number
 from tf_hooks.warm_starting import layouts, lora, missing, problems, refusals, values, vocabularies
 from tf_hooks.warm_starting.choosing import Choice
 from tf_hooks.warm_starting.matching import finding, places
@@ -90,14 +91,40 @@ class Plan:
                 f"{unsaved[0]} keeps its value, since it is not in {self.source.path}. Keras does not save it."
                 + problems.likewise(unsaved[1:])
             )
+        self._warn_of_a_doubtful_order()
         merged = [self.values[name] for name in self._merged if name in self.values]
         guessed = [value.name for value in merged if lora.alpha_of(self._target, self.source, value.origin) is None]
         if guessed:
             lora.warn_of_an_unknown_alpha(self.source, guessed)
         if len(self._choice.names) == len(self._target.variables):
             lora.warn_of_dropped_factors(self.source, self._used())
+        vocabularies.warn_of_idf_weights(self._target.layers, self._choice.names)
         if not self._choice.vocabularies:
             vocabularies.warn_of_other_tokens(self._target.layers, self.source)
+
+    def _warn_of_a_doubtful_order(self) -> None:
+        """Automatic names go by their order. If a like layer of the source is left over, it may be any that is gone."""
+        by_order = [name for name in self.values if self._target.has_an_automatic_layer(name)]
+        by_order = [name for name in by_order if name not in self._choice.renames]
+        if not by_order:
+            return
+        taken = {*self._used(), *(tensor for tensors in self._found.values() for tensor in tensors)}
+        left_over = {self._kind_of(tensor): tensor for tensor in self._portion.paths if tensor not in taken}
+        for name in by_order:
+            origin = self.values[name].origin
+            other = left_over.get(self._kind_of(origin))
+            if other is not None:
+                log.warn(
+                    f"{name} gets {origin} by the order of automatic names, and {other} would fit too and is left "
+                    "over. That is right if you have only removed the last layers. Otherwise say which layers you "
+                    "mean with prefix or var_name_to_prev_var_name."
+                )
+                return
+
+    def _kind_of(self, tensor: str) -> tuple[str, str, tuple[int, ...]]:
+        """Returns its layer's name without any number, its own name and its shape."""
+        *_, layer, weight = f"/{tensor}".split("/")
+        return split_number(layer)[0], weight, self.source.tensors[tensor].shape
 
     @functools.cached_property
     def _found(self) -> Candidates:

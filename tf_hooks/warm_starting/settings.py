@@ -43,7 +43,7 @@ class WarmStartSettings:
 
     Raises:
         ValueError: If an argument has a value that it cannot take.
-        TypeError: If an argument is of the wrong type.
+        TypeError: If a function, a mapping or `prefix` is of the wrong type.
     """
 
     ckpt_to_initialize_from: checks.PathLike

@@ -92,6 +92,10 @@ class Target:
         """Whether it is a name that Keras gives, and not one that the user chose."""
         return split_number(layer_name)[0] in self.stems
 
+    def has_an_automatic_layer(self, name: str) -> bool:
+        """Whether Keras has named a variable's own layer."""
+        return self.is_automatic(name.rpartition("/")[0].rpartition("/")[2])
+
     def without_models(self, name: str) -> str:
         """Returns a path without the names of the models on it."""
         parts = name.split("/")

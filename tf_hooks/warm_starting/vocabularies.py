@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import os
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tf_hooks.common import checks, log
 from tf_hooks.frontends.any_keras import vocabularies as lookups
+from tf_hooks.frontends.keras_base import kinds
 from tf_hooks.warm_starting import vocabulary_files
 from tf_hooks.warm_starting.report import WarmStartError
 from tf_hooks.warm_starting.sources.source import Format, Source
@@ -207,3 +208,11 @@ def warn_of_other_tokens(layers: Mapping[str, keras.Layer], source: Source) -> N
                 f"{path} has another vocabulary than any in {source.path}, so its tokens will get the embeddings of "
                 "others. Give it the old vocabulary, or remap the embeddings with var_name_to_vocab_info."
             )
+
+
+def warn_of_idf_weights(layers: Mapping[str, keras.Layer], chosen: Collection[str]) -> None:
+    """In tf_keras they are in a variable of no fixed shape, which a warm start does not fill."""
+    for path, layer in layers.items():
+        is_tf_idf = kinds.is_keras2(layer) and lookups.has_vocabulary(layer) and layer.output_mode == "tf_idf"
+        if is_tf_idf and (layer.input_vocabulary is not None or any(name.startswith(f"{path}/") for name in chosen)):
+            log.warn(f"{path} keeps its own idf weights. Give it the old ones with set_vocabulary.")

@@ -104,8 +104,10 @@ def contents_in(directory: str) -> dict[str, bytes]:
 
         paths = [files.join(directory, name) for name in files.names_in(directory) if _NAME.fullmatch(name)]
         return {path: files.read(path, _MOST_BYTES) for path in paths}
+    if not os.path.isdir(directory):
+        return {}
     contents = {}
-    for name in sorted(os.listdir(directory)) if os.path.isdir(directory) else ():
+    for name in sorted(os.listdir(directory)):
         if _NAME.fullmatch(name):
             with open(os.path.join(directory, name), "rb") as file:
                 contents[file.name] = file.read(_MOST_BYTES)

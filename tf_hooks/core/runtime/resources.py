@@ -32,8 +32,6 @@ class Usage(NamedTuple):
     #: Those of its resources, in the order of first use, which is the same in any process.
     handles: list[tf.Tensor]
     op_types: set[str]
-    #: Some of the variables behind the handles.
-    variables: Sequence[tf.Variable] = ()
 
     @property
     def random_ops(self) -> list[str]:
@@ -62,7 +60,7 @@ def usage_of(function: graphs.Concrete) -> Usage:
     """Covers all that the function calls. That takes time in proportion to its size."""
     graph = function.graph.as_graph_def()
     bodies = [graph.node, *(called.node_def for called in graph.library.function)]
-    return Usage(handles_of(function), {node.op for body in bodies for node in body}, function.variables)
+    return Usage(handles_of(function), {node.op for body in bodies for node in body})
 
 
 @contextlib.contextmanager

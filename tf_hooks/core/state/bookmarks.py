@@ -156,4 +156,4 @@ class Bookmarker:
         pipeline = self._input.pipeline
         if not pipeline.stages or pipeline.usage.random_ops or pipeline.usage.calls_python:
             return False
-        return not pipeline.usage.writes_to_tables and len(pipeline.written_variables) == len(self._reader.variables)
+        return not pipeline.usage.writes_to_tables and self._reader.keeps_all_variables

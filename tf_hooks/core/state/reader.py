@@ -89,6 +89,11 @@ class Reader:
             if np.array_equal(script, earlier_script):
                 variable.assign(value)
 
+    @property
+    def keeps_all_variables(self) -> bool:
+        """Whether a bookmark holds every variable that making a batch changes."""
+        return len(self.variables) == len(self.input.pipeline.written_variables)
+
     def read_variables(self) -> list[np.ndarray]:
         return [variable.numpy() for variable in self.variables]
 

@@ -195,7 +195,7 @@ class _Seeker:
     def _cause_has_been_named(self) -> bool:
         """Returns whether the input has state of which the first save warns."""
         pipeline = self._cursor.input.pipeline
-        return bool(pipeline.usage.random_ops) or len(pipeline.written_variables) > len(self._reader.variables)
+        return bool(pipeline.usage.random_ops) or not self._reader.keeps_all_variables
 
     def _replay(self, limit_secs: float, *, must_go_far: bool) -> tuple[_Replay, int]:
         """Returns how it went, and the batches that it has got past.

@@ -131,7 +131,9 @@ class TrainingState(RunState):
 
         A small one may be a statistic in which an earlier phase of training has left them different.
         """
-        for name in self.frozen_names() if self._is_trained else ():
+        if not self._is_trained:
+            return
+        for name in self.frozen_names():
             entry = self._entries[name]
             if isinstance(entry, VariableEntry) and (entry.copies[0].shape.num_elements() or 0) >= _LARGE:
                 self._entries[name] = dataclasses.replace(entry, per_replica=False)

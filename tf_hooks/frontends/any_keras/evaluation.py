@@ -64,7 +64,17 @@ def overrides_evaluate(model: keras.Model) -> bool:
     return getattr(model.evaluate, "__func__", None) is not kinds.package_of(model).Model.evaluate
 
 
+def _has_stock_test_step(model: keras.Model) -> bool:
+    stock = kinds.package_of(model).Model
+    return type(model).test_step is stock.test_step and type(model).compute_loss is stock.compute_loss
+
+
 def _batch_by_batch(model: keras.Model, source: Data, steps: int | None, make_setup: _MakeSetup) -> dict[str, Any]:
+    if isinstance(source, (np.ndarray, list)) and vars(model).get("loss") and _has_stock_test_step(model):
+        raise ValueError(
+            f"The evaluator's data is a {type(source).__name__}, which stands for the features alone, and the loss "
+            "needs labels too. Pass the tuple (x, y)."
+        )
     batches = models.local_input(model, source)
     with open_run(make_setup(batches.dataset.element_spec)) as run:
         model.reset_metrics()

@@ -40,7 +40,7 @@ skip_early_build = either(models3.skip_early_build, models2.skip_early_build)
 
 def weights_inside(layer: keras.Layer) -> list[Variable]:
     """Returns a layer's own and those of its sublayers, whether or not it counts as built."""
-    return [weight for inner in layers.all_layers(layer) for weight in own_weights(inner)]
+    return [weight for inner in layers.all_layers(layer) for weight in (*own_weights(inner), *loose_weights(inner))]
 
 
 def parts_of(data: Data) -> tuple[Data, Data, Data]:

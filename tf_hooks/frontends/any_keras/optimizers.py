@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 import keras
+import tensorflow as tf
 
 from tf_hooks.frontends.keras2 import interceptor as interceptor2
 from tf_hooks.frontends.keras2 import optimizers as optimizers2
@@ -39,6 +40,11 @@ def outermost(found: Collection[keras.Optimizer]) -> list[keras.Optimizer]:
     """Leaves out those that are parts of others."""
     parts = {id(part) for optimizer in found for part in held_by(optimizer)}
     return [optimizer for optimizer in found if id(optimizer) not in parts]
+
+
+def one_device_strategy_of(optimizer: keras.Optimizer) -> tf.distribute.Strategy | None:
+    strategy = vars(optimizer).get("_distribution_strategy")
+    return strategy if isinstance(strategy, tf.distribute.OneDeviceStrategy) else None
 
 
 def keeps_averages(optimizer: keras.Optimizer) -> bool:

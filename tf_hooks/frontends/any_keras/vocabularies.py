@@ -16,7 +16,7 @@ from tf_hooks.core.state.subject import Contents
 from tf_hooks.frontends.any_keras import derived
 from tf_hooks.frontends.keras_base import kinds
 
-_read: weakref.WeakKeyDictionary[object, list[Value]] = weakref.WeakKeyDictionary()
+_read: weakref.WeakKeyDictionary[object, Value] = weakref.WeakKeyDictionary()
 #: By layer, the tables that it had before. One that Python lets go of is destroyed, though a dataset still uses it.
 _replaced: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDictionary()
 
@@ -36,11 +36,11 @@ class Vocabulary:
         layer = self._layer
         if layer.lookup_table not in _read:
             tokens = layer.get_vocabulary() if layer.lookup_table.size() else []
-            contents = [tf.constant(tokens, tf.as_dtype(layer.vocabulary_dtype))]
-            if tokens and layer.output_mode == "tf_idf":
-                contents.append(tf.convert_to_tensor(layer.idf_weights_const))
-            _read[layer.lookup_table] = contents
-        return _read[layer.lookup_table]
+            _read[layer.lookup_table] = tf.constant(tokens, tf.as_dtype(layer.vocabulary_dtype))
+        contents = [_read[layer.lookup_table]]
+        if len(contents[0]) and layer.output_mode == "tf_idf":
+            contents.append(tf.convert_to_tensor(layer.idf_weights_const))
+        return contents
 
     def assign(self, contents: Sequence[Value]) -> None:
         layer = self._layer

@@ -122,7 +122,9 @@ def _checked_strategy(found: Inventory, given: tf.distribute.Strategy | None) ->
     for name, variable in {**found.weights, **found.slots}.items():
         stored = values.stored(variable)
         made_under[name] = stored.distribute_strategy if isinstance(stored, tf.distribute.DistributedValues) else None
-    strategy = given or next(filter(None, made_under.values()), None) or tf.distribute.get_strategy()
+    # Under OneDeviceStrategy variables are plain ones, and only an optimizer knows where it was made.
+    of_optimizers = map(optimizers.one_device_strategy_of, found.optimizers.values())
+    strategy = given or next(filter(None, [*made_under.values(), *of_optimizers]), tf.distribute.get_strategy())
     for name, own in made_under.items():
         if own is not strategy and (own is not None or strategy.num_replicas_in_sync > 1):
             raise ValueError(

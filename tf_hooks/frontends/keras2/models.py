@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_hooks.core.api.values import Nest, Variable, plain_name
+from tf_hooks.core.api.values import Foreign, Nest, Variable, plain_name
 from tf_hooks.core.runtime import graphs, patches
 from tf_hooks.core.step.adapter import Settings
 from tf_hooks.frontends.keras2 import randomness
@@ -40,8 +40,19 @@ def name_in(layer: keras.Layer, weight: Variable) -> str:
     if name == "depthwise_kernel" and not hasattr(layer, "pointwise_kernel"):
         return "kernel"
     if name == "Variable":
-        return "variable"
+        return _automatic_name(layer, weight)
     return name
+
+
+def _automatic_name(layer: keras.Layer, weight: Variable) -> str:
+    """Keras 3 numbers the weights that have no name in the order in which they were made."""
+    unnamed = [one for one in own_weights(layer) if plain_name(one).rpartition("/")[2] == "Variable"]
+    number = sum(_serial_number(one) < _serial_number(weight) for one in unnamed)
+    return f"variable_{number}" if number else "variable"
+
+
+def _serial_number(weight: Foreign) -> int:
+    return int(weight._unique_id.rpartition("_")[2])
 
 
 def own_seeds(layer: keras.Layer) -> list[Variable]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 
 import keras
 import tensorflow as tf
@@ -36,3 +37,23 @@ def lora_factors(layer: keras.Layer) -> list[keras.Variable]:
     if not getattr(layer, "lora_enabled", False):
         return []
     return [weight for weight in models.own_weights(layer) if weight.name.startswith("lora_")]
+
+
+def layers_by_attribute(model: keras.Layer) -> object:
+    """Returns `model.layers` in the order that tf_keras would have. It differs only in a subclass of Keras 3's."""
+    listed = getattr(model, "layers", None)
+    if not isinstance(model, keras.Model) or isinstance(model, (keras.Sequential, keras.Function)):
+        return listed
+    attributes = [value for name, value in vars(model).items() if name != "_layers"]
+    places: dict[int, float] = {}
+    for place, layer in enumerate(_layers_in(attributes)):
+        places.setdefault(id(layer), place)
+    return sorted(model.layers, key=lambda layer: places.get(id(layer), math.inf))
+
+
+def _layers_in(thing: object) -> list[keras.Layer]:
+    if isinstance(thing, dict):
+        thing = [thing[key] for key in sorted(thing, key=str)]
+    if isinstance(thing, (list, tuple)):
+        return [layer for item in thing for layer in _layers_in(item)]
+    return [thing] if isinstance(thing, keras.Layer) else []

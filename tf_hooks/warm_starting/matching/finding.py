@@ -28,8 +28,12 @@ def find(target: Target, portion: Portion, *, fill_gaps: bool) -> Candidates:
 def _among_weights(target: Target, portion: Portion, *, fill_gaps: bool) -> Candidates:
     naming = portion.source.naming
     named = names.by_name(target, portion)
-    if naming is Naming.PLAIN or (naming is not Naming.NONE and named.keys() >= target.listed.keys()):
+    if naming is Naming.PLAIN:
         return named
+    if naming is not Naming.NONE and named.keys() >= target.listed.keys():
+        # An automatic name says only when its layer was made. Two lines of an `__init__` may have changed places.
+        held = structure.by_attributes(target, portion)
+        return _merged(named, {name: tensor for name, tensor in held.items() if target.has_an_automatic_layer(name)})
     placed = structure.by_structure(target, portion)
     if naming is Naming.NONE and not named and not placed:
         return structure.by_shape(target, portion)

@@ -34,7 +34,7 @@ def in_order(target: Target, variables: Sequence[str], source: Source, tensors: 
         if pairs and pairs not in answers:
             answers.append(pairs)
     if len(answers) > 1:
-        answers = [pairs for pairs in answers if _shapes_agree(target, source, pairs)]
+        answers = [pairs for pairs in answers if shapes_agree(target, source, pairs)]
     return answers[0] if len(answers) == 1 else {}
 
 
@@ -82,7 +82,7 @@ def _is_another_weight(target: Target, variable: str, source: Source, tensor: st
     return label in attributes and attributes[label] is not target.variables[variable]
 
 
-def _shapes_agree(target: Target, source: Source, pairs: Pairs) -> bool:
+def shapes_agree(target: Target, source: Source, pairs: Pairs) -> bool:
     return all(target.shape_of(name) == source.tensors[tensor].shape for name, tensor in pairs.items())
 
 

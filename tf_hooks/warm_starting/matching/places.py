@@ -10,8 +10,9 @@ import keras
 
 from tf_hooks.frontends.keras3 import saving
 from tf_hooks.frontends.keras_base import kinds
+from tf_hooks.warm_starting.matching import order
 from tf_hooks.warm_starting.matching.portion import Pairs
-from tf_hooks.warm_starting.sources.source import Source
+from tf_hooks.warm_starting.sources.source import Naming, Source
 from tf_hooks.warm_starting.targets import Target
 
 #: The tensors under one key, by the rest of their own keys.
@@ -39,12 +40,15 @@ def by_place(target: Target, layer: str, source: Source, key: str) -> Pairs:
     start = f"{key}/".lstrip("/")
     group = {own.removeprefix(start): tensor for tensor, own in source.keys.items() if own.startswith(start)}
     answers = []
-    for counts_each_layer_once in (False, True):
-        walk = _Walk(target, counts_each_layer_once=counts_each_layer_once)
+    # Only Keras 3 writes the layers' names. A file without them can be of either.
+    for is_of_tf_keras in {False, source.naming is Naming.NONE}:
+        walk = _Walk(target, is_of_tf_keras=is_of_tf_keras)
         walk.visit(target.layers[layer], group)
         is_whole = walk.taken == set(group.values()) and walk.pairs.keys() >= set(target.weights_in_order(layer))
         if is_whole and walk.pairs not in answers:
             answers.append(walk.pairs)
+    if len(answers) > 1:
+        answers = [pairs for pairs in answers if order.shapes_agree(target, source, pairs)]
     return answers[0] if len(answers) == 1 else {}
 
 
@@ -59,11 +63,15 @@ def _attribute_of(owner: object, name: str) -> object:
 
 
 class _Walk:
-    """Keras 3 numbers all layers of a list. tf_keras leaves out those that it has saved under another attribute."""
+    """The way of one Keras through a model.
 
-    def __init__(self, target: Target, *, counts_each_layer_once: bool) -> None:
+    Keras 3 numbers all layers of a list, and lists a model's layers as they were added. tf_keras leaves out those that
+    it has saved under another attribute, and lists a model's layers attribute by attribute.
+    """
+
+    def __init__(self, target: Target, *, is_of_tf_keras: bool) -> None:
         self._target = target
-        self._counts_each_layer_once = counts_each_layer_once
+        self._is_of_tf_keras = is_of_tf_keras
         self._visited: set[int] = set()
         self.pairs: Pairs = {}
         #: The tensors that have a variable. A variable that two layers share is saved twice.
@@ -90,12 +98,15 @@ class _Walk:
                 self.taken.add(own[number])
         # This is the order in which tf_keras saves them.
         for attribute in sorted(inner, reverse=True):
-            self.visit(_attribute_of(layer, attribute), inner[attribute])
+            if attribute == "layers" and self._is_of_tf_keras:
+                self.visit(saving.layers_by_attribute(layer), inner[attribute])
+            else:
+                self.visit(_attribute_of(layer, attribute), inner[attribute])
 
     def _visit_members(self, members: Iterable[object], inner: Mapping[str, Group]) -> None:
         counts: collections.Counter[str] = collections.Counter()
         for member in members:
-            if self._counts_each_layer_once and id(member) in self._visited:
+            if self._is_of_tf_keras and id(member) in self._visited:
                 continue
             kind = "container" if isinstance(member, (list, tuple, Mapping)) else type(member).__name__
             self.visit(member, inner.get(saving.key_in_a_list(kind, counts), {}))

@@ -30,6 +30,20 @@ def by_structure(target: Target, portion: Portion) -> Pairs:
     return {}
 
 
+def by_attributes(target: Target, portion: Portion) -> Pairs:
+    """Is `by_structure` for a source that says which attribute held each layer. Otherwise it matches nothing."""
+    source = portion.source
+    if source.naming is Naming.NUMBERED and target.root_path is not None and not kinds.is_keras2(target.root):
+        return places.by_place(target, target.root_path, source, portion.key)
+    if source.graph is None or portion.node is None:
+        return {}
+    for node in (portion.node, *source.graph.children[portion.node].values()):
+        pairs = _by_attributes(target, source.graph, node)
+        if _is_whole(pairs, target, [name for name in source.graph.tensors_under(node) if name in portion.paths]):
+            return pairs
+    return {}
+
+
 def _is_whole(pairs: Pairs, target: Target, tensors: Collection[str]) -> bool:
     return pairs.keys() >= target.listed.keys() and sorted(pairs.values()) == sorted(tensors)
 
