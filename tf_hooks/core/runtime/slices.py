@@ -57,6 +57,17 @@ class Nodes:
         """Returns these nodes, and all that must run before them."""
         return _closure(names, lambda name: map(_node_of, self._by_name[name].input))
 
+    def collectives(self) -> list[str]:
+        """Returns the nodes that wait for another device or worker, themselves or in a function that they call."""
+        library = self._library
+
+        def holds_one(node: Any) -> bool:
+            called = _closure(_called([node], library), lambda name: _called(library[name].node_def, library))
+            nodes = [node, *(inner for name in called for inner in library[name].node_def)]
+            return any(one.op.startswith(("Collective", "Nccl")) for one in nodes)
+
+        return [node.name for node in self._whole.node if holds_one(node)]
+
     def constants_among(self, names: Iterable[str]) -> set[str]:
         return {name for name in names if self._by_name[name].op == "Const" and not self._by_name[name].input}
 

@@ -70,11 +70,13 @@ class Foresight:
         candidates = [one for update in _tame_updates(catalog) for one in _written_only_by(update, writers)]
         nodes = slices.Nodes(whole.concrete)
         signs = {key: whole.symbolic[key] for key in Signs.keys_among(whole.symbolic, catalog)}
+        # One replica's sum of the gradients waits for the others' ops, so those cannot wait for the decision.
+        always_first = [*nodes.collectives(), *(tensor.op.name for tensor in _tensors_in(signs))]
         while True:
             foreseen = {id(copy.handle) for variable in candidates for copy in values.copies(variable)}
             unforeseen = [one for one in writes.variables if one.is_checked and id(one.copy.handle) not in foreseen]
             ends = [op.name for item in unforeseen for op in writers[id(item.copy.handle)]]
-            first_names = nodes.leading_to([*ends, *(tensor.op.name for tensor in _tensors_in(signs))])
+            first_names = nodes.leading_to([*ends, *always_first])
             # What the first half writes, as a GAN's does its critic, cannot wait for the decision.
             late = [one for one in candidates if first_names.isdisjoint(_names_of_writers(one, writers))]
             if len(late) == len(candidates):
