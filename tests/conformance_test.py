@@ -110,7 +110,7 @@ def conformance_of(make, name=""):
     chosen = ["test_conforms_with_op_determinism", "test_conforms_in_a_loop_default_steps_per_execution_4"]
     chosen.append("test_conforms_on_tf_keras_default_steps_per_execution_4")
     if name in INSIDE_THE_STEP:
-        chosen += [test for test in tests if test.endswith("mirrored_steps_per_execution_4") and "tf_keras" not in test]
+        chosen.append("test_conforms_mirrored_steps_per_execution_4")
     left_out = set(tests) - set(helpers.sample(tests, *chosen))
     members = {"make_hook": lambda self, directory: make(directory), "front_ends": FRONT_ENDS}
     return {**members, "stops_by_itself": name in STOPS, **dict.fromkeys(left_out)}

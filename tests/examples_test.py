@@ -29,6 +29,7 @@ class ExamplesTest(helpers.TestCase):
         self.assertEqual(resumed, straight)
         self.assertLess(straight[-1], straight[0] / 2)
 
+    @helpers.long
     def test_the_ported_job_fires_on_the_same_steps_everywhere(self):
         import digits
         import ported_estimator
@@ -79,6 +80,7 @@ class ExamplesTest(helpers.TestCase):
         results = fine_tune_estimator.main(helpers.DATA / "checkpoints/estimator_digits")
         self.assertEqual((list(results), round(results[1500]["accuracy"] * 297)), ([1500, 1750, 2000], 268))
 
+    @helpers.long
     def test_a_killed_gan_ends_with_the_bits_of_an_undisturbed_one(self):
         import gan_loop
 

@@ -104,6 +104,7 @@ class KillsTest(helpers.TestCase):
             [path.name for path in self.dir.glob("*.tmp-*")], ["checkpoint.tmp-mine", "notes.tmp-582e5ef7"]
         )
 
+    @helpers.long
     def test_a_write_that_finds_no_room_is_raised_and_loses_nothing(self):
         def run(last_step):
             hooks = [

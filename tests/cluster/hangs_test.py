@@ -167,6 +167,7 @@ class UnevenDataTest(helpers.TestCase):
         self.assertEqual({task["rows of an empty share"] for task in uneven(workers)}, {(workers - 1) * helpers.BATCH})
 
     @for_each_size([])
+    @helpers.long
     def test_a_loop_that_another_workers_data_ends_says_so(self, workers):
         self.assertEqual([len(task["short loop"]) for task in uneven(workers)], [1] * (workers - 1) + [0])
 

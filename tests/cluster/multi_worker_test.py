@@ -98,7 +98,8 @@ def many_cases(folder):
     x, y = helpers.data(16)
     y[12 * 6 + 4] = 1e4
     guard = tf_hooks.NumericsGuard("skip", spike_sigmas=6)
-    run("spike", on_chief=[guard], source=(x, y))["rows"] = [report.rows for report in guard.reports]
+    run("spike", on_chief=[guard], source=(x, y))
+    results["spike"]["rows"] = [report.rows for report in guard.reports]
     run("error", on_worker=[At(tf_hooks.global_step(model) + 2, lambda _: 1 / 0)])
     for name, where in (("worker_fails", "on_worker"), ("chief_fails", "on_chief")):
         failing = At(tf_hooks.global_step(model) + 3, lambda _: 1 / 0)
@@ -289,6 +290,7 @@ class ClusterTest(helpers.TestCase):
                 self.assertIn("the chief found none", task["disagree"]["error"])
                 self.assertIn("2 of 2 workers take themselves for the chief", task["two_chiefs"]["error"])
 
+    @helpers.long
     def test_sigterm_and_a_kill_and_then_the_same_weights(self):
         def run(name, step=0, number=0, victim="worker"):
             return testing.run_cluster(
@@ -319,6 +321,7 @@ class ClusterTest(helpers.TestCase):
             np.testing.assert_array_equal(found[1], labels)
 
     @parameterized.parameters(helpers.sample([1, 4], 4))
+    @helpers.long
     def test_an_input_that_fails_on_all_workers_saves_the_last_step(self, steps_per_execution):
         tasks = testing.run_cluster(failing_input, [str(self.dir), steps_per_execution], check=False, timeout_secs=200)
         self.assertIn("a bad record", tasks["chief-0"].traceback)

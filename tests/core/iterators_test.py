@@ -35,6 +35,7 @@ def drop_iterators():
 
 
 class IteratorsTest(helpers.TestCase):
+    @helpers.long
     def test_dropping_them_does_not_crash(self):
         script = "from tests.core import iterators_test; iterators_test.drop_iterators()"
         done = helpers.python("-X", "faulthandler", "-c", script, environment={"MALLOC_PERTURB_": "165"})

@@ -83,6 +83,7 @@ class InMemoryTest(helpers.TestCase):
 
 
 class ExportersTest(helpers.TestCase):
+    @helpers.long
     def test_exports_load_in_a_fresh_process_without_tf_hooks(self):
         model = make_model("mirrored", averaged, rich=True)
 

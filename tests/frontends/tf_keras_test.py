@@ -297,6 +297,7 @@ def on_a_worker(folder):
 
 
 class ProcessTest(helpers.TestCase):
+    @helpers.long
     def test_two_workers_equal_a_bare_fit_across_a_restart(self):
         for task in testing.run_cluster(on_a_worker, [str(self.dir)], timeout_secs=300).values():
             results = task.value

@@ -34,6 +34,7 @@ class LoggingTest(helpers.TestCase):
             fit(model := shared_model(), [tf_hooks.LoggingTensorHook(["los"], at_end=True)])
         self.assertEqual(tf_hooks.global_step(model), 0)
 
+    @helpers.long
     def test_a_plain_script_sees_each_line_once_and_outside_the_progress_bar(self):
         code = (
             "import logging, sys, tf_hooks; from tests import helpers; sys.stderr = sys.stdout\n"

@@ -194,6 +194,7 @@ class DiagnosisTest(helpers.TestCase):
         self.assertEqual((report.reproduced, report.layer, report.op_type, report.rows), (False, None, None, []))
         self.assertIn("did not reproduce", str(report))
 
+    @helpers.long
     def test_a_bundle_reproduces_the_fault_with_its_dropout_masks_in_a_fresh_process(self):
         # Only a mask that drops a whole row makes this model take log(0).
         report = self.fault(log_model(), helpers.data(), epochs=99)

@@ -128,7 +128,7 @@ class CallbacksTest(harness.ParityTest):
         on_two = self.fit(case, "two", harness.observers(self.dir), model=self.make(case, "mirrored"))
         self.assert_same_weights(on_two.model, self.fit(case, "one").model, atol=1e-5)
 
-    @harness.each_of(CASES, "recompiles_as_an_epoch_begins", "counts_groups_of_batches")
+    @harness.each_of(CASES, "counts_groups_of_batches")
     def test(self, case):
         # RemoteMonitor's server.
         with mock.patch("requests.post"):

@@ -78,7 +78,7 @@ class DtypesTest(harness.ParityTest):
         self.assert_all_are_known(modes(), CASES, EXCUSED)
         self.assert_all_are_known(harness.public(keras.dtype_policies, keras.DTypePolicy), CLASSES, ())
 
-    @harness.each_of(CASES, "float8")
+    @harness.each_of(CASES, "int8")
     def test(self, case):
         self.check(case)
 
