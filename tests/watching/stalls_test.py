@@ -190,6 +190,20 @@ class StuckTest(helpers.TestCase):
         self.assertEqual((done.returncode, "Timeout" in done.stderr), (1, True))
 
 
+class LookingTest(helpers.TestCase):
+    def test_a_look_at_the_stacks_survives_any_garbage_collection(self):
+        """Early releases of Python 3.11 freeze if one frees a thread-local object while they list the frames."""
+        script = (
+            "import gc, threading; from tf_hooks.common import stacks\n"
+            "gc.callbacks.append(lambda *_: threading.local()); gc.set_threshold(1)\n"
+            "for _ in range(20):\n"
+            "    threading.Thread(target=threading.Event().wait, daemon=True).start()\n"
+            "    assert stacks.frames_of(threading.get_ident()) and stacks.of_all_threads()\n"
+            "print(gc.isenabled()); gc.disable(); stacks.of_all_threads(); print(gc.isenabled())"
+        )
+        self.assertEqual(helpers.python("-c", script, timeout=30).stdout.split(), ["True", "False"])
+
+
 class NoFalseAlarmTest(helpers.TestCase):
     def alarms(self, model, hooks, source=None, **arguments):
         with self.logs_about("has stalled") as found:
@@ -231,6 +245,13 @@ class NoFalseAlarmTest(helpers.TestCase):
             keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.predict(self.slow_data(), verbose=0)),
         ]
         self.assertEqual(self.alarms(model, hooks), [])
+
+    def test_a_callbacks_prediction_that_does_not_advance_is_a_stall(self):
+        model = helpers.shared_model()
+        stuck = helpers.calling_at(4, lambda: time.sleep(2.5), helpers.dataset())
+        callback = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.predict(stuck, verbose=0))
+        (alarm,) = self.alarms(model, [callback])
+        self.assertIn("the run is in LambdaCallback.on_epoch_end", alarm)
 
     def test_a_long_stretch(self):
         self.assertEqual(self.alarms(helpers.make_model(steps_per_execution=8), [], self.slow_data(), epochs=2), [])

@@ -20,8 +20,10 @@ def watch(hook: object, limit_secs: float, on_stall: Callable[[], None]) -> Call
 
     def poll() -> None:
         last_outside = time.monotonic()
+        calls: dict[FrameType, bool] = {}
         while not is_over.wait(min(_LONGEST_POLL_SECS, limit_secs / 10)):
-            if not any(_was_given(reference(), frame) for frame in stacks.frames_of(thread_id)):
+            calls = _calls_under_way(thread_id, reference(), calls)
+            if not any(calls.values()):
                 last_outside = time.monotonic()
             elif time.monotonic() - last_outside > limit_secs:
                 on_stall()
@@ -31,14 +33,27 @@ def watch(hook: object, limit_secs: float, on_stall: Callable[[], None]) -> Call
     return is_over.set
 
 
-def _was_given(hook: object, frame: FrameType) -> bool:
-    """Returns whether a frame is that of a `fit` or the like, or of a session being entered, with this hook."""
+def _calls_under_way(thread_id: int, hook: object, known: dict[FrameType, bool]) -> dict[FrameType, bool]:
+    """Returns for each call that starts a run whether it was given `hook`. The `known` ones are not read again."""
+    calls = {}
+    for frame in filter(_starts_a_run, stacks.frames_of(thread_id)):
+        calls[frame] = known[frame] if frame in known else _was_given(hook, frame)
+    return calls
+
+
+def _starts_a_run(frame: FrameType) -> bool:
+    """Returns whether a frame is that of a `fit` or the like, or of a session being entered."""
     function, module = frame.f_code.co_name, stacks.module_of(frame)
-    if module.startswith(("keras.", "tf_keras.")) and function in ("fit", "evaluate", "predict"):
-        given = frame.f_locals.get("callbacks")
-        given = getattr(given, "callbacks", given)
-    elif module.startswith("tf_hooks.") and function == "__enter__":
-        given = getattr(frame.f_locals.get("self"), "_hooks", None)
+    if module.startswith(("keras.", "tf_keras.")):
+        return function in ("fit", "evaluate", "predict")
+    return module.startswith("tf_hooks.") and function == "__enter__"
+
+
+def _was_given(hook: object, frame: FrameType) -> bool:
+    variables = stacks.locals_of(frame)
+    if frame.f_code.co_name == "__enter__":
+        given = getattr(variables.get("self"), "_hooks", None)
     else:
-        return False
+        given = variables.get("callbacks")
+        given = getattr(given, "callbacks", given)
     return isinstance(given, (list, tuple)) and any(one is hook for one in given)

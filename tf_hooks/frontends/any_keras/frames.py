@@ -16,7 +16,7 @@ _LOOPS = ("evaluate", "predict", "fit")
 def read_stack(frames: list[FrameType]) -> Sighting:
     """Names the callback that is running, and follows a save or a loop of Keras' own that has been started."""
     seen, callback = Sighting("hooks"), ""
-    for frame in itertools.takewhile(_is_inside_the_run, frames):
+    for depth, frame in enumerate(itertools.takewhile(_is_inside_the_run, frames)):
         module, function = stacks.module_of(frame), frame.f_code.co_name
         if not module.startswith(kinds.MODULES):
             continue
@@ -26,14 +26,16 @@ def read_stack(frames: list[FrameType]) -> Sighting:
             callback = _callback_in(frame) or callback
         elif module.endswith((".model", ".training")) and function in _SAVES:
             seen = Sighting("save")
-        elif module.endswith((".trainer", ".training")) and function in _LOOPS and seen.mark is None:
-            seen = Sighting("evaluation", mark=_position_in(frame))
+        elif module.endswith((".trainer", ".training")) and function in _LOOPS and seen.kind != "evaluation":
+            # The loop makes new calls for each batch, and none while it is stuck.
+            has_moved_on = depth > 0 and stacks.is_seen_for_the_first_time(frames[depth - 1])
+            seen = Sighting("evaluation", mark=object() if has_moved_on else None)
     return seen._replace(place=callback)
 
 
 def _callback_in(frame: FrameType) -> str:
     """tf_keras calls the batch methods by their names, from a helper."""
-    variables = frame.f_locals
+    variables = stacks.locals_of(frame)
     if "callback" not in variables:
         return ""
     return f"{type(variables['callback']).__name__}.{variables.get('hook_name', frame.f_code.co_name)}"
@@ -41,10 +43,3 @@ def _callback_in(frame: FrameType) -> str:
 
 def _is_inside_the_run(frame: FrameType) -> bool:
     return stacks.module_of(frame) != "tf_hooks.frontends.any_keras.fit"
-
-
-def _position_in(loop: FrameType) -> tuple[object, ...]:
-    variables = loop.f_locals
-    return id(variables.get("epoch_iterator") or variables.get("data_handler")), *(
-        variables.get(name) for name in ("epoch", "begin_step", "step")
-    )
