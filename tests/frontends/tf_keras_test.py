@@ -1,5 +1,6 @@
 """Models of tf_keras, outside what `tests/parity` holds against a bare fit."""
 
+import os
 import pathlib
 
 import keras
@@ -11,6 +12,7 @@ import tf_hooks
 from tests import helpers
 from tests.helpers import Fetch, fit
 from tf_hooks import testing
+from tf_hooks.cluster import launcher
 
 tf_keras = helpers.tf_keras()
 Stop, Saver = tf_hooks.StopAtStepHook, tf_hooks.CheckpointSaverHook
@@ -296,7 +298,40 @@ def on_a_worker(folder):
     return results
 
 
+def beside_a_parameter_server():
+    """Returns what each front end raises under a real `ParameterServerStrategy`, whose tasks are in this process."""
+    free = launcher.task_configs(2)["chief-0"]["cluster"]
+    cluster = tf.train.ClusterSpec({"worker": free["chief"], "ps": free["worker"]})
+    servers = [tf.distribute.Server(cluster, job, protocol="grpc") for job in cluster.jobs]
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(cluster, rpc_layer="grpc")
+    strategy = tf.distribute.ParameterServerStrategy(resolver)
+    with strategy.scope():
+        weight = tf.Variable(0.0)
+
+    data = helpers.dataset().repeat()
+    attempts = [
+        lambda: fit(make_model(strategy=strategy), [Stop(2)], data, steps_per_epoch=4),
+        lambda: tf_hooks.prepare_multi_worker(make_model(keras, strategy=strategy)),
+        lambda: tf_hooks.MonitoredSession(abs, state={"weight": weight}, strategy=strategy),
+    ]
+    for attempt in attempts:
+        try:
+            attempt()
+        except RuntimeError as error:
+            print(error, flush=True)
+    assert servers
+    os._exit(0)  # A server cannot be stopped.
+
+
 class ProcessTest(helpers.TestCase):
+    @helpers.long
+    def test_a_parameter_server_is_one_clear_error(self):
+        script = "from tests.frontends import tf_keras_test; tf_keras_test.beside_a_parameter_server()"
+        lines = helpers.python("-c", script).stdout.splitlines()
+        self.assertLen(lines, 3)
+        for line in lines:
+            self.assertRegex(line, "cannot train under ParameterServerStrategy.*Large embeddings")
+
     @helpers.long
     def test_two_workers_equal_a_bare_fit_across_a_restart(self):
         for task in testing.run_cluster(on_a_worker, [str(self.dir)], timeout_secs=300).values():
