@@ -127,7 +127,11 @@ def among(directory: str, entries: list[str]) -> list[Checkpoint]:
     if not all(checkpoint.ours for checkpoint in found):
         pointer = pointer_in(directory)
         pointed = pointer and pointer.name
-    return sorted(found, key=lambda c: (c.ours, c.stamp.get("serial", -1), c.name == pointed, c.step or 0))
+
+    def recency(one: Checkpoint) -> tuple[bool, int, bool, int]:
+        return one.ours, one.stamp.get("serial", -1), one.name == pointed, one.step or 0
+
+    return sorted(found, key=recency)
 
 
 def latest(directory: str) -> Checkpoint | None:

@@ -40,19 +40,19 @@ def load_latest(
     """
     if found is None:
         found = listing.scan(directory)
-    damaged = {c: c.damage for c in found if c.damage and c.step is not None}
-    for checkpoint in reversed([c for c in found if c.ours and not c.damage]):
+    damaged = {one: one.damage for one in found if one.damage and one.step is not None}
+    for checkpoint in reversed([one for one in found if one.ours and not one.damage]):
         try:
             snapshot = bundles.read(checkpoint.prefix)
         except bundles.DAMAGE as error:
             damaged[checkpoint] = log.first_line(error)
             continue
-        later = [c for c in damaged if c.stamp or (c.step or 0) > snapshot.step]
+        later = [one for one in damaged if one.stamp or (one.step or 0) > snapshot.step]
         if later:
-            reasons = "; ".join(f"{c.prefix} is damaged ({damaged[c]})" for c in later)
+            reasons = "; ".join(f"{one.prefix} is damaged ({damaged[one]})" for one in later)
             log.warn(f"{reasons}. Resuming from {checkpoint.name}.")
         return (checkpoint, snapshot), later
-    foreign = [c for c in found if not c.ours and not c.damage and c.step is not None]
+    foreign = [one for one in found if not one.ours and not one.damage and one.step is not None]
     if foreign:
         raise ValueError(
             f"{foreign[-1].prefix} was written by Estimator or another program, so it cannot be resumed. Train in a "
@@ -60,7 +60,7 @@ def load_latest(
             "training_state=True)), or warm_start."
         )
     if damaged:
-        reasons = "; ".join(f"{c.name}: {why}" for c, why in damaged.items())
+        reasons = "; ".join(f"{one.name}: {why}" for one, why in damaged.items())
         raise ValueError(f"Every checkpoint in {directory} is damaged ({reasons}). Move them away to start afresh.")
     return None, []
 
@@ -158,7 +158,8 @@ class Store:
 
     def _commit_if_whole(self, staging: str, name: str) -> None:
         """An index without all its data is that of a checkpoint which was being deleted."""
-        staged, moved = (_data_files_among(names).get(name, []) for names in (files.names_in(staging), self._entries()))
+        staged = _data_files_among(files.names_in(staging)).get(name, [])
+        moved = _data_files_among(self._entries()).get(name, [])
         for endings in (bundles.ONE_FILE, bundles.TWO_FILES):
             if set(staged) <= set(endings) <= {*staged, *moved}:
                 self._commit(staging, name, endings)

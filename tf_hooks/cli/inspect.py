@@ -35,7 +35,10 @@ def run(arguments: argparse.Namespace) -> int:
         output.print_json({"path": source.path, "format": kind, "step": source.step, "tensors": tensors})
         return int(bool(bad))
     columns = _HEALTH if arguments.health else ()
-    rows = [[t["name"], t["shape"], t["dtype"], *(t.get("health", {}).get(c, "-") for c in columns)] for t in tensors]
+    rows = []
+    for tensor in tensors:
+        health = [tensor.get("health", {}).get(column, "-") for column in columns]
+        rows.append([tensor["name"], tensor["shape"], tensor["dtype"], *health])
     print(table(("name", "shape", "dtype", *(column.removesuffix("_count") for column in columns)), rows))
     values = sum(math.prod(tensor["shape"]) for tensor in tensors)
     step = "no step" if source.step is None else f"step {source.step}"

@@ -75,7 +75,11 @@ def headline(run: Run) -> str:
         parts.append(run.status["state"])
     if steps:
         parts.append(f"{max(steps)} steps")
-    return ", ".join([*parts, f"{count or 'no'} numeric fault{'s' * (count != 1)}"])
+    if count == 1:
+        parts.append("1 numeric fault")
+    else:
+        parts.append(f"{count or 'no'} numeric faults")
+    return ", ".join(parts)
 
 
 def render(run: Run) -> str:

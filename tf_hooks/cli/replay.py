@@ -31,5 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
     bundles.load(arguments.bundle)
     with contextlib.redirect_stdout(sys.stderr):
         report = bundles.replay(arguments.bundle, _build(arguments.model))
-    output.print_json(report.to_json()) if arguments.json else print(report)
+    if arguments.json:
+        output.print_json(report.to_json())
+    else:
+        print(report)
     return int(not report.reproduced)

@@ -29,10 +29,6 @@ def run(arguments: argparse.Namespace) -> int:
         output.print_json({**fields, "cluster_spec": config.cluster_spec})
     else:
         cluster = ", ".join(f"{len(hosts)} {job}" for job, hosts in config.cluster_spec.items()) or "none: a local run"
-        print(
-            table(
-                ("field", "value"),
-                [*((name, "-" if v in (None, "") else v) for name, v in fields.items()), ("cluster", cluster)],
-            )
-        )
+        rows = [(name, "-" if value in (None, "") else value) for name, value in fields.items()]
+        print(table(("field", "value"), [*rows, ("cluster", cluster)]))
     return 0

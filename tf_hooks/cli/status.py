@@ -37,7 +37,8 @@ def _watch(arguments: argparse.Namespace) -> Status:
         if arguments.json:
             print(json.dumps(status), flush=True)
         else:
-            print(_CLEAR * sys.stdout.isatty() + screen(arguments.directory, status) + "\n", flush=True)
+            clear = _CLEAR if sys.stdout.isatty() else ""
+            print(f"{clear}{screen(arguments.directory, status)}\n", flush=True)
         if status["state"] not in ("running", "stalled"):
             return status
         time.sleep(_WATCH_SECS)

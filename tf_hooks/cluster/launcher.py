@@ -80,7 +80,9 @@ class LocalCluster:
             self.close()
             raise
 
-    def _start(self, name: str, command: Sequence[str], variables: dict[str, str], on_line: Any) -> None:
+    def _start(
+        self, name: str, command: Sequence[str], variables: dict[str, str], on_line: Callable[[str, str], None]
+    ) -> None:
         keeper = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _KEEPER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )

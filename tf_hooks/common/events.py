@@ -10,25 +10,18 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.summary_pb2 import Summary
 from tensorflow.core.util.event_pb2 import Event
 
-from tf_hooks.common import checks, files, log
+from tf_hooks.common import files, log, summaries
 from tf_hooks.common.best_effort import BestEffort
 
-KINDS = ("scalar", "histogram", "image")
 #: Values by name and step.
 Curves = dict[str, dict[int, float]]
 _START = tf.compat.v1.SessionLog.START
-#: In a value's `node_name`, which TensorBoard ignores: that it is a summary, and no result of an evaluation.
-SUMMARY_MARK = "tf_hooks summary"
-_BUCKETS = 30
-_MAX_IMAGES = 3
 # A store that hangs must not fill the memory.
 _MOST_WAITING = 100_000
 _LARGEST_UPLOAD = 4 * 2**20
@@ -74,11 +67,10 @@ class EventWriter:
 
     def write_event(self, event: Event) -> None:
         """Takes an `Event` proto."""
-        self._publish(event.step, scalars_among(event.summary.value))
+        self._publish(event.step, summaries.scalars_among(event.summary.value))
         self._waiting.append(event.SerializeToString())
 
-    def write_values(self, step: int, values: list[Any]) -> None:
-        """Takes `Summary.Value` protos."""
+    def write_values(self, step: int, values: list[Summary.Value]) -> None:
         event = Event(wall_time=time.time(), step=step, summary=Summary(value=values))
         self._waiting.append(event.SerializeToString())
 
@@ -139,80 +131,6 @@ class EventWriter:
                 records.close()
 
 
-def summary_values(name: str, value: Any, kind: str | None = None) -> list[Any]:
-    """Returns `value` as summaries: by default a scalar for one number, else a histogram."""
-    array = np.asarray(value.values if isinstance(value, tf.IndexedSlices) else value)
-    if array.dtype.kind in "OSU":
-        raise ValueError(f"The summary {name!r} must be numeric. Received: {value!r}.")
-    kind = checks.one_of("kind", kind or ("scalar" if array.size == 1 else "histogram"), KINDS)
-    if kind == "image":
-        return _images(name, array)
-    if kind == "histogram":
-        return [Summary.Value(tag=name, histo=_histogram(array))]
-    if array.size != 1:
-        raise ValueError(f"The scalar summary {name!r} has shape {array.shape}. Write it as a histogram.")
-    return [Summary.Value(tag=name, simple_value=float(array.item()), node_name=SUMMARY_MARK)]
-
-
-def _is_scalar(value: Summary.Value) -> bool:
-    return bool(value.HasField("simple_value") or value.metadata.plugin_data.plugin_name == "scalars")
-
-
-def _number(value: Summary.Value) -> float:
-    return float(value.simple_value if value.HasField("simple_value") else tf.make_ndarray(value.tensor))
-
-
-def scalars_among(values: Iterable[Summary.Value]) -> dict[str, float]:
-    return {value.tag: _number(value) for value in values if _is_scalar(value)}
-
-
-def _histogram(array: np.ndarray) -> Any:
-    values = array.astype(np.float64).ravel()
-    values = values[np.isfinite(values)]
-    if not values.size:
-        return tf.compat.v1.HistogramProto(bucket_limit=[0], bucket=[0])
-    low, high = values.min(), values.max()
-    counts, edges = np.histogram(values, np.linspace(low, high, _BUCKETS + 1 if high > low else 2))
-    return tf.compat.v1.HistogramProto(
-        min=low,
-        max=high,
-        num=values.size,
-        sum=values.sum(),
-        sum_squares=values @ values,
-        bucket_limit=edges[1:],
-        bucket=counts,
-    )
-
-
-def _images(name: str, array: np.ndarray) -> list[Any]:
-    shape = array.shape
-    if array.ndim == 2 or (array.ndim == 3 and shape[-1] > 4):
-        array = array[..., None]
-    if array.ndim == 3:
-        array = array[None]
-    if array.ndim != 4 or array.shape[-1] not in (1, 3, 4):
-        raise ValueError(
-            f"The image summary {name!r} has shape {shape}. Give it as (images, height, width, 1, 3 or 4)."
-        )
-    array = array[:_MAX_IMAGES]
-    if array.dtype != np.uint8:
-        array = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0)
-        low, high = array.min(initial=0), array.max(initial=1)
-        array = np.round(255 * (array - low) / (high - low)).astype(np.uint8)
-    return [
-        Summary.Value(
-            tag=name if index == 0 else f"{name}/{index}",
-            image=Summary.Image(
-                height=image.shape[0],
-                width=image.shape[1],
-                colorspace=image.shape[2],
-                encoded_image_string=tf.io.encode_png(image).numpy(),
-            ),
-        )
-        for index, image in enumerate(array)
-    ]
-
-
 def read_events(directory: str) -> Iterator[Event]:
     """Yields a folder's events, oldest file first, up to where a writer has got."""
     for writer in list(_writers):
@@ -243,7 +161,7 @@ def _scalars_in(directory: str) -> list[tuple[Event, Summary.Value]]:
         if event.session_log.status == _START:
             # An older file can belong to the run that started here, such as that of a writer of the user's.
             kept = [(old, value) for old, value in kept if old.step < event.step or old.wall_time > event.wall_time]
-        kept += [(event, value) for value in event.summary.value if _is_scalar(value)]
+        kept += [(event, value) for value in event.summary.value if summaries.is_scalar(value)]
     return kept
 
 
@@ -253,23 +171,23 @@ def read_scalars(directory: str) -> dict[int, dict[str, float]]:
     Where evaluation results and summaries share a name, such as `loss`, it stands for the results alone.
     """
     kept = _scalars_in(directory)
-    results = {value.tag for _, value in kept if value.node_name != SUMMARY_MARK}
+    results = {value.tag for _, value in kept if value.node_name != summaries.MARK}
     scalars: dict[int, dict[str, float]] = {}
     for event, value in kept:
-        if value.node_name != SUMMARY_MARK or value.tag not in results:
-            scalars.setdefault(event.step, {})[value.tag] = _number(value)
+        if value.node_name != summaries.MARK or value.tag not in results:
+            scalars.setdefault(event.step, {})[value.tag] = summaries.number_in(value)
     return dict(sorted(scalars.items()))
 
 
 def read_curves(directory: str) -> tuple[Curves, Curves]:
     """Returns a folder's summaries, and its evaluation results."""
     kept = _scalars_in(directory)
-    unmarked = {value.tag for _, value in kept if value.node_name != SUMMARY_MARK}
+    unmarked = {value.tag for _, value in kept if value.node_name != summaries.MARK}
     # Summaries had no mark in version 0.1.
     has_marks = unmarked.isdisjoint(("learning_rate", "global_step/sec"))
-    summaries: Curves = {}
+    curves: Curves = {}
     results: Curves = {}
     for event, value in kept:
-        is_result = has_marks and value.node_name != SUMMARY_MARK and value.HasField("simple_value")
-        (results if is_result else summaries).setdefault(value.tag, {})[event.step] = _number(value)
-    return summaries, results
+        is_result = has_marks and value.node_name != summaries.MARK and value.HasField("simple_value")
+        (results if is_result else curves).setdefault(value.tag, {})[event.step] = summaries.number_in(value)
+    return curves, results

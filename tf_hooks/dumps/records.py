@@ -8,7 +8,7 @@ import os
 import struct
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -93,8 +93,10 @@ class Record:
             with open(path, "ab") as file:
                 file.writelines([self._head, *self._payloads])
         except BaseException:
-            if os.path.exists(path):
-                os.truncate(path, before) if before else os.remove(path)
+            if before and os.path.exists(path):
+                os.truncate(path, before)
+            elif os.path.exists(path):
+                os.remove(path)
             raise
 
 
@@ -102,18 +104,21 @@ def _dtype_name(array: np.ndarray) -> str:
     return "string" if array.dtype.kind in "OSU" else array.dtype.name
 
 
-def _payload(array: np.ndarray) -> Any:
+def _payload(array: np.ndarray) -> bytes | memoryview:
     if array.dtype.kind not in "OSU":
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     texts = [(item.encode() if isinstance(item, str) else item).decode("latin-1") for item in array.ravel().tolist()]
     return json.dumps(texts).encode()
 
 
-def _records(path: str) -> Iterator[tuple[Any, int, int]]:
+def _records(path: str) -> Iterator[tuple[BinaryIO, int, int]]:
     """Yields the open file at each whole record's header, with the lengths of header and payload."""
     end = os.path.getsize(path)
     with open(path, "rb") as file:
-        while len(preamble := file.read(_PREAMBLE.size)) == _PREAMBLE.size:
+        while True:
+            preamble = file.read(_PREAMBLE.size)
+            if len(preamble) < _PREAMBLE.size:
+                return
             magic, version, header_length, payload_length = _PREAMBLE.unpack(preamble)
             following = file.tell() + header_length + payload_length
             if magic != _MAGIC or header_length > MAX_HEADER_BYTES or following > end:

@@ -46,7 +46,7 @@ class HealthPillHook(Hook):
     def __init__(
         self,
         logdir: checks.PathLike,
-        tensors: Any = None,
+        tensors: Nest = None,
         *,
         every_n_steps: int = 100,
         on_alert: Callable[[NumericsAlert], Any] | None = None,

@@ -56,8 +56,10 @@ class HealthPill:
 
     def to_array(self) -> np.ndarray:
         """Returns the pill in the layout of `DebugNumericSummary`."""
-        *numbers, dtype, shape = vars(self).values()
-        return np.array([1, *numbers, _dtype_number(dtype), len(shape), *shape], np.float64)
+        signs = self.neg_inf_count, self.negative_count, self.zero_count, self.positive_count, self.pos_inf_count
+        moments = self.min, self.max, self.mean, self.variance
+        layout = _dtype_number(self.dtype), len(self.shape), *self.shape
+        return np.array([1, self.count, self.nan_count, *signs, *moments, *layout], np.float64)
 
     @classmethod
     def from_array(cls, values: Sequence[float] | np.ndarray) -> HealthPill:

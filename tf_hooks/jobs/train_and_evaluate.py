@@ -17,7 +17,7 @@ from tf_hooks.frontends.any_keras import driver
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.frontends.keras_base import privates
 from tf_hooks.frontends.plain import inputs
-from tf_hooks.jobs import evaluators
+from tf_hooks.jobs import evaluators, following
 from tf_hooks.jobs.specs import EvalSpec, TrainSpec
 from tf_hooks.jobs.standard import saver_of, with_standard_hooks
 from tf_hooks.stopping.limits import StopAtStepHook
@@ -29,12 +29,14 @@ class _StopWhenDataIsSpent(Hook):
     """Keeps endless epochs from spinning on data that gives nothing."""
 
     def after_create_session(self, session: Session, coord: Session) -> None:
-        self._session, self._examples = session, [-1, -2]
+        self._session = session
+        self._examples_before: int | None = None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._examples = [self._examples[1], self._session.input_totals()[0]]
-        if self._examples[0] == self._examples[1]:
+        examples, _ = self._session.input_totals()
+        if examples == self._examples_before:
             self._session.request_stop("the data gives no more batches", by=self)
+        self._examples_before = examples
 
 
 class _FinalExport(Hook):
@@ -84,10 +86,12 @@ def train_and_evaluate(
     outcome = evaluators.Outcome(run_config.model_dir_of(config, "train_and_evaluate"), eval_spec)
     with log.context(run_config.task_name(config)):
         if config.task_type == "evaluator":
-            evaluators.follow(model, config, outcome, train_spec.max_steps)
+            following.follow(model, config, outcome, train_spec.max_steps)
         else:
             _train(model, config, train_spec, outcome)
-    return outcome.metrics and {**outcome.metrics, "global_step": outcome.step}, outcome.exports
+    if not outcome.metrics:
+        return outcome.metrics, outcome.exports
+    return {**outcome.metrics, "global_step": outcome.step}, outcome.exports
 
 
 def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, outcome: evaluators.Outcome) -> None:
@@ -107,8 +111,8 @@ def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, outcome: eval
         driver.prepare_multi_worker(model)
     parts = source if isinstance(source, tuple) else (source,)
     if config.is_chief:
-        evaluators.mark_finished(outcome.model_dir, None)
+        following.mark_finished(outcome.model_dir, None)
     with saver.listening(listeners):
         model.fit(**dict(zip(("x", "y", "sample_weight"), parts, strict=False)), callbacks=hooks, **arguments)
     if config.is_chief:
-        evaluators.mark_finished(outcome.model_dir, latest_step(outcome.model_dir))
+        following.mark_finished(outcome.model_dir, latest_step(outcome.model_dir))

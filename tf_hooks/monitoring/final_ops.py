@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_hooks.core.api import fetches
 from tf_hooks.core.api.session import Session
-from tf_hooks.core.api.values import is_layer, is_metric, to_numpy
+from tf_hooks.core.api.values import Nest, is_layer, is_metric, to_numpy
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.monitoring.feed import variables_to_feed
 
@@ -40,7 +40,7 @@ class FinalOpsHook(Hook):
         ValueError: As the run starts, if there is no such fetch or variable.
     """
 
-    def __init__(self, final_ops: Any, final_ops_feed_dict: Mapping[Any, Any] | None = None) -> None:
+    def __init__(self, final_ops: Nest, final_ops_feed_dict: Mapping[Any, Any] | None = None) -> None:
         super().__init__()
         self._final_ops = final_ops
         self._fetches = [None if _is_function(leaf) else leaf for leaf in tf.nest.flatten(final_ops)]

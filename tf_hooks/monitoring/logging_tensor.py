@@ -13,6 +13,7 @@ from tf_hooks.core.api import cadence, fetches
 from tf_hooks.core.api.cadence import Timed
 from tf_hooks.core.api.hook import RunContext, RunValues, SessionRunArgs
 from tf_hooks.core.api.session import Session
+from tf_hooks.core.api.values import Nest
 from tf_hooks.frontends.hook import Hook
 
 
@@ -37,7 +38,7 @@ class LoggingTensorHook(Timed, Hook):
 
     def __init__(
         self,
-        tensors: Any,
+        tensors: Nest,
         every_n_iter: int | None = None,
         every_n_secs: float | None = None,
         at_end: bool = False,

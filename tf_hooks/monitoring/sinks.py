@@ -6,14 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_hooks.common import checks, events
+from tf_hooks.common import checks, events, summaries
 from tf_hooks.common.best_effort import BestEffort
 from tf_hooks.core.api.monitor import Monitor
 from tf_hooks.core.api.session import Session
 
 
 class Sink:
-    def __init__(self, output_dir: checks.PathLike | None, summary_writer: Any) -> None:
+    def __init__(self, output_dir: checks.PathLike | None, summary_writer: tf.summary.SummaryWriter | None) -> None:
         if summary_writer is not None and not isinstance(summary_writer, tf.summary.SummaryWriter):
             raise TypeError(
                 f"summary_writer must come from tf.summary.create_file_writer. Received: {summary_writer!r}."
@@ -30,8 +30,8 @@ class Sink:
         if self._writer is None:
             session.write_summary(name, value, kind=kind, directory=self._directory)
         elif session.writes_summaries:
-            summary = events.Summary(value=events.summary_values(name, value, kind))
-            session.monitor.publish_scalars(session.global_step, events.scalars_among(summary.value))
+            summary = events.Summary(value=summaries.values_of(name, value, kind))
+            session.monitor.publish_scalars(session.global_step, summaries.scalars_among(summary.value))
             with self._best_effort, self._writer.as_default():
                 tf.summary.experimental.write_raw_pb(summary.SerializeToString(), step=session.global_step)
             if self._flushed_by is not session.monitor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+import tensorflow as tf
 
 from tf_hooks.common import checks, log
 from tf_hooks.core.api import cadence
@@ -39,7 +39,7 @@ class StepCounterHook(Timed, Hook):
         every_n_steps: int | None = _EVERY_N_STEPS,
         every_n_secs: float | None = None,
         output_dir: checks.PathLike | None = None,
-        summary_writer: Any = None,
+        summary_writer: tf.summary.SummaryWriter | None = None,
     ) -> None:
         super().__init__(cadence.timer_from(every_n_steps=every_n_steps, every_n_secs=every_n_secs))
         self._sink = Sink(output_dir, summary_writer)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import keras
+import tensorflow as tf
 
 from tf_hooks.common import checks
 from tf_hooks.core.api import cadence, fetches
 from tf_hooks.core.api.cadence import Timed
 from tf_hooks.core.api.hook import RunContext, RunValues, SessionRunArgs
 from tf_hooks.core.api.session import Session
+from tf_hooks.core.api.values import Nest
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.monitoring.sinks import Sink
 
@@ -45,12 +45,12 @@ class SummarySaverHook(Timed, Hook):
         save_steps: int | None = None,
         save_secs: float | None = None,
         output_dir: checks.PathLike | None = None,
-        summary_writer: Any = None,
+        summary_writer: tf.summary.SummaryWriter | None = None,
         *,
-        summary_op: Any = None,
-        scalars: Any = None,
-        histograms: Any = None,
-        images: Any = None,
+        summary_op: Nest = None,
+        scalars: Nest = None,
+        histograms: Nest = None,
+        images: Nest = None,
     ) -> None:
         super().__init__(cadence.timer_from(save_steps=save_steps, save_secs=save_secs))
         self._sink = Sink(output_dir, summary_writer)

@@ -49,10 +49,10 @@ def diagnose(replayer: Replayer, evidence: Evidence) -> FaultReport:
 def _report(state: RunState, scene: Scene, symptom: str, found: dict[int, Origin], sizes: Sequence[int]) -> FaultReport:
     replica = min(found, key=lambda index: (found[index].phase != "input", found[index].order))
     first = found[replica]
-    alike = {
-        i: o for i, o in found.items() if (o.phase, o.layer, o.op_type) == (first.phase, first.layer, first.op_type)
-    }
-    rows = [sum(sizes[:index]) + row for index, origin in alike.items() for row in origin.rows]
+    rows = []
+    for index, origin in found.items():
+        if (origin.phase, origin.layer, origin.op_type) == (first.phase, first.layer, first.op_type):
+            rows += [sum(sizes[:index]) + row for row in origin.rows]
     phase = first.phase
     if symptom == "state" and phase != "input":
         phase = "state"

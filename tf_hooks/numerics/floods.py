@@ -89,7 +89,7 @@ class FaultLog:
         tally = self._latest[report.phase]
         tally.count, tally.last_step = tally.count + 1, report.step
         if report.repeats_step is not None:
-            if str(tally.count).rstrip("0") == "1":
+            if _is_a_power_of_ten(tally.count):
                 _sum_up(tally, "so far")
         elif tally.count <= _IN_FULL:
             log.event(f"{report}\n{outcome}")
@@ -117,6 +117,10 @@ class FaultLog:
             if tally.count > _IN_FULL:
                 _sum_up(tally, "in all")
         self._tallies.clear()
+
+
+def _is_a_power_of_ten(count: int) -> bool:
+    return str(count).rstrip("0") == "1"
 
 
 def _sum_up(tally: _Tally, when: str) -> None:

@@ -178,7 +178,7 @@ class NumericsGuard(Hook):
         # A NaN in a good step's record stands for a figure that the step does not have.
         recent = session.recent_steps[-_RECENT:]
         report.recent_losses = [record.loss for record in recent if not math.isnan(record.loss)]
-        report.recent_gradient_norms = [r.gradient_norm for r in recent if not math.isnan(r.gradient_norm)]
+        report.recent_gradient_norms = [one.gradient_norm for one in recent if not math.isnan(one.gradient_norm)]
         return report, snapshot
 
     def _decide(self, session: Session, report: FaultReport) -> tuple[str, str]:

@@ -14,6 +14,11 @@ VERSION = 1
 NAME = "history.jsonl"
 # Every step is kept at first and ever fewer later, so that a run of any length fits in about a megabyte.
 _DENSE_STEPS = 1000
+_ALWAYS_KEPT = 10
+
+
+def _is_sampled(record: StepRecord) -> bool:
+    return record.step % max(1, record.step // _DENSE_STEPS) == 0
 
 
 class Journal:
@@ -26,8 +31,8 @@ class Journal:
         start = next((index + 1 for index in reversed(range(len(recent))) if recent[index] is self._last), 0)
         fresh = recent[start:]
         # The last few stay whatever their number, since they may lead up to a fault.
-        kept = [r for r in fresh[:-10] if r.step % max(1, r.step // _DENSE_STEPS) == 0] + fresh[-10:]
-        self._append({"step": r.step, "loss": r.loss, "gradient_norm": r.gradient_norm} for r in kept)
+        kept = [*filter(_is_sampled, fresh[:-_ALWAYS_KEPT]), *fresh[-_ALWAYS_KEPT:]]
+        self._append(record._asdict() for record in kept)
         self.pass_over(recent)
 
     def pass_over(self, recent: list[StepRecord]) -> None:

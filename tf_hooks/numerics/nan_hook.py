@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tf_hooks.common import log
 from tf_hooks.core.api import fetches
 from tf_hooks.core.api.faults import Fault
@@ -47,7 +45,7 @@ class NanTensorHook(Hook):
 
     run_order = CHECK_ORDER
 
-    def __init__(self, loss_tensor: Any = "loss", fail_on_nan_loss: bool = True) -> None:
+    def __init__(self, loss_tensor: fetches.Fetch = "loss", fail_on_nan_loss: bool = True) -> None:
         super().__init__()
         self._fetch = fetches.checked("loss_tensor", loss_tensor)
         self._fail = fail_on_nan_loss

@@ -65,6 +65,26 @@ class Origin:
     input_name: str | None = None
 
 
+class _Suspect(NamedTuple):
+    """An input of an op that has made a bad value."""
+
+    origin: Origin | None
+    has_only_infs: bool
+
+
+def _likeliest(suspects: list[_Suspect]) -> Origin | None:
+    """A NaN comes before an Inf, an accident before a mask, and an earlier origin before a later one."""
+    ranked = [
+        ((suspect.has_only_infs, suspect.origin.deliberate, suspect.origin.order), suspect.origin)
+        for suspect in suspects
+        if suspect.origin is not None
+    ]
+    if not ranked:
+        return None
+    _, origin = min(ranked, key=lambda pair: pair[0])
+    return origin
+
+
 def _array(value: Any) -> np.ndarray | None:
     """Returns the numbers in an op's input or output, if it holds numbers."""
     if isinstance(value, tf.Tensor) and value.dtype in (tf.resource, tf.variant, tf.string):
@@ -141,23 +161,25 @@ class Provenance:
             origin.detail += f", on the way into {written[0]}"
             origin.layer = _layer_in(written[0])
 
-    def _blame(self, place: Place, inputs: Sequence[Any], key: int | None, output: np.ndarray) -> Origin:
+    def _suspects(self, op_type: str, inputs: Sequence[Any], output: np.ndarray) -> list[_Suspect]:
+        """Returns the inputs that may have passed a bad value on to an op's output."""
         arrays = [_array(value) for value in inputs]
-        if place.op_type in ("Select", "SelectV2") and arrays[0] is not None and arrays[0].ndim in (0, output.ndim):
+        if op_type in ("Select", "SelectV2") and np.ndim(inputs[0]) in (0, output.ndim):
             # A NaN in the branch that was not taken is masked away on purpose.
-            taken = [None, np.where(arrays[0], arrays[1], 0), np.where(arrays[0], 0, arrays[2])]  # type: ignore[arg-type]
-        else:
-            taken = arrays
+            condition, if_true, if_false = map(np.asarray, inputs)
+            arrays = [None, np.where(condition, if_true, 0), np.where(condition, 0, if_false)]
         suspects = []
-        for value, array in zip(inputs, taken, strict=True):
+        for value, array in zip(inputs, arrays, strict=True):
             origin = self._origins.get(self._id(value))
             if _is_bad(array) or (array is None and origin is not None):
-                suspects.append((array is not None and not _has_nan(array), origin))
-        inherited = [(only_inf, origin) for only_inf, origin in suspects if origin is not None]
-        if inherited:
-            origin = min(inherited, key=lambda item: (item[0], item[1].deliberate, item[1].order))[1]
-            if not (origin.deliberate and _has_nan(output)):
-                return origin
+                suspects.append(_Suspect(origin, has_only_infs=array is not None and not _has_nan(array)))
+        return suspects
+
+    def _blame(self, place: Place, inputs: Sequence[Any], key: int | None, output: np.ndarray) -> Origin:
+        suspects = self._suspects(place.op_type, inputs, output)
+        inherited = _likeliest(suspects)
+        if inherited is not None and not (inherited.deliberate and _has_nan(output)):
+            return inherited
         pill, order = pills.health_pill(output), next(self._order)
         stored = self._variables.get(self._id(inputs[0])) if inputs else None
         if stored is not None and not place.op_type.startswith(_WRITES):
@@ -175,7 +197,7 @@ class Provenance:
             (forward or place).layer,
             place.op_type,
             (forward or place).source,
-            [pills.health_pill(array) for array in arrays if array is not None],
+            [pills.health_pill(array) for array in map(_array, inputs) if array is not None],
             deliberate=(bool(suspects) or place.op_type in ("Const", "_EagerConst")) and not pill.nan_count,
         )
 
@@ -198,11 +220,9 @@ class Provenance:
             code = frame.f_code
             if stacks.module_of(frame).partition(".")[0] not in _LIBRARIES and not _is_standard(code.co_filename):
                 line = code.co_filename, frame.f_lineno
-            owner = (
-                frame.f_locals.get("self")
-                if code.co_name in ("__call__", "apply", "apply_gradients", "gradient")
-                else None
-            )
+            owner = None
+            if code.co_name in ("__call__", "apply", "apply_gradients", "gradient"):
+                owner = frame.f_locals.get("self")
             if isinstance(owner, tf.GradientTape):
                 phase, sealed = "gradient", True
             elif hasattr(owner, "apply_gradients"):

@@ -62,7 +62,8 @@ def get_strategy(name: str) -> tf.distribute.Strategy:
     set_up_devices()
     gpus = sum(device.startswith("GPU") for device in devices)
     if len(tf.config.list_logical_devices("GPU")) < gpus:
-        raise unittest.SkipTest(f"{name} needs {gpus} GPU{'s' * (gpus > 1)}")
+        needed = "1 GPU" if gpus == 1 else f"{gpus} GPUs"
+        raise unittest.SkipTest(f"{name} needs {needed}")
     if "CPU:1" in devices and len(tf.config.list_logical_devices("CPU")) < 2:
         raise RuntimeError(
             "TensorFlow started with one CPU device. Call tf_hooks.testing.set_up_devices() before any op."

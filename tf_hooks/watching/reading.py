@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from tf_hooks.common import checks, log
 from tf_hooks.common.tables import duration, strict_json
@@ -13,6 +13,13 @@ from tf_hooks.watching.records import Record
 WELL = ("running", "finished")
 # A task is silent once it has missed this many writes, and this much more time has passed.
 _MISSED_WRITES, _SLACK_SECS = 3, 5.0
+
+
+class _Task(NamedTuple):
+    record: Record
+    #: How it is now, which for a task that has gone silent is not what its record says.
+    state: str
+    reason: str
 
 
 def read_status(model_dir: checks.PathLike) -> dict[str, Any]:
@@ -37,22 +44,26 @@ def read_status(model_dir: checks.PathLike) -> dict[str, Any]:
     """
     main, *others = _records_in(checks.path("model_dir", model_dir))
     now = time.time()
-    states = [(record, *_state_of(record, now)) for record in (main, *others)]
-    # A task that had ended before the chief's run began belongs to an earlier run.
-    states = [one for one in states if one[0].time >= main.started or one[1] == "running" or one[0] is main]
-    _, state, reason = states[0]
-    trainers = [one for one in states if not one[0].task.startswith("evaluator")]
-    if state == "running":
-        _, state, reason = next((one for one in trainers if one[1] not in WELL), states[0])
+    chief = _judged(main, now)
+    tasks = [chief]
+    for record in others:
+        task = _judged(record, now)
+        # A task that had ended before the chief's run began belongs to an earlier run.
+        if record.time >= main.started or task.state == "running":
+            tasks.append(task)
+    trainers = [task for task in tasks if not task.record.task.startswith("evaluator")]
+    deciding = chief
+    if chief.state == "running":
+        deciding = next((task for task in trainers if task.state not in WELL), chief)
     evaluations = [record.evaluation for record in (main, *others) if record.evaluation is not None]
     total_secs = sum(main.seconds.values())
     status = {
-        "state": state,
-        "reason": reason,
+        "state": deciding.state,
+        "reason": deciding.reason,
         "step": main.step,
         "last_step": main.last_step,
         "steps_per_sec": main.steps_per_sec,
-        "seconds_left": main.seconds_left if state == "running" else None,
+        "seconds_left": main.seconds_left if deciding.state == "running" else None,
         "loss": main.losses.get("loss"),
         "losses": main.losses,
         "checkpoint": main.checkpoint,
@@ -60,8 +71,8 @@ def read_status(model_dir: checks.PathLike) -> dict[str, Any]:
         "faults": main.faults,
         "last_fault": main.last_fault,
         "restarts": main.restarts,
-        "tasks": [_task(record, own_state, why, now) for record, own_state, why in states],
-        "slowest": _slowest([(record, own_state) for record, own_state, _ in trainers]),
+        "tasks": [_described(task, now) for task in tasks],
+        "slowest": _slowest(trainers),
         "seconds": main.seconds,
         "goodput": main.seconds.get("steps", 0.0) / total_secs if total_secs else None,
         "runs": main.runs,
@@ -86,26 +97,30 @@ def _records_in(directory: str) -> list[Record]:
     return sorted(found, key=lambda record: (not record.is_chief, len(record.task), record.task))
 
 
-def _state_of(record: Record, now: float) -> tuple[str, str]:
+def _judged(record: Record, now: float) -> _Task:
+    as_written = _Task(record, record.state, record.reason)
     if record.state in ("finished", "failed"):
-        return record.state, record.reason
+        return as_written
     who, silent_secs = record.task or "The job", max(0.0, now - record.time)
     is_alive = processes.is_alive(record.machine, record.pid)
     last_seen = f"It was last in {record.place}, after step {record.step}, {duration(silent_secs)} ago."
     if is_alive is False:
-        return "gone", f"{who} has ended without a word, as after SIGKILL or when memory runs out. {last_seen}"
+        reason = f"{who} has ended without a word, as after SIGKILL or when memory runs out. {last_seen}"
+        return _Task(record, "gone", reason)
     if silent_secs < _MISSED_WRITES * record.every_secs + _SLACK_SECS:
-        return record.state, record.reason
+        return as_written
     if is_alive:
-        return "stalled", f"{who} has a process, which is frozen or cannot write its status. {last_seen}"
-    return "gone", f"{who} gives no sign of life. {last_seen}"
+        reason = f"{who} has a process, which is frozen or cannot write its status. {last_seen}"
+        return _Task(record, "stalled", reason)
+    return _Task(record, "gone", f"{who} gives no sign of life. {last_seen}")
 
 
-def _task(record: Record, state: str, reason: str, now: float) -> dict[str, Any]:
+def _described(task: _Task, now: float) -> dict[str, Any]:
+    record = task.record
     return {
         "name": record.task or "chief",
-        "state": state,
-        "reason": reason,
+        "state": task.state,
+        "reason": task.reason,
         "step": record.step,
         "place": record.place,
         "last_seen_secs": max(0.0, now - record.time),
@@ -113,10 +128,14 @@ def _task(record: Record, state: str, reason: str, now: float) -> dict[str, Any]
     }
 
 
-def _slowest(trainers: list[tuple[Record, str]]) -> str | None:
+def _slowest(trainers: list[_Task]) -> str | None:
     """Returns the task for which the others wait most. One that has gone silent is the slowest of all."""
     if len(trainers) < 2:
         return None
-    stalled = {record.stalled_task for record, _ in trainers}
-    record, _ = max(trainers, key=lambda one: (one[1] != one[0].state, one[0].task in stalled, one[0].own_share))
-    return record.task
+    stalled = {task.record.stalled_task for task in trainers}
+
+    def slowness(task: _Task) -> tuple[bool, bool, float]:
+        is_silent = task.state != task.record.state
+        return is_silent, task.record.task in stalled, task.record.own_share
+
+    return max(trainers, key=slowness).record.task

@@ -102,7 +102,8 @@ def open_run(setup: Setup) -> Iterator[Run]:
             if link is not None and lookout.is_last_on_the_link:
                 link.part()
         except BaseException as raised:
-            error = (link and link.cause_of(raised)) or raised
+            cause = None if link is None else link.cause_of(raised)
+            error = cause or raised
             peers.announce(error)
             if link is not None and lookout.is_last_on_the_link:
                 link.tell_of(error)

@@ -4,11 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from tf_hooks.core.api.faults import SpikeRule
 from tf_hooks.core.api.fetches import Fetch, Key
 from tf_hooks.core.step.checks import NO_CHECKS, Checks
 from tf_hooks.core.workers.agreement import Agreement
+
+
+class _Asked(NamedTuple):
+    """What one worker's hooks have asked. It arrives as plain tuples."""
+
+    numerics: bool
+    refuse: bool
+    saves: bool
+    signals: list[int]
+    grace_secs: float
+    nan_keys: list[Key]
+    spike_rules: list[SpikeRule]
 
 
 class StandingRequests:
@@ -55,17 +68,26 @@ class StandingRequests:
 
     def fix(self, peers: Agreement) -> None:
         """Adds what the other workers' hooks have asked."""
-        mine = [self._numerics, self.refuse, self.saves, sorted(self.signals), self.grace_secs, list(self._nan_fetches)]
+        mine = _Asked(
+            self._numerics,
+            self.refuse,
+            self.saves,
+            sorted(self.signals),
+            self.grace_secs,
+            list(self._nan_fetches),
+            self._spike_rules,
+        )
         rules = []
-        for numerics, refuse, saves, signals, grace_secs, nan_keys, sent in peers.exchange([*mine, self._spike_rules]):
-            rules += [SpikeRule(*rule) for rule in sent]
-            self._numerics |= numerics
-            self.refuse |= refuse
-            self.saves |= saves
-            self.signals.update(signals)
-            self.grace_secs = min(self.grace_secs, grace_secs)
-            for key in map(Key.from_message, nan_keys):
+        for message in peers.exchange(mine):
+            asked = _Asked(*message)
+            self._numerics |= asked.numerics
+            self.refuse |= asked.refuse
+            self.saves |= asked.saves
+            self.signals.update(asked.signals)
+            self.grace_secs = min(self.grace_secs, asked.grace_secs)
+            for key in map(Key.from_message, asked.nan_keys):
                 self._nan_fetches.setdefault(key, [key])
+            rules += [SpikeRule(*rule) for rule in asked.spike_rules]
         self.checks = Checks(self._numerics, tuple(sorted(self._nan_fetches)), _strictest(rules))
         self._fixed = True
 

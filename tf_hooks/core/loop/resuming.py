@@ -11,6 +11,7 @@ from tf_hooks.core.loop.saving import Saved, per_replica_names
 from tf_hooks.core.loop.team import Team
 from tf_hooks.core.state import followers, randomness, seeking, settings, snapshots
 from tf_hooks.core.state.bookmarks import Bookmark
+from tf_hooks.core.step.adapter import Counter
 
 # Stands for a function in a message.
 _GIVEN = "given"
@@ -76,18 +77,9 @@ class Resumer:
 
     def _count_on_from(self, snapshot: Snapshot) -> None:
         """The step never rescales, though an update may now take another number of batches."""
-        counter, before = self._run.clock.counter, snapshot.progress.get("calls_per_step")
-        if counter is not None and before is None:
-            # In format 1 the optimizer has counted every step.
-            if counter.read() // counter.calls_per_step != snapshot.step:
-                counter.write(snapshot.step * counter.calls_per_step)
-        elif (
-            counter is not None
-            and before
-            and before != counter.calls_per_step
-            and snapshot.progress["optimizer_counts"]
-        ):
-            counter.write(counter.read() // before * counter.calls_per_step)
+        counter = self._run.clock.counter
+        if counter is not None:
+            _recount(counter, snapshot)
         self._run.clock.start_at(snapshot.step)
 
     def settle(self) -> bool:
@@ -174,18 +166,25 @@ class Resumer:
         self._run.clock.start_at(step)
         resume = None
         if message is not None:
-            saved, progress, data_position, *rest = message
+            saved, progress, data_position, replay_secs, keep_variables, changes = message
             self._assign_own_parts(dict(zip(names, saved, strict=True)))
             if data_position == _GIVEN:
                 data_position = self._own_data_function()
-            resume = Resume(Snapshot(step, {}, {}, progress), data_position, *rest)
+            resume = Resume(Snapshot(step, {}, {}, progress), data_position, replay_secs, keep_variables, changes)
         self._team.refresh()
         return resume
 
     def _message(self, resume: Resume, names: list[str]) -> list[Any]:
         saved = [resume.snapshot.values.get(self._pairs.get(name, "")) for name in names]
         data_position = _GIVEN if callable(resume.data_position) else resume.data_position
-        return [saved, resume.snapshot.progress, data_position, *resume[2:]]
+        return [
+            saved,
+            resume.snapshot.progress,
+            data_position,
+            resume.replay_secs,
+            resume.keep_variables,
+            resume.changes,
+        ]
 
     def _assign_own_parts(self, saved: dict[str, list[Value] | None]) -> None:
         for name, values in saved.items():
@@ -206,3 +205,14 @@ class Resumer:
         if self._peers.size > 1:
             self._follow_chief()
         self._resume = None
+
+
+def _recount(counter: Counter, snapshot: Snapshot) -> None:
+    """Makes an optimizer's count of batches stand for the updates that it had made."""
+    before, now = snapshot.progress.get("calls_per_step"), counter.calls_per_step
+    if before is None:
+        # In format 1 the optimizer has counted every step.
+        if counter.read() // now != snapshot.step:
+            counter.write(snapshot.step * now)
+    elif before and before != now and snapshot.progress["optimizer_counts"]:
+        counter.write(counter.read() // before * now)

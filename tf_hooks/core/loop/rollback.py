@@ -49,10 +49,10 @@ class Rollbacks:
             self._hold(tag)
 
     def _hold(self, tag: str) -> None:
-        program, _, clock, cursor, _ = self._run
-        program.find_state()
+        run = self._run
+        run.program.find_state()
         values = self._state.snapshot_on_the_host()
-        self._held[tag] = _Held(values, clock.exact_calls, cursor.epoch, program.spike_memory.read())
+        self._held[tag] = _Held(values, run.clock.exact_calls, run.cursor.epoch, run.program.spike_memory.read())
 
     def _return_to(self, tag: str) -> None:
         held, clock = self._held[tag], self._run.clock

@@ -71,13 +71,13 @@ class Snapshotter:
         return snapshot
 
     def _of_this_worker(self, method: str) -> Snapshot:
-        program, stepper, clock, _, hooks = self._run
+        program, clock = self._run.program, self._run.clock
         try:
             # Hooks go on changing their state while a snapshot is kept or written.
-            callbacks = codec.copied(hooks.get_state())
+            callbacks = codec.copied(self._run.hooks.get_state())
         except TypeError as error:
             raise TypeError(f"A hook's get_state returned what a checkpoint cannot hold. {error}") from None
-        shapes = stepper.static_shapes
+        shapes = self._run.stepper.static_shapes
         progress = {
             "data": self._bookmark(method),
             "callbacks": callbacks,

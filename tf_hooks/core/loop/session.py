@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 from tf_hooks.cluster.run_config import RunConfig
-from tf_hooks.common import checks, events
+from tf_hooks.common import checks, events, summaries
 from tf_hooks.core.api import fetches
 from tf_hooks.core.api import signals as signal_names
 from tf_hooks.core.api.activity import Doing
@@ -144,10 +144,10 @@ class LiveSession(Session):
             raise ValueError(f"The summary {name!r} has no folder. Pass one, or a RunConfig with a model_dir.")
         if not self.writes_summaries:
             return
-        summaries = events.summary_values(name, value, kind)
-        self._parts.monitor.publish_scalars(self.global_step, events.scalars_among(summaries))
+        written = summaries.values_of(name, value, kind)
+        self._parts.monitor.publish_scalars(self.global_step, summaries.scalars_among(written))
         if directory is not None:
-            self._parts.writers.of(directory).write_values(self.global_step, summaries)
+            self._parts.writers.of(directory).write_values(self.global_step, written)
 
     def event_writer(self, directory: checks.PathLike) -> events.EventWriter | None:
         if not self.writes_summaries:
