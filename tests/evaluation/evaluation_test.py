@@ -143,6 +143,15 @@ print(json.dumps([float(y[0, 0]) for y in found]))"""
             )
         self.assertEqual(list((self.dir / "a").iterdir()), [])
 
+    def test_the_export_of_a_later_release_is_refused_and_stays(self):
+        record = self.dir / "a/7/tf_hooks_export.json"
+        record.parent.mkdir(parents=True)
+        record.write_text(json.dumps({"version": 2, "step": 1, "metrics": {}}))
+        exporter = tf_hooks.LatestExporter("a", format="keras", exports_to_keep=1)
+        with self.assertRaisesRegex(tf_hooks.FormatVersionError, "Upgrade"):
+            exporter.export(helpers.state_of(shared_model()), str(self.dir), 2, {}, final=False)
+        self.assertEqual(list((self.dir / "a").iterdir()), [record.parent])
+
     def test_mistakes(self):
         self.assertRaisesRegex(ValueError, "no slash", tf_hooks.LatestExporter, "../up")
         self.assertRaisesRegex(

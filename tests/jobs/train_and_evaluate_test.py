@@ -75,6 +75,11 @@ class TrainAndEvaluateTest(helpers.TestCase):
         _, (export,) = self.run_job("evaluator", 99, exporters=[tf_hooks.FinalExporter("final", format="keras")])
         self.assertEqual((self.evaluated(), bool(export)), ([7], True))
 
+    def test_the_evaluator_refuses_the_mark_of_a_later_release(self):
+        (self.dir / ".tf_hooks-finished").write_text('{"version": 2}')
+        self.fake_clock()
+        self.assertRaisesRegex(tf_hooks.FormatVersionError, "Upgrade", self.run_job, "evaluator", 99, timeout_secs=3)
+
     def test_standard_hooks_by_role(self):
         names = {}
         for role in ("chief", "worker"):

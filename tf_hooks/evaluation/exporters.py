@@ -88,6 +88,7 @@ class Exporter:
 
         Raises:
             OSError: If the store keeps failing. The earlier exports stay.
+            FormatVersionError: If a later release wrote one of them.
         """
         folder = ExportFolder(files.join(export_dir, self.name))
         earlier = folder.records()

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tf_hooks.common import files
+from tf_hooks.common.versions import check_version
 
 VERSION = 1
 _RECORD = "tf_hooks_export.json"
@@ -33,9 +34,12 @@ class ExportFolder:
         found = {}
         for name in filter(str.isdecimal, files.names_in(self._path)):
             if files.is_folder(files.join(self._path, name)):
-                content = files.read_if_there(files.join(self._path, name, _RECORD))
+                path = files.join(self._path, name, _RECORD)
+                content = files.read_if_there(path)
                 with contextlib.suppress(ValueError):
-                    found[int(name)] = json.loads(content or b"")
+                    record = json.loads(content or b"")
+                    check_version(record["version"], VERSION, path)
+                    found[int(name)] = record
         return found
 
     def add(self, write: Callable[[str], None], step: int, metrics: dict[str, float]) -> str:

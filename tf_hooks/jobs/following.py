@@ -15,6 +15,7 @@ from tf_hooks.checkpoints import bundles, listing
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import events, files, log, threads
 from tf_hooks.common.tables import duration
+from tf_hooks.common.versions import check_version
 from tf_hooks.core.api.state import Snapshot
 from tf_hooks.core.loop import lookout
 from tf_hooks.core.loop.session import Evaluation
@@ -37,6 +38,7 @@ _POLL_SECS, _REMOTE_POLL_SECS = 0.5, 2.0
 _LIST_SECS, _LIST_WITHOUT_NEWS_SECS = 300.0, 5.0
 _WAITING = "a wait for the next checkpoint"
 _FINISHED = ".tf_hooks-finished"
+_MARK_VERSION = 1
 # How long a mark that was there before the evaluator must stand: a restarted chief is about to remove it.
 _STALE_MARK_SECS = 20.0
 
@@ -47,14 +49,18 @@ def mark_finished(model_dir: str, step: int | None) -> None:
     if step is None:
         files.remove(path)
     else:
-        files.write_atomically(path, json.dumps({"version": 1, "step": step, "time": time.time()}).encode())
+        mark = {"version": _MARK_VERSION, "step": step, "time": time.time()}
+        files.write_atomically(path, json.dumps(mark).encode())
     listing.tell_followers(model_dir, f"{'training' if step is None else 'finished'} at {time.time()}")
 
 
 def _finished_mark(model_dir: str) -> dict[str, Any] | None:
-    content = files.read_if_there(files.join(model_dir, _FINISHED))
+    path = files.join(model_dir, _FINISHED)
+    content = files.read_if_there(path)
     with contextlib.suppress(ValueError):
-        return json.loads(content or b"")
+        mark = json.loads(content or b"")
+        check_version(mark["version"], _MARK_VERSION, path)
+        return mark
     return None
 
 
