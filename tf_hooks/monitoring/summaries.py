@@ -18,7 +18,8 @@ from tf_hooks.monitoring.sinks import Sink
 class SummarySaverHook(Timed, Hook):
     """Writes fetches for TensorBoard after the first step, and then on a cadence.
 
-    With no fetches given, it writes the batch's losses, the learning rate and the metrics. In `predict`, give it fetches.
+    With no fetches given, it writes the batch's losses, the learning rate and the metrics.
+    In `predict`, give it fetches.
 
     ```python
     hook = tf_hooks.SummarySaverHook(100, output_dir="runs/a", scalars=["loss"], histograms=["hidden/kernel"])
