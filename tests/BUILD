@@ -38,7 +38,7 @@ USES = {
     "frontends/tf_keras_test": "all",
     "health/health_test": "health",
     "helpers": "core/api core/loop core/state core/step frontends frontends/any_keras testing",
-    "jobs/train_and_evaluate_test": "checkpoints cluster evaluation jobs stopping testing",
+    "jobs/train_and_evaluate_test": "checkpoints cluster common evaluation jobs stopping testing",
     "monitoring/lost_writes_test": "cluster dumps evaluation frontends frontends/any_keras health monitoring numerics",
     "monitoring/monitoring_test": "checkpoints frontends/any_keras monitoring testing",
     "monitoring/tracker_test": "cluster common evaluation jobs monitoring testing",
