@@ -29,7 +29,7 @@ USES = {
     "core/preview_test": "core/step dumps health testing",
     "docs_test": "all",
     "dumps/dumps_test": "dumps frontends/any_keras testing",
-    "evaluation/evaluation_test": "checkpoints cluster evaluation jobs stopping",
+    "evaluation/evaluation_test": "checkpoints cluster common evaluation jobs stopping",
     "examples_test": "all",
     "failing_store": "",
     "frontends/fit_test": "checkpoints evaluation frontends frontends/any_keras numerics stopping testing",

@@ -178,7 +178,8 @@ class ConsistencyTest(helpers.TestCase):
         for path in (ROOT / "tests").rglob("*.py"):
             name = path.relative_to(ROOT / "tests").with_suffix("").as_posix()
             if path.name != "__init__.py" and not name.startswith("data/") and uses.get(name) != "all":
-                self.assertEqual(uses.get(name), " ".join(sorted(folders_used_by(path))), name)
+                with self.subTest(name):
+                    self.assertEqual(uses.get(name), " ".join(sorted(folders_used_by(path))))
 
 
 if __name__ == "__main__":
