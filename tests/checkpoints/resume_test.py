@@ -52,6 +52,11 @@ def everything():
     return keras.optimizers.LossScaleOptimizer(inner, dynamic_growth_steps=5)
 
 
+def far_from_its_averages():
+    """Returns a model whose weights a swap with their averages rounds."""
+    return make_model(optimizer=lambda: keras.optimizers.Adam(0.2, use_ema=True, ema_momentum=0.95))
+
+
 def crash(_):
     raise ZeroDivisionError
 
@@ -121,6 +126,26 @@ class ResumeTest(helpers.TestCase):
             return {"epochs": 9, "validation_data": helpers.data(1)}
 
         self.assertEqual(self.run_in_parts(shared_model, [11, 16, 27], arguments, callbacks)[2], 40)
+
+    @parameterized.parameters(helpers.sample(["crashed", "finished", "out_of_patience"], "crashed", "out_of_patience"))
+    def test_between_two_epochs_with_the_averages_swapped_in(self, ending):
+        # One object for all starts, as in a notebook, so that it remembers a swap that the restore has undone.
+        swap = keras.callbacks.SwapEMAWeights(swap_on_epoch=True)
+
+        def start(*more, swap=swap):
+            model = far_from_its_averages()
+            patience = 1 if ending == "out_of_patience" else 9
+            fit(model, [*more, swap, keras.callbacks.EarlyStopping("loss", 9.0, patience)], epochs=3)
+            return model
+
+        expected = start(swap=keras.callbacks.SwapEMAWeights(swap_on_epoch=True))
+        if ending == "crashed":
+            in_the_second = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: epoch == 1 and crash(_))
+            with self.assertRaises(ZeroDivisionError):
+                start(Saver(self.dir, save_steps=99), in_the_second)
+        else:
+            start(Saver(self.dir, save_steps=99))
+        self.assert_same_weights(start(Saver(self.dir, save_steps=99)), expected)
 
     def test_the_best_model_is_kept_after_a_restart(self):
         def best():
@@ -208,6 +233,21 @@ class ResumeTest(helpers.TestCase):
         self.assertLess(len(batches), 3)
         self.assertEqual(tf_hooks.latest_step(self.dir), 8)
         self.assertEqual(fit(shared_model(), [Saver(self.dir, save_steps=99)], **arguments).history, expected)
+
+    @helpers.long
+    def test_sigterm_in_a_validation_with_the_averages_swapped_in(self):
+        def start(*more):
+            model = far_from_its_averages()
+            fit(model, [*more, keras.callbacks.SwapEMAWeights()], epochs=3, validation_data=helpers.data(9))
+            return model
+
+        class Terminate(keras.callbacks.Callback):
+            def on_test_batch_end(self, batch, logs=None):
+                signal.raise_signal(signal.SIGTERM)
+
+        with self.assertRaises(SystemExit):
+            start(Saver(self.dir, save_steps=99), Terminate())
+        self.assert_same_weights(start(Saver(self.dir, save_steps=99)), start())
 
 
 if __name__ == "__main__":

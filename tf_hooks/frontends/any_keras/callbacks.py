@@ -149,3 +149,9 @@ def out_of_patience(callback: keras.callbacks.Callback | None) -> str | None:
 def swaps_in_averages(callback: keras.callbacks.Callback) -> bool:
     """Returns whether a callback leaves the averaged weights in the model between epochs."""
     return kinds.is_a(callback, "callbacks.SwapEMAWeights") and bool(callback.swap_on_epoch)
+
+
+def swap_in_averages(callback: keras.callbacks.Callback, epoch: int) -> None:
+    """Has such a callback end an epoch again, in a model that holds its raw weights."""
+    callback._ema_weights_in_model = False
+    callback.on_epoch_end(epoch)

@@ -94,6 +94,7 @@ class Fit:
         self._cursor, self._metrics, self._groups = parts.cursor, parts.metrics, parts.groups
         self._steering, self._tell_callbacks = parts.steering, parts.steering.tell_callbacks
         self._has_listeners = call.has_batch_callbacks()
+        self._swappers = list(filter(keras_state.swaps_in_averages, calls.members(call.callbacks)))
         #: Whether a callback on this worker is why the run is stopping.
         self._callback_stops = False
         self._has_warned_of_the_validation = False
@@ -104,6 +105,7 @@ class Fit:
         if run.saves:
             self._call.warn_of_inexact_resumes()
         with self._turn():
+            self._swap_as_the_last_epoch_did()
             self._stop_if_patience_was_spent()
         epoch_was_ended = self._steering.resumes_in_an_ended_epoch(in_epoch=self._cursor.in_epoch)
         while self._cursor.epoch < self._cursor.epochs and not run.stopping.halted:
@@ -194,9 +196,22 @@ class Fit:
             if self._has_listeners:
                 self._groups.end_epoch(results, is_stopped=is_stopped)
 
+    def _swap_as_the_last_epoch_did(self) -> None:
+        """Follows a resume between two epochs, from a checkpoint with the raw weights.
+
+        A swap rounds the weights, and it decides which ones the end of `fit` leaves in the model.
+        """
+        cursor, progress = self._cursor, self.run.session.progress
+        last_epoch = min(cursor.epoch, cursor.epochs) - 1
+        if cursor.in_epoch or last_epoch < self._call.initial_epoch or not progress.has_all_variables:
+            return
+        progress.save_instead(self._raw_weights())
+        for swapper in self._swappers:
+            keras_state.swap_in_averages(swapper, last_epoch)
+
     def _raw_weights(self) -> Values:
         """Returns the values that a callback is about to swap for their moving averages, and those averages."""
-        if not any(map(keras_state.swaps_in_averages, calls.members(self._call.callbacks))):
+        if not self._swappers:
             return {}
         entries = self.run.session.state.entries
         swapped = [
