@@ -55,6 +55,9 @@ def _of_optimizer(optimizer: keras.Optimizer) -> dict[str, Setting]:
     found: dict[str, Setting] = {"class": type(optimizer).__name__}
     if not optimizers.is_group(optimizer):
         found.update(_plain_config(optimizer))
+        if not optimizers.keeps_averages(optimizer):
+            # These then do nothing, and the two Kerases have different defaults for them.
+            found = {key: value for key, value in found.items() if not key.startswith("ema_")}
         schedule = optimizers.schedule_of(optimizer)
         if schedule is None:
             found["learning_rate"] = float(optimizers.learning_rate(optimizer))
