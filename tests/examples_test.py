@@ -95,7 +95,9 @@ class ExamplesTest(helpers.TestCase):
         helpers.tf_keras()
         script = EXAMPLES / "retrieval.py"
         killed = helpers.python(script, self.dir / "a", "--kill-at", 130, check=False)
-        self.assertEqual((killed.returncode, tf_hooks.latest_step(self.dir / "a")), (-9, 120))
+        self.assertEqual(killed.returncode, -9)
+        # The write of step 120 runs in the background, and may not have ended ten steps later.
+        self.assertIn(tf_hooks.latest_step(self.dir / "a"), (80, 120))
         for name in "ab":
             self.assertRegex(helpers.python(script, self.dir / name).stdout, "films: (9.|100)%")
         difference = helpers.python("-m", "tf_hooks", "diff", self.dir / "a", self.dir / "b").stdout

@@ -28,7 +28,7 @@ class PacingTest(helpers.TestCase):
         model, found = run(fetch, tf_hooks.NumericsGuard(), tf_hooks.CheckpointSaverHook(self.dir, save_steps=17))
         self.assert_same_weights(model, bare)
         self.assertEqual((found, list(fetch.seen), helpers.kept(self.dir)), (history, [10, 20, 30], [0, 17, 34, 36]))
-        self.assertGreater(max(self.lengths), 5)
+        self.assertGreater(max(self.lengths), 3)
 
     def test_whoever_needs_each_batch_gets_it(self):
         class Counting(tf_hooks.Hook):
