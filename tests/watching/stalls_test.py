@@ -1,5 +1,6 @@
 """Runs that are stuck, in processes of their own: the watchdog and signals end them, with the last whole step saved."""
 
+import gc
 import multiprocessing
 import os
 import pathlib
@@ -205,6 +206,12 @@ class LookingTest(helpers.TestCase):
 
 
 class NoFalseAlarmTest(helpers.TestCase):
+    def setUp(self):
+        super().setUp()
+        # To collect what earlier tests have left can take longer than the timeout here.
+        gc.disable()
+        self.addCleanup(gc.enable)
+
     def alarms(self, model, hooks, source=None, **arguments):
         with self.logs_about("has stalled") as found:
             fit(model, [Watchdog(1, on_stall="warn"), *hooks], source, **arguments)
@@ -239,10 +246,10 @@ class NoFalseAlarmTest(helpers.TestCase):
         self.assertEqual(self.alarms(model, [At(1, steps.append)], validation_data=helpers.data(1)), [])
 
     def test_evaluations_that_advance(self):
-        model = helpers.shared_model()
+        model, slow_data = helpers.shared_model(), self.slow_data()
         hooks = [
-            At(2, lambda context: context.session.evaluate(self.slow_data())),
-            keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.predict(self.slow_data(), verbose=0)),
+            At(2, lambda context: context.session.evaluate(slow_data)),
+            keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.predict(slow_data, verbose=0)),
         ]
         self.assertEqual(self.alarms(model, hooks), [])
 
@@ -252,6 +259,31 @@ class NoFalseAlarmTest(helpers.TestCase):
         callback = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.predict(stuck, verbose=0))
         (alarm,) = self.alarms(model, [callback])
         self.assertIn("the run is in LambdaCallback.on_epoch_end", alarm)
+
+    def alarms_with_a_slow_drop(self):
+        """tf.data's autotuner holds up a drop only now and then. A generator's clean-up does so each time."""
+        steps, waited = [], []
+
+        def batches():
+            try:
+                yield from [helpers.data(1)] * 100
+            finally:
+                if steps and not waited:
+                    waited.append(time.sleep(2))
+
+        source = tf.data.Dataset.from_generator(batches, output_signature=helpers.dataset().element_spec)
+        source = source.take(4).apply(tf.data.experimental.assert_cardinality(4))
+        alarms = self.alarms(helpers.shared_model(), [At(4, steps.append)], source, epochs=2)
+        self.assertLen(waited, 1)
+        return alarms
+
+    def test_an_iterator_that_is_slow_to_drop(self):
+        self.assertEqual(self.alarms_with_a_slow_drop(), [])
+
+    def test_a_drop_that_takes_longer_than_tf_data_would_is_a_stall(self):
+        with mock.patch("tf_hooks.core.state.reader._LONGEST_DROP_SECS", 0.2):
+            (alarm,) = self.alarms_with_a_slow_drop()
+        self.assertIn("the run is in the input", alarm)
 
     def test_a_long_stretch(self):
         self.assertEqual(self.alarms(helpers.make_model(steps_per_execution=8), [], self.slow_data(), epochs=2), [])

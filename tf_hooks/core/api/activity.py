@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 #: "workers" is a wait for their messages, and "collective" one for them in a collective op outside a step.
@@ -117,8 +119,9 @@ class Activity:
 
     # Any thread.
 
-    def note_progress(self) -> None:
-        self._advanced_at = time.monotonic()
+    def note_progress(self, good_for_secs: float = 0.0) -> None:
+        """The run does not count as idle until `good_for_secs` from now."""
+        self._advanced_at = time.monotonic() + good_for_secs
 
     def hold_for_good(self) -> None:
         """Keeps the training thread at the next edge of a block, until the process ends."""
@@ -126,7 +129,7 @@ class Activity:
 
     @property
     def idle_secs(self) -> float:
-        return time.monotonic() - self._advanced_at
+        return max(0.0, time.monotonic() - self._advanced_at)
 
     @property
     def secs_in_block(self) -> float:
@@ -192,7 +195,17 @@ class Doing:
             self._activity.leave()
 
 
-def note_progress() -> None:
+def note_progress(good_for_secs: float = 0.0) -> None:
     """Says that this thread's run has got further, though it has finished no step."""
     if _this_thread.activity is not None:
-        _this_thread.activity.note_progress()
+        _this_thread.activity.note_progress(good_for_secs)
+
+
+@contextlib.contextmanager
+def excused(secs: float) -> Iterator[None]:
+    """A block in which a healthy run may wait for `secs`. Only the time beyond that counts as idle."""
+    note_progress(good_for_secs=secs)
+    try:
+        yield
+    finally:
+        note_progress()

@@ -132,8 +132,8 @@ class DataCursor:
         self.position, self.in_epoch = 0, False
 
     def close(self) -> None:
-        # An iterator holds threads and buffers. Dropping one can also block for as long as it has lived, up to a
-        # minute, while tf.data's autotuner sleeps; so none is left for the garbage collector to find in a later run.
+        # An iterator holds threads and buffers, and can be slow to drop. So none is left for the garbage collector to
+        # find in a later run.
         self._peeked = None
         self.reader.drop_iterator()
         self.reader.end_epoch()

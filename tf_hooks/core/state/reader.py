@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.core.api import activity
 from tf_hooks.core.api.session import Data
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.runtime import iterators, saveable
@@ -19,6 +20,8 @@ from tf_hooks.core.state.randomness import RandomState
 _MOST_EDGES = 2000
 # A larger variable that the input only reads is taken for data.
 _LARGEST_DIAL = 2**16
+# Dropping an iterator can wait for tf.data's autotuner, which sleeps for as long as the iterator has lived, up to this.
+_LONGEST_DROP_SECS = 60.0
 
 #: What the batches come from. Only "python" has state that TensorFlow cannot see.
 Kind = Literal["dataset", "arrays", "python"]
@@ -114,7 +117,8 @@ class Reader:
         self.iterators_made += 1
 
     def drop_iterator(self) -> None:
-        self.iterator = None
+        with activity.Doing("input"), activity.excused(_LONGEST_DROP_SECS):
+            self.iterator = None
 
     def go_on_with(self, data: Data) -> None:
         """Takes batches from other data for as long as the present iterator would have lasted."""
