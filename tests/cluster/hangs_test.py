@@ -4,6 +4,7 @@ import functools
 import os
 import pathlib
 import signal
+import threading
 import time
 import warnings
 
@@ -74,6 +75,31 @@ def with_a_fault(folder, fault, victim, steps_per_execution):
     return error, took
 
 
+def with_an_iterator_that_is_slow_to_drop():
+    """Returns the error of `fit`, whether it came before the iterator was gone, and whether that went in the end."""
+    model = new_model()
+    has_begun, has_raised, is_dropped = threading.Event(), threading.Event(), threading.Event()
+
+    def batches():
+        try:
+            yield from [helpers.data(1)] * 10_000
+        finally:
+            if has_begun.is_set():
+                has_raised.wait(LIMIT_SECS)
+                is_dropped.set()
+
+    def fail_on_the_chief(_):
+        has_begun.set()
+        if own_name() == "chief-0":
+            raise OSError("a bad record")
+
+    source = tf.data.Dataset.from_generator(batches, output_signature=helpers.dataset().element_spec)
+    error = error_of(lambda: fit(model, [At(2, fail_on_the_chief)], source))
+    came_first = not is_dropped.is_set()
+    has_raised.set()
+    return error, came_first, is_dropped.wait(LIMIT_SECS)
+
+
 FAULTS = [
     (fault, victim, workers, steps)
     for fault in ("SIGSTOP", "SIGKILL", "input", "endless input", "validation", "hook", "metric")
@@ -96,6 +122,13 @@ class FaultTest(helpers.TestCase):
                 self.assertLess(took, LIMIT_SECS)
         if fault not in CAUSES:
             self.assertEqual(tf_hooks.latest_step(self.dir), 6, tasks["chief-0"].output)
+
+    @helpers.long
+    def test_the_error_does_not_wait_for_tf_data(self):
+        for task in testing.run_cluster(with_an_iterator_that_is_slow_to_drop, workers=2, timeout_secs=200).values():
+            error, came_first, was_dropped = task.value
+            self.assertIn("a bad record", error)
+            self.assertEqual((came_first, was_dropped), (True, True))
 
 
 def uneven_cases():

@@ -110,6 +110,9 @@ def open_run(setup: Setup) -> Iterator[Run]:
             if progress is not None:
                 progress.note_failure()
             hooks.fail(error)
+            if link is not None and setup.cursor is not None:
+                # A cluster's error must come in time, however long tf.data takes.
+                cleanup.callback(setup.cursor.reader.drop_iterator_aside)
             _explain_a_stale_lock(error)
             if error is not raised:
                 raise error from raised

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, Protocol
 
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.common import threads
 from tf_hooks.core.api import activity
 from tf_hooks.core.api.session import Data
 from tf_hooks.core.api.values import Nest
@@ -119,6 +121,13 @@ class Reader:
     def drop_iterator(self) -> None:
         with activity.Doing("input"), activity.excused(_LONGEST_DROP_SECS):
             self.iterator = None
+
+    def drop_iterator_aside(self) -> None:
+        """Returns at once. The process waits for the drop when it ends, since it could crash in the middle of one."""
+        last_reference = [self.iterator]
+        self.iterator = None
+        dropping = threads.start("dropping an iterator", last_reference.clear)
+        atexit.register(dropping.join, _LONGEST_DROP_SECS)
 
     def go_on_with(self, data: Data) -> None:
         """Takes batches from other data for as long as the present iterator would have lasted."""
