@@ -18,11 +18,11 @@ _MODULES = {
     "core.api.cadence": ("SecondOrStepTimer",),
     "core.api.faults": ("Fault", "Spike", "StepRecord"),
     "core.api.finite": ("FiniteCheck",),
-    "core.api.hook": ("RunContext", "RunValues", "SessionRunArgs", "StopReason"),
+    "core.api.hook": ("RunContext", "RunDescription", "RunValues", "SessionRunArgs", "StopReason"),
     "core.api.monitor": ("Monitor", "Glance", "StallError", "current_monitor"),
     "core.api.replay": ("Replayer",),
     "core.api.session": ("Session",),
-    "core.api.state": ("MismatchError", "Progress", "RunState", "Snapshot"),
+    "core.api.state": ("Checkpoints", "MismatchError", "Progress", "RunState", "Snapshot"),
     "core.step.recording": ("tap",),
     "core.workers.messages": ("WorkerError",),
     "dumps.budget": ("DumpLimitError",),
@@ -79,6 +79,7 @@ __all__ = [
     "BestExporter",
     "CheckpointSaverHook",
     "CheckpointSaverListener",
+    "Checkpoints",
     "DebugDumpDir",
     "DebuggerDataStreamHandler",
     "DumpLimitError",
@@ -116,6 +117,7 @@ __all__ = [
     "Replayer",
     "RunConfig",
     "RunContext",
+    "RunDescription",
     "RunState",
     "RunValues",
     "SecondOrStepTimer",
@@ -181,11 +183,11 @@ if TYPE_CHECKING:
     from tf_hooks.core.api.cadence import SecondOrStepTimer
     from tf_hooks.core.api.faults import Fault, Spike, StepRecord
     from tf_hooks.core.api.finite import FiniteCheck
-    from tf_hooks.core.api.hook import RunContext, RunValues, SessionRunArgs, StopReason
+    from tf_hooks.core.api.hook import RunContext, RunDescription, RunValues, SessionRunArgs, StopReason
     from tf_hooks.core.api.monitor import Glance, Monitor, StallError, current_monitor
     from tf_hooks.core.api.replay import Replayer
     from tf_hooks.core.api.session import Session
-    from tf_hooks.core.api.state import MismatchError, Progress, RunState, Snapshot
+    from tf_hooks.core.api.state import Checkpoints, MismatchError, Progress, RunState, Snapshot
     from tf_hooks.core.step.recording import tap
     from tf_hooks.core.workers.messages import WorkerError
     from tf_hooks.dumps.budget import DumpLimitError

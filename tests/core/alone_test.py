@@ -8,6 +8,9 @@ import types
 
 import tensorflow as tf
 from absl.testing import absltest, parameterized
+from tf_hooks.core.state.bookmarks import Bookmark, Bookmarker
+from tf_hooks.core.state.cursor import DataCursor
+from tf_hooks.core.state.seeking import Way, seek
 
 import tf_hooks
 from tests import helpers
@@ -17,9 +20,6 @@ from tf_hooks.core.loop.dispatch import HookSet
 from tf_hooks.core.loop.signals import Signals
 from tf_hooks.core.loop.stopping import Stopping, Wish
 from tf_hooks.core.runtime.pipelines import Pipeline
-from tf_hooks.core.state.bookmarks import Bookmark, Bookmarker
-from tf_hooks.core.state.cursor import DataCursor
-from tf_hooks.core.state.seeking import Way, seek
 from tf_hooks.core.workers.agreement import Agreement
 
 

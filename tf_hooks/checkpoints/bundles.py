@@ -14,7 +14,7 @@ from tf_hooks.common import codec
 from tf_hooks.common.versions import check_version
 from tf_hooks.core.api.state import Snapshot, Values
 
-VERSION = 2
+VERSION = 3
 DATA = ".data-00000-of-00001"
 #: The endings of a checkpoint's data files. Where there are two, the second holds the frozen weights.
 ONE_FILE, TWO_FILES = (DATA,), (".data-00000-of-00002", ".data-00001-of-00002")
@@ -40,6 +40,8 @@ def tensors_of(snapshot: Snapshot, stamp: dict[str, Any], leave_out: Collection[
         "variables": {name: [snapshot.kinds[name], len(replicas)] for name, replicas in snapshot.values.items()},
         "progress": codec.split(snapshot.progress, arrays),
         "arrays": len(arrays),
+        "ending": snapshot.ending,
+        "iterators": list(snapshot.iterators),
         **stamp,
     }
     tensors.update({f".tf_hooks/array_{index}": array for index, array in enumerate(arrays)})
@@ -81,4 +83,7 @@ def read(prefix: str) -> Snapshot:
     # Hooks get these back as their state, and may write to them.
     arrays = [np.array(tensors[key]) for key in array_keys]
     kinds = {name: kind for name, (kind, _) in meta["variables"].items()}
-    return Snapshot(int(tensors[STEP_KEY]), values, kinds, codec.join(meta["progress"], arrays))
+    progress, iterators = codec.join(meta["progress"], arrays), dict.fromkeys(meta.get("iterators", ()))
+    return Snapshot(
+        int(tensors[STEP_KEY]), values, kinds, progress, iterators=iterators, ending=meta.get("ending", "running")
+    )

@@ -31,6 +31,9 @@ class Checkpoint:
     damage: str | None = None
     #: For ours: `serial` orders them, since a step can recur; `time`, `milestone` and `last_milestone`.
     stamp: dict[str, Any] = dataclasses.field(default_factory=dict)
+    #: For ours: the saved iterators that it names, and whether the job has finished with it.
+    iterators: tuple[str, ...] = ()
+    is_final: bool = False
 
 
 def examine(directory: str, name: str) -> Checkpoint | None:
@@ -44,7 +47,16 @@ def examine(directory: str, name: str) -> Checkpoint | None:
             if ours:
                 meta = bundles.read_meta(reader, prefix)
                 stamp = {key: meta[key] for key in ("serial", "time", "milestone", "last_milestone")}
-                return Checkpoint(prefix, name, meta["step"], ours, None, stamp)
+                return Checkpoint(
+                    prefix,
+                    name,
+                    meta["step"],
+                    ours,
+                    None,
+                    stamp,
+                    tuple(meta.get("iterators", ())),
+                    meta.get("ending") == "finished",
+                )
             if bundles.STEP_KEY in reader.shapes:
                 step = int(reader.read_all([bundles.STEP_KEY])[0])
             return Checkpoint(prefix, name, step)

@@ -10,17 +10,17 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tf_hooks.checkpoints import endings, folders, store
+from tf_hooks.checkpoints import run_folder, store
 from tf_hooks.checkpoints.listeners import CheckpointSaverListener, checked_listeners
 from tf_hooks.common import checks, log
 from tf_hooks.core.api import cadence
 from tf_hooks.core.api import signals as signal_names
 from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.finite import FiniteCheck
-from tf_hooks.core.api.hook import RunContext, RunValues
+from tf_hooks.core.api.hook import RunContext, RunDescription, RunValues
 from tf_hooks.core.api.monitor import current_monitor
 from tf_hooks.core.api.session import Session
-from tf_hooks.core.api.state import DATA_POSITIONS, DataPosition, MismatchError, Snapshot, Values
+from tf_hooks.core.api.state import DATA_POSITIONS, DataPosition, Ending, MismatchError, Snapshot, Values
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.frontends.hook import Hook
 
@@ -36,7 +36,7 @@ class CheckpointSaverHook(Hook):
     """Saves the whole run, and resumes from the latest checkpoint when the script is run again.
 
     It saves at the start, on its cadence, at the end, on a signal and on an error. Only the chief writes. Weights that
-    are not finite are not saved.
+    are not finite are not saved. It takes the place of the saver in `standard_hooks`, if that has the same folder.
 
     ```python
     model.fit(x, y, epochs=2, callbacks=[tf_hooks.CheckpointSaverHook("runs/a", save_secs=600)])
@@ -53,15 +53,17 @@ class CheckpointSaverHook(Hook):
         async_save: Whether training goes on during a write. By default it does, unless there are listeners.
         data_position: How a resume finds its place in the data: "auto", "iterator", "replay" or "restart". Or a
             function that takes the steps done and returns the data from there on.
-        replay_secs: How long a resume may read past batches that were used already.
+        replay_secs: How long a resume may read past batches that were used already. By default there is no limit.
+        on_new_data: What a finished run does when the script brings other data and no more epochs or steps: "raise",
+            or "continue" to train on from its weights, as for retraining each day.
         signals: Each of these saves and then exits; by default SIGTERM and SIGINT. Add "SIGUSR1" for Slurm's warning.
         signal_grace_secs: The process ends this long after a signal, even if it is stuck; 25 by default. None sets
             no limit.
-        state: More objects to save, by name, such as the augmentation layers of the input.
+        state: More objects to save, by name, such as variables that only a callback uses.
 
     Raises:
         ValueError: If an argument is out of range. In `fit`, if the folder holds another model's or another program's
-            checkpoints, only damaged ones, or a finished run with other settings.
+            checkpoints, only damaged ones, or a finished run with other data, settings, seed or warm start.
         RuntimeError: In `fit`, if another job is writing to the folder.
         OSError: In `fit`, if a save fails four times. The earlier checkpoints stay.
     """
@@ -69,6 +71,8 @@ class CheckpointSaverHook(Hook):
     # After the other hooks, so that a checkpoint holds their state after this step and none follows their error.
     run_order = 40
     training_only = True
+    #: Whether it leaves its folder to any other saver that the run has for that.
+    gives_way = False
 
     def __init__(
         self,
@@ -82,7 +86,8 @@ class CheckpointSaverHook(Hook):
         resume: bool = True,
         async_save: bool | None = None,
         data_position: DataPosition = "auto",
-        replay_secs: float = 300,
+        replay_secs: float | None = None,
+        on_new_data: str = "raise",
         signals: Iterable[str | int] = signal_names.DEFAULT,
         signal_grace_secs: float | None = signal_names.GRACE_SECS,
         state: Mapping[str, Foreign] | None = None,
@@ -102,7 +107,8 @@ class CheckpointSaverHook(Hook):
         if not isinstance(state, Mapping | None):
             raise TypeError(f"state must be a dict of objects by name. Received: state={state!r}.")
         self._state = dict(state or {})
-        self._replay_secs = checks.number("replay_secs", replay_secs)
+        self._replay_secs = checks.optional_number("replay_secs", replay_secs)
+        self._continues = checks.one_of("on_new_data", on_new_data, ("raise", "continue")) == "continue"
         self._signals = signal_names.numbers_of(signals)
         self._grace_secs = signal_names.grace_of("signal_grace_secs", signal_grace_secs)
         self._store: store.Store | None = None
@@ -147,61 +153,69 @@ class CheckpointSaverHook(Hook):
         self._look_at_the_folder_at = 0.0
         self._saved_step: int | None = None
         self._on_disk: int | None = None
-        self._resumed_at: int | None = None
+        #: How the checkpoint on disk has this fit ending; None if that is of an earlier fit.
+        self._ending_on_disk: Ending | None = None
+        self._folder: run_folder.RunFolder | None = None
+        self._of_this_run = contextlib.ExitStack()
         self._started = self._write_failed = self._has_warned_of_the_grace = False
         #: Whether the latest save is one that the cadence, or the end of the run, called for.
         self._planned = False
         self._finite = FiniteCheck()
 
+    def describe_run(self, description: RunDescription) -> None:
+        self._rivals = description.savers.setdefault(run_folder.canonical(self._directory), [])
+        self._rivals.append(self)
+
     def initialize_state(self, session: Session) -> None:
+        own = [saver for saver in self._rivals if not saver.gives_way]
+        if len(own) > 1:
+            raise ValueError(f"This run has {len(own)} CheckpointSaverHooks for {self._directory}. Leave one of them.")
+        if self is not (own or self._rivals)[0]:
+            return
+        self._of_this_run.enter_context(
+            self.listening(one for saver in self._rivals if saver is not self for one in saver._listeners)
+        )
         self._session = session
         session.progress.include(self._state)
+        session.progress.expect_saves(self._data_position)
         if session.config.is_chief:
             self._store = store.Store(self._directory, self._keep_max, self._keep_every_secs)
             self._thread = concurrent.futures.ThreadPoolExecutor(1, "tf_hooks-saver", _yield_to_training)
             self._finite.accept(session.state)
             for listener in self._listeners:
                 listener.begin()
-        ending = endings.take(session, self._directory)
-        if not self._resume:
-            return
-        if ending is None or folders.latest_step(self._directory) != ending.step:
-            self._restore(session, keep_variables=False)
-        elif ending.was_finished or ending.has_been_left(session):
-            # This very model ended the folder's run, so this is its next fit and no restart.
-            session.progress.resumed = True
-            endings.say_once_that_fits_share(session, self._directory)
-            if session.global_step < ending.step:
-                session.progress.set_step(ending.step, keep_optimizer=True)
-        else:
-            # It goes on where it was stopped, with whatever the user has done to the model since.
-            self._restore(session, keep_variables=True)
+        self._folder = run_folder.RunFolder(self._directory, self._store)
+        if self._resume:
+            self._take_up(session, self._folder)
 
-    def _restore(self, session: Session, *, keep_variables: bool) -> None:
-        loaded, damaged = store.load_latest(self._directory) if self._store is None else self._store.load_latest()
-        if loaded is None:
-            return
-        checkpoint, snapshot = loaded
-        keep_variables = keep_variables and snapshot.step == session.global_step
+    def _take_up(self, session: Session, folder: run_folder.RunFolder) -> None:
         try:
-            session.progress.restore(snapshot, self._data_position, self._replay_secs, keep_variables=keep_variables)
+            self._ending_on_disk = session.progress.take_up(
+                folder, self._data_position, self._replay_secs, continues=self._continues
+            )
         except MismatchError as error:
             raise ValueError(
-                f"{checkpoint.prefix} is a checkpoint of another model:\n{error}\n"
+                f"{folder.loaded and folder.loaded.prefix} is a checkpoint of another model:\n{error}\n"
                 "Train in a new folder, and use warm_start for the weights that still fit."
             ) from None
-        if self._store is not None:
-            for bad in damaged:
-                self._store.set_aside(bad)
-        self._on_disk = self._resumed_at = snapshot.step
-        self._monitor.news["resumed"] = True
-        self._tell_of(checkpoint.prefix, snapshot.step, checkpoint.stamp["time"])
-        log.info(f"Resumed from {checkpoint.prefix}.")
+        if folder.loaded is not None:
+            self._monitor.news["resumed"] = True
+            log.info(f"Resumed from {folder.loaded.prefix}.")
+        if self._store is None:
+            return
+        for bad in folder.damaged:
+            self._store.set_aside(bad)
+        folder.damaged, latest = [], folder.latest()
+        if latest is not None and latest.step is not None and session.progress.resumed:
+            self._on_disk = latest.step
+            self._tell_of(latest.prefix, latest.step, latest.stamp["time"])
 
     def _tell_of(self, prefix: str, step: int, written_at: float) -> None:
         self._monitor.news["checkpoint"] = {"step": step, "time": written_at, "path": prefix}
 
     def after_create_session(self, session: Session, coord: Session) -> None:
+        if self._folder is None:
+            return
         session.hold_signals(self._signals, self._grace_secs)
         if self._store is not None:
             self._finite.accept(session.state)
@@ -238,22 +252,28 @@ class CheckpointSaverHook(Hook):
             self._saved_step = self._on_disk = None
 
     def before_stop(self, session: Session) -> None:
-        changes = session.progress.changed_settings
-        if changes and session.global_step == self._resumed_at and not session.interrupted:
-            raise ValueError(
-                f"{self._directory} holds a finished run with other settings ({changes}), so nothing was trained. "
-                "Use a folder for each run, as for each trial of a tuner; or train for longer to go on from this one."
-            )
+        if self._store is None or self._folder is None:
+            return
+        has_trained = session.global_step != self._first_step
+        if self._resume and not has_trained and not session.interrupted:
+            session.progress.require_own_result(self._folder)
         self._save(session)
         self._wait()
+        ending, on_disk = session.progress.ending, self._ending_on_disk
+        if self._on_disk != session.global_step or ending in ("running", on_disk) or session.progress.is_an_earlier_fit:
+            return
+        if has_trained or on_disk == "running":
+            # This step's checkpoint was written before the fit was over. A restart must know that it is.
+            self._snapshot_and_write(session, again=True)
+            self._finish_writing()
 
     def end(self, session: Session) -> None:
         self._wait()
         if self._store is not None:
             for listener in self._listeners:
                 listener.end(session, session.global_step)
-        if not session.progress.is_past_the_end:
-            endings.note(session, self._directory)
+        if self._folder is not None and self._resume:
+            session.progress.note_the_end(self._folder)
         self._release()
 
     def on_error(self, error: BaseException) -> None:
@@ -270,7 +290,7 @@ class CheckpointSaverHook(Hook):
         snapshot = self._session.progress.last_whole_step(self._data_position)
         if snapshot is None:
             log.event(f"Nothing more is saved, since the error came inside a step. {self._what_stays()}")
-        elif snapshot.step != self._saved_step:
+        elif snapshot.step != self._saved_step and not self._session.progress.is_an_earlier_fit:
             self._start_writing(self._session, snapshot)
             self._finish_writing()
 
@@ -283,7 +303,7 @@ class CheckpointSaverHook(Hook):
 
     def _save(self, session: Session) -> None:
         step = session.global_step
-        if self._store is None or step == self._saved_step:
+        if self._store is None or step == self._saved_step or session.progress.is_an_earlier_fit:
             return
         self._wait()
         for listener in self._listeners:
@@ -292,17 +312,21 @@ class CheckpointSaverHook(Hook):
             self._saved_step = step
             self._tell_listeners(step)
             return
-        self._planned = not session.interrupted
-        try:
-            with self._monitor.doing("save"):
-                self._start_writing(session, session.progress.snapshot(self._data_position))
-        finally:
-            self._planned = False
+        self._snapshot_and_write(session)
         self._saved_step = step
         if not self._in_background:
             self._wait()
 
-    def _start_writing(self, session: Session, snapshot: Snapshot) -> None:
+    def _snapshot_and_write(self, session: Session, *, again: bool = False) -> None:
+        self._planned = not session.interrupted
+        try:
+            with self._monitor.doing("save"):
+                self._start_writing(session, session.progress.snapshot(self._data_position), again=again)
+        finally:
+            self._planned = False
+
+    def _start_writing(self, session: Session, snapshot: Snapshot, *, again: bool = False) -> None:
+        self._ending_on_disk, keep = snapshot.ending, session.progress.results_to_keep(self._keep_max or 1)
         # The step may be compiled anew, with other variables, while the write is under way.
         problem_in = self._finite.bound_to(session.state)
 
@@ -314,7 +338,7 @@ class CheckpointSaverHook(Hook):
         def write(target: store.Store) -> str:
             started = time.monotonic()
             session.flush_summaries()
-            prefix = target.save(snapshot, vet)
+            prefix = target.save(snapshot, vet, keep, again=again)
             self._tell_of(prefix, snapshot.step, time.time())
             self._write_secs = time.monotonic() - started
             return prefix
@@ -378,7 +402,9 @@ class CheckpointSaverHook(Hook):
         if self._store is not None:
             self._thread.shutdown()
             self._store.close()
-        self._store = self._session = self._write = None
+        self._of_this_run.close()
+        self._store = self._session = self._write = self._folder = None
+        self._rivals = []
 
 
 def _yield_to_training() -> None:

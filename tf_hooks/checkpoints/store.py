@@ -6,10 +6,10 @@ import contextlib
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from tf_hooks.checkpoints import bundles, frozen, listing
+from tf_hooks.checkpoints import bundles, frozen, iterator_files, listing
 from tf_hooks.checkpoints.listing import Checkpoint
 from tf_hooks.checkpoints.reader import INDEX
 from tf_hooks.common import files, locks, log
@@ -29,17 +29,13 @@ def _data_files_among(entries: Iterable[str]) -> dict[str, list[str]]:
     return found
 
 
-def load_latest(
-    directory: str, found: list[Checkpoint] | None = None
-) -> tuple[tuple[Checkpoint, Snapshot] | None, list[Checkpoint]]:
+def load_latest(directory: str, found: list[Checkpoint]) -> tuple[tuple[Checkpoint, Snapshot] | None, list[Checkpoint]]:
     """Returns the newest of our checkpoints that reads whole, and the damaged ones that were passed over.
 
     Args:
         directory: The folder.
-        found: Its checkpoints, if it has been scanned already.
+        found: Its checkpoints.
     """
-    if found is None:
-        found = listing.scan(directory)
     damaged = {one: one.damage for one in found if one.damage and one.step is not None}
     for checkpoint in reversed([one for one in found if one.ours and not one.damage]):
         try:
@@ -92,6 +88,8 @@ class Store:
             #: Our whole checkpoints by name, the oldest first; and those that are damaged or another program's.
             self._good = {one.name: one for one in found if one.ours and not one.damage}
             self._others = {one.name: one for one in found if one.name not in self._good}
+            self._iterators = iterator_files.names_among(entries)
+            self._prune_iterators()
         except BaseException as error:
             self.close()
             if isinstance(error, BlockingIOError):
@@ -139,8 +137,9 @@ class Store:
             if match
         ]
 
-    def load_latest(self) -> tuple[tuple[Checkpoint, Snapshot] | None, list[Checkpoint]]:
-        return load_latest(self._directory, [*self._others.values(), *self._good.values()])
+    def checkpoints(self) -> list[Checkpoint]:
+        """Returns the latest last."""
+        return [*self._others.values(), *self._good.values()]
 
     def _taken(self) -> RuntimeError:
         return RuntimeError(f"Another job is writing checkpoints to {self._directory}. Give each job its own folder.")
@@ -196,12 +195,21 @@ class Store:
         self._good.pop(checkpoint.name, None)
         self._others.pop(checkpoint.name, None)
 
-    def save(self, snapshot: Snapshot, vet: Callable[[Values], None] = lambda values: None) -> str:
+    def save(
+        self,
+        snapshot: Snapshot,
+        vet: Callable[[Values], None] = lambda values: None,
+        keep: Collection[int] = (),
+        *,
+        again: bool = False,
+    ) -> str:
         """Writes a checkpoint durably, prunes, and returns its prefix.
 
         Args:
             snapshot: What to write.
             vet: Raises for values that must not be saved. It is not asked again about those of an earlier checkpoint.
+            keep: The steps of checkpoints that stay, though they are old.
+            again: Whether it replaces the latest with the same weights, so that followers need not read it.
         """
         part = self._frozen.part_of(snapshot) if self.is_local else None
         known = part.values if part is not None and part.is_unchanged else {}
@@ -212,19 +220,22 @@ class Store:
             raise self._taken()
         if owner is not None:
             try:
-                return self._save(snapshot, part)
+                return self._save(snapshot, part, keep, again)
             except OSError:
                 if not self.was_deleted():
                     raise
         self._claim_again()
-        return self._save(snapshot, part)
+        return self._save(snapshot, part, keep, again)
 
-    def _save(self, snapshot: Snapshot, part: frozen.Part | None) -> str:
+    def _save(self, snapshot: Snapshot, part: frozen.Part | None, keep: Collection[int], again: bool) -> str:
         foreign = {name for name, other in self._others.items() if not other.damage}
         name = f"model.ckpt-{snapshot.step}"
         if name in foreign:
             name = f"tf_hooks.ckpt-{snapshot.step}"
-        stamp, endings = self._stamp(), bundles.ONE_FILE if part is None else bundles.TWO_FILES
+        stamp = self._good[name].stamp if again and name in self._good else self._stamp()
+        endings = bundles.ONE_FILE if part is None else bundles.TWO_FILES
+        self._iterators.update(name for name, content in snapshot.iterators.items() if content is not None)
+        iterator_files.write(self._directory, snapshot.iterators)
         staging = self._stage(name, endings, part, bundles.tensors_of(snapshot, stamp, part.values if part else ()))
         if name in self._good:
             self._delete(self._good[name])
@@ -233,10 +244,20 @@ class Store:
         self._commit(staging, name, endings)
         files.remove(staging)
         self._data[name] = list(endings)
-        self._good[name] = Checkpoint(self._path(name), name, snapshot.step, True, None, stamp)
+        self._good[name] = Checkpoint(
+            self._path(name),
+            name,
+            snapshot.step,
+            True,
+            None,
+            stamp,
+            tuple(snapshot.iterators),
+            snapshot.ending == "finished",
+        )
         if part is not None:
             self._frozen.note_commit(self._path(name), part)
-        self._prune(point=not foreign)
+        self._prune(keep, point=not foreign)
+        self._prune_iterators()
         return self._path(name)
 
     def _stage(self, name: str, endings: Iterable[str], part: frozen.Part | None, tensors: dict[str, Any]) -> str:
@@ -262,16 +283,25 @@ class Store:
             raise
         return staging
 
-    def _prune(self, *, point: bool) -> None:
+    def _prune(self, keep: Collection[int], *, point: bool) -> None:
         good = list(self._good.values())
         too_old = good[: -self._keep_max] if self._keep_max else []
-        doomed = {one.name: one for one in too_old if not one.stamp["milestone"]}
+        doomed = {one.name: one for one in too_old if not one.stamp["milestone"] and one.step not in keep}
         if point:
             listing.point_at(
                 self._directory, [name for name in self._good if name not in doomed], good[-1].stamp["serial"]
             )
         for checkpoint in doomed.values():
             self._delete(checkpoint)
+
+    def _prune_iterators(self) -> None:
+        """Keeps those of the latest checkpoint and, in case that is damaged, of the one before."""
+        newest = list(self._good.values())[-2:]
+        if newest and newest[-1].is_final:
+            del newest[:-1]
+        unused = self._iterators.difference(*(checkpoint.iterators for checkpoint in newest))
+        iterator_files.remove(self._directory, unused)
+        self._iterators -= unused
 
     def _stamp(self) -> dict[str, Any]:
         now = time.time()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping
 
 import keras
@@ -33,7 +32,8 @@ def standard_hooks(
     """Returns the hooks that every long job wants, as Estimator added them by itself.
 
     They are a NaN check and log lines with the loss and the step rate. With `config.model_dir` there are also
-    summaries, checkpoints and a status. It applies `config.tf_random_seed` too.
+    summaries, checkpoints and a status. It applies `config.tf_random_seed` too. A `CheckpointSaverHook` of yours for
+    the same folder takes the place of the one here.
 
     ```python
     model.fit(x, y, callbacks=tf_hooks.standard_hooks(tf_hooks.RunConfig("runs/a")))
@@ -58,36 +58,18 @@ def standard_hooks(
     if config.model_dir:
         everywhere.append(StatusHook())
         steps, secs = config.save_checkpoints_steps, config.save_checkpoints_secs
-        # On every task, since each resumes. Only the chief writes.
-        everywhere.append(
-            CheckpointSaverHook(
-                config.model_dir,
-                _SAVE_SECS if steps is None and secs is None else secs,
-                steps,
-                listeners=saving_listeners,
-                keep_max=config.keep_checkpoint_max,
-                keep_every_n_hours=config.keep_checkpoint_every_n_hours,
-            )
+        saver = CheckpointSaverHook(
+            config.model_dir,
+            _SAVE_SECS if steps is None and secs is None else secs,
+            steps,
+            listeners=saving_listeners,
+            keep_max=config.keep_checkpoint_max,
+            keep_every_n_hours=config.keep_checkpoint_every_n_hours,
         )
+        saver.gives_way = True
+        # On every task, since each resumes. Only the chief writes.
+        everywhere.append(saver)
     return select_hooks(everywhere, on_chief, config)
-
-
-def saver_of(config: RunConfig, hooks: Iterable[keras.callbacks.Callback]) -> CheckpointSaverHook | None:
-    """Returns the one among `hooks` that saves to the config's `model_dir`."""
-    savers = [hook for hook in hooks if isinstance(hook, CheckpointSaverHook)]
-    return next((saver for saver in savers if _is_same_folder(saver.checkpoint_dir, config.model_dir)), None)
-
-
-def _is_same_folder(first: str, second: str | None) -> bool:
-    return second is not None and os.path.abspath(first) == os.path.abspath(second)
-
-
-def with_standard_hooks(config: RunConfig, hooks: list[keras.callbacks.Callback]) -> list[keras.callbacks.Callback]:
-    """As in Estimator, a saver of the user's takes the place of the standard one."""
-    standard = standard_hooks(config)
-    if saver_of(config, hooks) is not None:
-        standard.remove(saver_of(config, standard))
-    return [*standard, *hooks]
 
 
 class MonitoredTrainingSession(MonitoredSession):
@@ -143,7 +125,7 @@ class MonitoredTrainingSession(MonitoredSession):
             step_fn,
             data,
             state=state,
-            hooks=with_standard_hooks(config, listed("hooks", hooks, kinds.callbacks())),
+            hooks=[*standard_hooks(config), *listed("hooks", hooks, kinds.callbacks())],
             chief_only_hooks=chief_only_hooks,
             config=config,
             strategy=strategy,

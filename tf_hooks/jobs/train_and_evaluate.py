@@ -19,7 +19,7 @@ from tf_hooks.frontends.keras_base import privates
 from tf_hooks.frontends.plain import inputs
 from tf_hooks.jobs import evaluators, following
 from tf_hooks.jobs.specs import EvalSpec, TrainSpec
-from tf_hooks.jobs.standard import saver_of, with_standard_hooks
+from tf_hooks.jobs.standard import standard_hooks
 from tf_hooks.stopping.limits import StopAtStepHook
 
 _ENDLESS_EPOCHS = 10**9
@@ -97,9 +97,7 @@ def train_and_evaluate(
 def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, outcome: evaluators.Outcome) -> None:
     evaluates = not config.cluster_spec or (config.task_type == "master" and "evaluator" not in config.cluster_spec)
     listeners = [evaluators.EvaluateOnSave(outcome)] if evaluates else []
-    hooks = [*with_standard_hooks(config, spec.hooks), *map(_FinalExport, listeners)]
-    saver = saver_of(config, hooks)
-    assert saver is not None
+    hooks = [*standard_hooks(config, saving_listeners=listeners), *spec.hooks, *map(_FinalExport, listeners)]
     arguments: dict[str, Any] = {"verbose": 0, **spec.fit_kwargs}
     source = inputs.made(spec.data)
     if spec.max_steps is not None:
@@ -112,7 +110,6 @@ def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, outcome: eval
     parts = source if isinstance(source, tuple) else (source,)
     if config.is_chief:
         following.mark_finished(outcome.model_dir, None)
-    with saver.listening(listeners):
-        model.fit(**dict(zip(("x", "y", "sample_weight"), parts, strict=False)), callbacks=hooks, **arguments)
+    model.fit(**dict(zip(("x", "y", "sample_weight"), parts, strict=False)), callbacks=hooks, **arguments)
     if config.is_chief:
         following.mark_finished(outcome.model_dir, latest_step(outcome.model_dir))

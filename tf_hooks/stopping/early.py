@@ -47,6 +47,7 @@ class EarlyStoppingHook(Timed, Hook):
         answer = self._should_stop()
         self._stopped = bool(answer)
         if answer:
+            session.progress.finish()
             session.request_stop(answer if isinstance(answer, str) else "should_stop_fn returned True")
 
     def get_state(self) -> dict[str, Any]:

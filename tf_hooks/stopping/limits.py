@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from tf_hooks.common import checks
-from tf_hooks.core.api.hook import RunContext, RunValues
+from tf_hooks.core.api.hook import RunContext, RunDescription, RunValues
 from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
 
@@ -24,6 +24,12 @@ class StepLimit(Hook):
         checks.exactly_one(num_steps=num_steps, last_step=last_step)
         self._num_steps = checks.optional_integer("num_steps", num_steps, minimum=0)
         self._last_step = checks.optional_integer("last_step", last_step, minimum=0) or 0
+
+    def describe_run(self, description: RunDescription) -> None:
+        if self._num_steps is not None:
+            description.counts_steps = True
+        elif description.last_step is None or self._last_step < description.last_step:
+            description.last_step = self._last_step
 
     def after_create_session(self, session: Session, coord: Session) -> None:
         if self._num_steps is not None:

@@ -172,6 +172,10 @@ def use(activity: Activity | None) -> None:
     _this_thread.activity = activity
 
 
+def of_this_thread() -> Activity | None:
+    return _this_thread.activity
+
+
 class Doing:
     """A `with` block in which the training thread does one kind of thing. Outside a run it has no effect.
 

@@ -87,6 +87,23 @@ class StopReason:
         return f"Stopped at step {self.step} by {who}: {self.reason}"
 
 
+@dataclasses.dataclass
+class RunDescription:
+    """What hooks add to the script's idea of a run, before a saver compares that with its folder.
+
+    Attributes:
+        last_step: The global step at which the run is finished, if a hook knows of one.
+        counts_steps: Whether a hook stops it after a number of steps from wherever it starts.
+        sources: A digest of each source that its weights start from; None for one that is no longer there.
+        savers: By folder, the hooks that mean to save there.
+    """
+
+    last_step: int | None = None
+    counts_steps: bool = False
+    sources: list[str | None] = dataclasses.field(default_factory=list)
+    savers: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+
+
 class Traits(NamedTuple):
     """What a run needs to know of a hook before it calls it."""
 
@@ -120,8 +137,15 @@ class HookBase:
     def begin(self) -> None:
         """Called first, before any weights are restored."""
 
+    def describe_run(self, description: RunDescription) -> None:
+        """Called next, in training only: the place to say where the run ends, or what its weights start from.
+
+        Args:
+            description: What to add that to.
+        """
+
     def initialize_state(self, session: Session) -> None:
-        """Called next, in training only: the place to restore or warm-start.
+        """Called after that, in training only: the place to restore or warm-start.
 
         Args:
             session: The run.

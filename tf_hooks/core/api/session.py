@@ -136,7 +136,7 @@ class Session(Protocol):
 
     @property
     def writes_summaries(self) -> bool:
-        """Whether this task is the chief or an evaluator."""
+        """Whether this task is the chief or an evaluator. False in a fit that a restart is only passing through."""
 
     def write_summary(self, name: str, value: Any, *, kind: str | None = None, directory: str | None = None) -> None:
         """Writes a value for TensorBoard at the global step. It does nothing on a task that writes no summaries.

@@ -23,6 +23,9 @@ DATA_POSITIONS = ("auto", "iterator", "replay", "restart")
 #: One of those, or a function from the steps done to the data from there on.
 DataPosition: TypeAlias = str | Callable[[int], Any]
 
+#: How far a fit has come. It is "stopped" if it has returned, and a rerun would train on.
+Ending = Literal["running", "stopped", "finished"]
+
 Value: TypeAlias = "tf.Tensor | np.ndarray"
 #: By name: one value for a variable that all replicas share, else one per replica. A table has its keys and values.
 Values = dict[str, list[Value]]
@@ -134,6 +137,9 @@ class Snapshot:
         kinds: For each name, "weight", "optimizer", "state", "seed", "metric", "table" or "vocabulary".
         progress: The position in the data and the state of hooks and callbacks, as JSON values and arrays.
         frozen: The names of the values that the step does not write, and that are likely to stay as they are.
+        iterators: The saved iterators that the position names. They hold records, so keep them apart and private.
+            None stands for one that an earlier snapshot has. A resume that lacks one replays the data.
+        ending: "running"; "stopped" once the fit has returned; or "finished" if a rerun would have nothing to do.
     """
 
     step: int
@@ -141,6 +147,35 @@ class Snapshot:
     kinds: dict[str, str]
     progress: dict[str, Any]
     frozen: frozenset[str] = frozenset()
+    iterators: dict[str, np.ndarray | None] = dataclasses.field(default_factory=dict)
+    ending: Ending = "running"
+
+
+class Checkpoints(Protocol):
+    """A folder of snapshots, as a saver shows it to `Progress.take_up`."""
+
+    @property
+    def path(self) -> str:
+        """Is the same for any two savers of the folder."""
+
+    def latest_step(self) -> int | None:
+        """Returns that of the latest checkpoint; None if there is none."""
+
+    def load_latest(self) -> Snapshot | None:
+        """Returns the newest that is whole; None if there is none."""
+
+    def load(self, step: int) -> Snapshot | None:
+        """Returns None if no whole checkpoint of that step is kept.
+
+        Args:
+            step: The global step.
+        """
+
+    def note_a_later_fit(self) -> None:
+        """Records that a fit has begun after that of the latest checkpoint."""
+
+    def has_a_later_fit(self) -> bool:
+        """Returns whether that has been recorded since the latest checkpoint was written."""
 
 
 class MismatchError(ValueError):
@@ -164,7 +199,22 @@ class Progress(Protocol):
 
     @property
     def is_past_the_end(self) -> bool:
-        """Whether the run has been resumed in a later epoch than its last, as that of a later `fit`."""
+        """Whether the run has been resumed in a later epoch than its last."""
+
+    @property
+    def ending(self) -> Ending:
+        """What a snapshot would say of how the fit has ended."""
+
+    def finish(self) -> None:
+        """Says that a stop is the end of the job, as early stopping is, and no pause."""
+
+    @property
+    def is_an_earlier_fit(self) -> bool:
+        """Whether a restart is only passing through this fit, on its way to a later one. It must write nothing."""
+
+    @property
+    def data_step(self) -> int:
+        """The step at which the job has last gone on to other training data. Results from before are of the old."""
 
     @property
     def has_all_variables(self) -> bool:
@@ -192,7 +242,7 @@ class Progress(Protocol):
 
     @property
     def changed_settings(self) -> str:
-        """After `restore`: what the script has changed since the snapshot's run started, in words; else empty."""
+        """After a resume: what the script has changed since the snapshot's run started, in words; else empty."""
 
     def include(self, state: Mapping[str, Foreign]) -> None:
         """Makes more objects part of the run's state, and notes the script's settings. Call it in `initialize_state`.
@@ -201,11 +251,18 @@ class Progress(Protocol):
             state: The objects by name, as for `MonitoredSession`.
         """
 
+    def expect_saves(self, data_position: DataPosition = "auto") -> None:
+        """Has the run keep track of its input from the first batch on. Call it in `initialize_state`.
+
+        Args:
+            data_position: How snapshots will keep the position in the data, as for `CheckpointSaverHook`.
+        """
+
     def restore(
         self,
         snapshot: Snapshot,
         data_position: DataPosition = "auto",
-        replay_secs: float = 300,
+        replay_secs: float | None = None,
         *,
         keep_variables: bool = False,
     ) -> None:
@@ -214,11 +271,59 @@ class Progress(Protocol):
         Args:
             snapshot: The run to go on from.
             data_position: How to find the position in the data, as for `CheckpointSaverHook`.
-            replay_secs: How long it may read past batches that were used already.
+            replay_secs: How long it may read past batches that were used already. None sets no limit.
             keep_variables: Whether the model and the optimizer stay as they are, so that only the rest goes on.
 
         Raises:
             MismatchError: If the snapshot is of another model.
+        """
+
+    def take_up(
+        self,
+        folder: Checkpoints,
+        data_position: DataPosition = "auto",
+        replay_secs: float | None = None,
+        *,
+        continues: bool = False,
+    ) -> Ending | None:
+        """Compares the run with those in a folder, and restores the one that it goes on from. For `initialize_state`.
+
+        Args:
+            folder: The checkpoints.
+            data_position: As for `restore`.
+            replay_secs: As for `restore`.
+            continues: Whether a finished run trains on if the script's is another.
+
+        Returns:
+            How the folder has this same fit ending; None if it has no record of it.
+
+        Raises:
+            MismatchError: If the folder holds another model.
+            ValueError: If it holds a finished run that is another.
+        """
+
+    def require_own_result(self, folder: Checkpoints) -> None:
+        """For a run that has ended without a step: says so in the log.
+
+        Args:
+            folder: What `take_up` was given.
+
+        Raises:
+            ValueError: If the model is the result of another run.
+        """
+
+    def results_to_keep(self, most: int) -> set[int]:
+        """Returns the steps of the checkpoints with which earlier fits have ended, and that a restart will ask for.
+
+        Args:
+            most: How many of the latest fits keep theirs, and how many of those after which the settings changed.
+        """
+
+    def note_the_end(self, folder: Checkpoints) -> None:
+        """Makes the next fit of this model in a folder one more of its fits, and no restart. Call it in `end`.
+
+        Args:
+            folder: The checkpoints.
         """
 
     def set_step(self, step: int, *, keep_optimizer: bool = False) -> None:

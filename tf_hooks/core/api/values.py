@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeAlias, TypeGuard
 
+import numpy as np
 import tensorflow as tf
 
 #: Lists, tuples and dicts in any arrangement, with tensors, arrays or fetches as their leaves.
@@ -61,6 +62,22 @@ def read(copy: tf.Variable) -> tf.Tensor:
     return tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
 
 
+def first_values(copy: tf.Variable, count: int) -> np.ndarray:
+    """Copies no more than those from the device."""
+    with tf.device(copy.device):
+        flat = tf.raw_ops.Reshape(tensor=read(copy), shape=[-1])
+        return np.asarray(tf.raw_ops.Slice(input=flat, begin=[0], size=[min(count, flat.shape[0])]))
+
+
+def note_origin(variable: Variable, source: str) -> None:
+    """Notes a digest of what a variable has been warm-started from, outside any run."""
+    vars(copies(variable)[0])["_tf_hooks_origin"] = source
+
+
+def origins_of(variables: Iterable[Variable]) -> list[str]:
+    return sorted({vars(copies(variable)[0]).get("_tf_hooks_origin") for variable in variables} - {None})
+
+
 def on_the_host(value: Any) -> Any:
     """Returns a tensor that holds no memory of another device's. One that is on the host already is not copied."""
     if isinstance(value, tf.Tensor) and not value.backing_device.endswith(HOST):
@@ -102,6 +119,16 @@ def parts_of(batch: Nest) -> tuple[Nest, Nest, Nest]:
         padded = [*batch, None, None]
         return padded[0], padded[1], padded[2]
     return batch, None, None
+
+
+def some_rows(leaf: tf.Tensor | None, start: int | tf.Tensor, size: int | tf.Tensor) -> tf.Tensor | None:
+    if leaf is None or leaf.shape.rank == 0:
+        return leaf
+    if isinstance(leaf, tf.SparseTensor):
+        others = leaf.dense_shape[1:]
+        first, count = (tf.cast([number], tf.int64) for number in (start, size))
+        return tf.sparse.slice(leaf, tf.concat([first, 0 * others], 0), tf.concat([count, others], 0))
+    return leaf[start : start + size]
 
 
 def rows_in(share: Nest) -> int | tf.Tensor:

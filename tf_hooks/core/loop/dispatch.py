@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, Literal
 
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import codec, log
@@ -15,19 +15,12 @@ from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.hook import HookBase, RunContext, RunValues, SessionRunArgs, Traits
 from tf_hooks.core.api.session import Session
 from tf_hooks.core.api.values import Foreign, Nest
+from tf_hooks.core.resume import attributes
+from tf_hooks.core.resume.parts import Stateful
 
-Phase = Literal["initialize_state", "after_create_session", "after_fault", "before_stop", "with_final_weights"]
-
-
-class Stateful(Protocol):
-    """Something other than a hook whose state belongs in a checkpoint."""
-
-    @property
-    def state_key(self) -> str: ...
-
-    def get_state(self) -> dict[str, Any]: ...
-
-    def set_state(self, state: dict[str, Any]) -> None: ...
+Phase = Literal[
+    "describe_run", "initialize_state", "after_create_session", "after_fault", "before_stop", "with_final_weights"
+]
 
 
 @dataclasses.dataclass(eq=False)
@@ -92,6 +85,10 @@ class HookSet:
         for member in self._each():
             self._begun.append(member)
             member.hook.begin()
+        # A hook sees the batches, so its lists and arrays may hold records.
+        for hook in filter(_leaves_its_state_to_us, (member.hook for member in self._as_listed)):
+            key = f"{type(hook).__name__}.attributes"
+            self._others.append(attributes.PlainAttributes(hook, key, lambda _, value: attributes.is_scalar(value)))
 
     def call(self, phase: Phase, *arguments: object) -> None:
         for member in self._each():
@@ -219,14 +216,22 @@ class HookSet:
         states = {key: owner.get_state() for key, owner in self._stateful().items()}
         return {key: state for key, state in states.items() if isinstance(state, dict) and state}
 
-    def set_state(self, states: dict[str, dict[str, Any]], *, by_class_alone: bool = False) -> None:
-        """With `by_class_alone`, the states are from before a hook's key could tell it from others of its class."""
+    def set_state(
+        self, states: dict[str, dict[str, Any]], *, by_class_alone: bool = False, changed: Collection[str] = ()
+    ) -> None:
+        """
+        Args:
+            states: What `get_state` gave.
+            by_class_alone: Whether they are from before a hook's key could tell it from others of its class.
+            changed: The parts of the run that are others now. What compares results on those starts afresh.
+        """
         taken: list[str] = []
         for key, owner in self._stateful().items():
             if by_class_alone and key not in states:
                 key = unique(key.partition(":")[0], taken)
             taken.append(key)
-            if key in states:
+            is_outdated = isinstance(owner, attributes.PlainAttributes) and owner.judges_by in changed
+            if key in states and not is_outdated:
                 owner.set_state(states[key])
 
     @contextlib.contextmanager
@@ -236,6 +241,14 @@ class HookSet:
         yield
         now = {key: codec.dumps(state) for key, state in self.get_state().items()}
         self.set_state({key: codec.loads(text) for key, text in before.items() if now.get(key) != text})
+
+
+def _leaves_its_state_to_us(hook: HookBase) -> bool:
+    """Returns whether it is a hook of the user's that has no `get_state`, and is made from no built-in one."""
+    bases = type(hook).__mro__
+    ours = [base.__name__ for base in bases if base.__module__.startswith("tf_hooks.") and issubclass(base, HookBase)]
+    is_plain = getattr(hook.get_state, "__func__", None) is HookBase.get_state
+    return is_plain and HookBase in bases and set(ours) <= {"Hook", "HookBase"}
 
 
 def _enlist(hook: HookBase, model: Foreign) -> Traits:

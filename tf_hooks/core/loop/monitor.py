@@ -13,13 +13,13 @@ from tf_hooks.common import checks, stacks, threads
 from tf_hooks.core.api import monitor as monitor_api
 from tf_hooks.core.api.activity import Doing, Kind, Sighting, Whereabouts
 from tf_hooks.core.api.monitor import Glance, Monitor, ScalarListener, StallError
+from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.loop import grace
 from tf_hooks.core.loop.dispatch import HookSet
 from tf_hooks.core.loop.lookout import Lookout
 from tf_hooks.core.loop.progress import RunProgress
 from tf_hooks.core.loop.signals import Signals
 from tf_hooks.core.runtime import frames as tensorflow_frames
-from tf_hooks.core.state.cursor import DataCursor
 from tf_hooks.core.step.clock import StepClock
 from tf_hooks.core.step.stepper import InFlight, Stepper
 from tf_hooks.core.step.stretches import Phase

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -15,21 +15,20 @@ from tf_hooks.cluster import run_config, strategies
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import log
 from tf_hooks.core.api.hook import HookBase
+from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.loop import lookout as lookouts
 from tf_hooks.core.loop import team as teams
-from tf_hooks.core.loop.dispatch import HookSet, Stateful
+from tf_hooks.core.loop.dispatch import HookSet
 from tf_hooks.core.loop.monitor import LiveMonitor, StackReader, Steps
-from tf_hooks.core.loop.progress import RunProgress
+from tf_hooks.core.loop.progress import Arguments, RunProgress
 from tf_hooks.core.loop.reading import FetchReader
 from tf_hooks.core.loop.requests import StandingRequests
 from tf_hooks.core.loop.run import Run, StretchListener, longest_stretch
-from tf_hooks.core.loop.saving import Saved
 from tf_hooks.core.loop.session import Evaluator, LiveSession, Parts
 from tf_hooks.core.loop.signals import Signals
 from tf_hooks.core.loop.stopping import Stopping
 from tf_hooks.core.loop.summaries import EventWriters
-from tf_hooks.core.state.cursor import DataCursor
-from tf_hooks.core.state.subject import Setting
+from tf_hooks.core.resume.parts import Saved, Stateful
 from tf_hooks.core.step.clock import StepClock
 from tf_hooks.core.step.program import StepProgram
 from tf_hooks.core.step.stepper import Stepper
@@ -56,8 +55,9 @@ class Setup:
     signals: Signals | None = None
     #: What else has state to save.
     stateful: Sequence[Stateful] = ()
-    #: Those of the front end's that a restart can change, beside the subject's.
-    settings: Mapping[str, Setting] = dataclasses.field(default_factory=dict)
+    #: The one among them that the front end returns, such as a `History`.
+    result: Stateful | None = None
+    arguments: Arguments = dataclasses.field(default_factory=Arguments)
     listener: StretchListener | None = None
     #: Whether the front end does nothing between two stretches of training but ask for the next.
     is_free_between_stretches: bool = False
@@ -146,7 +146,8 @@ def _assemble(setup: Setup, hooks: HookSet, monitor: LiveMonitor, peers: Agreeme
     team = teams.Team(peers, chief, stopping, program)
     progress = None
     if setup.cursor is not None:
-        progress = RunProgress(Saved(program, stepper, clock, setup.cursor, hooks), setup.settings, requests, team)
+        saved = Saved(program, stepper, clock, setup.cursor, hooks, setup.result)
+        progress = RunProgress(saved, hooks, setup.arguments, requests, stopping, team)
     writers = EventWriters(monitor)
     return Parts(
         monitor.config, program, hooks, clock, stepper, reader, requests, stopping, team, writers, monitor, progress

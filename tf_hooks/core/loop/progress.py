@@ -3,21 +3,44 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tf_hooks.core.api.state import DataPosition, Progress, Snapshot, Values
+from tf_hooks.common import records
+from tf_hooks.core.api import values
+from tf_hooks.core.api.hook import RunDescription, StopReason
+from tf_hooks.core.api.session import Data
+from tf_hooks.core.api.state import Checkpoints, DataPosition, Ending, Progress, Snapshot, Values
 from tf_hooks.core.api.values import Foreign
-from tf_hooks.core.loop import recompiling
-from tf_hooks.core.loop.gaps import Gaps
+from tf_hooks.core.data import randomness
+from tf_hooks.core.data.identity import identify
+from tf_hooks.core.loop.dispatch import HookSet
 from tf_hooks.core.loop.requests import StandingRequests
-from tf_hooks.core.loop.resuming import Resume, Resumer
-from tf_hooks.core.loop.rollback import Rollbacks
-from tf_hooks.core.loop.saving import Saved, Snapshotter
+from tf_hooks.core.loop.stopping import Stopping
 from tf_hooks.core.loop.team import Team
-from tf_hooks.core.state import randomness, settings
+from tf_hooks.core.resume import recompiling, restart, settings
+from tf_hooks.core.resume.fits import Limits
+from tf_hooks.core.resume.identity import RunIdentity
+from tf_hooks.core.resume.inexact_resume_warnings import InexactResumeWarnings
+from tf_hooks.core.resume.parts import Saved
+from tf_hooks.core.resume.restart import Choice, Restart
+from tf_hooks.core.resume.resuming import Resume, Resumer
+from tf_hooks.core.resume.rollback import Rollbacks
+from tf_hooks.core.resume.saving import Snapshotter
+from tf_hooks.core.runtime import graphs
 from tf_hooks.core.state.subject import Setting
 from tf_hooks.core.workers import shares
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """What a front end has been given beside the training data."""
+
+    #: Those that a restart can change, beside the subject's.
+    settings: Mapping[str, Setting] = dataclasses.field(default_factory=dict)
+    validation_data: Data = None
 
 
 class RunProgress(Progress):
@@ -25,30 +48,44 @@ class RunProgress(Progress):
 
     Args:
         run: The parts that hold those.
-        more_settings: Those of the front end.
+        hooks: The run's.
+        arguments: Those of the front end.
         requests: Says whether anyone saves.
+        stopping: Says how the run ends.
         team: The workers.
     """
 
     def __init__(
-        self, run: Saved, more_settings: Mapping[str, Setting], requests: StandingRequests, team: Team
+        self,
+        run: Saved,
+        hooks: HookSet,
+        arguments: Arguments,
+        requests: StandingRequests,
+        stopping: Stopping,
+        team: Team,
     ) -> None:
-        self._run, self._state = run, run.program.state
-        self._requests = requests
+        self._run, self._state, self._cursor = run, run.program.state, run.cursor
+        self._hooks, self._arguments = hooks, arguments
+        self._requests, self._stopping = requests, stopping
         self._team, self._peers = team, team.peers
         batch_size = run.cursor.input.batch_size
         of_the_data = {} if batch_size is None else {"batch_size": batch_size}
-        self._script = settings.Script(self._state, {**of_the_data, **more_settings})
+        self._script = settings.Script(self._state, {**of_the_data, **arguments.settings})
         if run.clock.step == 0:
             self._script.forget_earlier_runs()
         run.program.spike_memory.forget()
-        self._snapshotter = Snapshotter(run, self._script, team.peers)
+        self._snapshotter = Snapshotter(run, self._script, team.peers, self._described)
         self._resumer = Resumer(run, self._script, team)
         self._rollbacks = Rollbacks(run, team)
-        self._gaps = Gaps(run.program, run.cursor.input.pipeline)
-        self._included: dict[str, Foreign] = {}
+        self._warnings = InexactResumeWarnings(run.program, run.cursor.input.pipeline)
         self._changes: list[settings.Change] = []
-        self._resumed = self._settled = False
+        self._included: dict[str, Foreign] = {}
+        self._description = RunDescription()
+        self._initial_epoch, self._epochs = run.cursor.epoch, run.cursor.epochs
+        self._seed = graphs.global_seed()
+        self._way: tuple[DataPosition, float | None] = "auto", None
+        self._resumed = self._settled = self._is_finished = self._is_over = self._was_cut_short = False
+        self._is_earlier = False
         self._take_in_surroundings()
 
     @property
@@ -61,12 +98,15 @@ class RunProgress(Progress):
 
     @property
     def between_epochs(self) -> bool:
-        return not self._run.cursor.in_epoch and self._run.stepper.batch is not None
+        return not self._cursor.in_epoch and self._run.stepper.batch is not None
 
     @property
     def is_past_the_end(self) -> bool:
-        cursor = self._run.cursor
-        return cursor.epoch + cursor.in_epoch > cursor.epochs
+        return self._cursor.epoch + self._cursor.in_epoch > self._cursor.epochs
+
+    @property
+    def changed_settings(self) -> str:
+        return settings.describe(self._changes)
 
     @property
     def has_all_variables(self) -> bool:
@@ -76,39 +116,103 @@ class RunProgress(Progress):
     def memo(self) -> dict[str, Any]:
         return self._state.subject.memo
 
-    @property
-    def changed_settings(self) -> str:
-        return settings.describe(self._changes)
-
     def close(self) -> None:
         """Lets go of the snapshots and the data now, since a hook may keep its session for any time."""
-        for part in (self._rollbacks, self._snapshotter, self._resumer, self._run.cursor, self._script):
+        for part in (self._rollbacks, self._snapshotter, self._resumer, self._cursor, self._script):
             part.close()
+        self._arguments = Arguments()
 
     def include(self, state: Mapping[str, Foreign]) -> None:
         self._require_unsettled("include")
+        lookups = self._state.subject.lookups_behind(self._cursor.input.pipeline.tables)
         self._included = {**self._included, **state}
+        self._included.update({f"input_lookup_{index}": one for index, one in enumerate(lookups)})
         self._take_in_surroundings()
         self._run.program.find_state()
         self._script.read_again()
 
     def _take_in_surroundings(self) -> None:
-        cursor = self._run.cursor
-        self._state.set_surroundings(self._included, cursor.input.pipeline.written_variables)
-        only_read = self._state.not_held(cursor.input.pipeline.only_read_variables)
-        cursor.reader.keep_variables(list(self._state.input_variables.values()), only_read)
+        self._state.set_surroundings(self._included, self._cursor.input.pipeline.written_variables)
 
     def _require_unsettled(self, method: str) -> None:
         if self._settled:
             raise RuntimeError(f"{method} came too late: the run has taken its place. Call it from initialize_state.")
 
+    # What the run is.
+
+    def describe(self) -> None:
+        """Comes before `initialize_state`. All workers call this together."""
+        self._hooks.call("describe_run", self._description)
+        if self._peers.size == 1:
+            return
+        everyones = [
+            records.from_saved(RunIdentity, one) for one in self._peers.exchange(records.as_saved(self._identity))
+        ]
+        identities = [one.data[0] for one in everyones]
+        shares.share_the_data(self._peers, self._team.chief, self._cursor.reader, identities)
+        chiefs = everyones[self._team.chief]
+        own_data = self._cursor.reader.sharding.by == "user"
+        self._identity = dataclasses.replace(chiefs, data=identities if own_data else chiefs.data)
+
+    @functools.cached_property
+    def _identity(self) -> RunIdentity:
+        validation, tracker = self._arguments.validation_data, self._cursor.reader.track()
+        data = [] if tracker is None else [tracker.own]
+        sources = [*values.origins_of(weight for _, weight in self._state.weights.items()), *self._description.sources]
+        return RunIdentity(data, None if validation is None else identify(validation), self._seed, sources)
+
+    @functools.cached_property
+    def _restart(self) -> Restart:
+        limits = Limits(self._initial_epoch, self._epochs, self._description.last_step, self._description.counts_steps)
+        return Restart(self._run, self._script, self._identity, limits, self._restore)
+
+    def _described(self, ending: Ending) -> dict[str, Any]:
+        tracker = self._cursor.reader.tracker
+        if tracker is None:
+            return {}
+        return self._restart.as_saved(ending, tracker.in_use)
+
+    @property
+    def ending(self) -> Ending:
+        if self._stopping.interrupted or not (self._is_over or self._stopping.reason):
+            return "running"
+        last_step = self._description.last_step
+        is_there = last_step is not None and self._run.clock.step >= last_step
+        return "finished" if is_there or self._is_finished or self._cursor.is_at_the_end else "stopped"
+
+    def finish(self) -> None:
+        self._is_finished = True
+
+    def note_stop(self, *, is_over: bool) -> None:
+        """The run takes no further step, or a stop has been taken back."""
+        self._is_over = is_over
+        self._was_cut_short = is_over and self._cursor.in_epoch and self._stopping.reason is not None
+
+    @property
+    def is_an_earlier_fit(self) -> bool:
+        return self._is_earlier
+
+    @property
+    def data_step(self) -> int:
+        return self._restart.data_step if "_restart" in vars(self) else 0
+
     # Saving.
+
+    def expect_saves(self, data_position: DataPosition = "auto") -> None:
+        reader = self._cursor.reader
+        reader.track()
+        reader.saves_iterators |= data_position in ("auto", "iterator") and self._cursor.input.kind == "dataset"
 
     def snapshot(self, data_position: DataPosition = "replay") -> Snapshot:
         self._run.program.find_state()
         if self._requests.saves:
-            self._gaps.warn_once()
-        return self._snapshotter.snapshot(_by_name(data_position))
+            self._warnings.warn_once()
+        if data_position != "restart":
+            self.expect_saves(data_position)
+        return self._snapshotter.snapshot(_by_name(data_position), self.ending)
+
+    def results_to_keep(self, most: int) -> set[int]:
+        return self._restart.results_to_keep(self.ending, most)
 
     def save_instead(self, raw_weights: Values) -> None:
         """Has snapshots hold these values, while the variables have others swapped in."""
@@ -135,18 +239,52 @@ class RunProgress(Progress):
 
     # Resuming.
 
+    def take_up(
+        self,
+        folder: Checkpoints,
+        data_position: DataPosition = "auto",
+        replay_secs: float | None = None,
+        *,
+        continues: bool = False,
+    ) -> Ending | None:
+        self._require_unsettled("take_up")
+        self.expect_saves(data_position)
+        self._run.program.find_state()
+        self._way = data_position, replay_secs
+        try:
+            self._restart.take_up(folder, continues=continues)
+        except restart.AnotherRunError:
+            # The chief may have other hooks, and decides for all.
+            if self._peers.rank == self._team.chief:
+                raise
+        self._resumed |= self._restart.is_continued
+        return None if self._restart.resumed is None else self._restart.resumed.ending
+
+    def require_own_result(self, folder: Checkpoints) -> None:
+        self._restart.require_own_result(folder)
+
+    def note_the_end(self, folder: Checkpoints) -> None:
+        self._restart.note_the_end(folder, self.ending, was_cut_short=self._was_cut_short)
+
     def restore(
         self,
         snapshot: Snapshot,
         data_position: DataPosition = "auto",
-        replay_secs: float = 300,
+        replay_secs: float | None = None,
         *,
         keep_variables: bool = False,
     ) -> None:
         self._require_unsettled("restore")
+        self.expect_saves(data_position)
         self._run.program.find_state()
-        changes = [] if keep_variables else self._script.changes_since(snapshot)
-        self._resumer.begin(Resume(snapshot, data_position, replay_secs, keep_variables, changes))
+        self._way = data_position, replay_secs
+        self._restore(
+            snapshot, Choice(differences=self._restart.differences_from(snapshot), keep_variables=keep_variables)
+        )
+
+    def _restore(self, snapshot: Snapshot, choice: Choice) -> None:
+        changes = [] if choice.keep_variables or choice.keep_settings else self._script.changes_since(snapshot)
+        self._resumer.begin(Resume(snapshot, *self._way, choice, changes))
         self._changes, self._resumed = changes, True
 
     def set_step(self, step: int, *, keep_optimizer: bool = False) -> None:
@@ -160,8 +298,26 @@ class RunProgress(Progress):
     def settle(self) -> None:
         """Ends `initialize_state`: all workers take up the chief's variables, position and hook state."""
         self._settled = True
-        shares.warn_of_lost_rows(self._peers, self._run.cursor.input)
+        reader, known = self._cursor.reader, vars(self).get("_restart")
+        mine = [reader.saves_iterators, known is not None and known.is_earlier, self._cursor.epoch]
+        everyones = self._peers.exchange(mine)
+        reader.saves_iterators = any(saves_iterators for saves_iterators, _, _ in everyones)
+        _, self._is_earlier, epoch = everyones[self._team.chief]
         self._resumed |= self._resumer.settle()
+        if self._is_earlier and not self._resumer.has_a_position:
+            self._cursor.go_to_epoch(epoch)
+        if self._is_earlier and self._cursor.epoch < self._cursor.epochs and not self._cursor.is_at_the_end:
+            self._stopping.ask(StopReason(self, self._run.clock.step, "this fit had ended before the restart"))
+        if known is not None:
+            known.begin()
+
+    def take_up_the_data(self) -> None:
+        """Comes when it is known whether the run will take a step. All workers call this together."""
+        if self._requests.saves:
+            self.expect_saves("replay")
+        self._resumer.take_up_the_data(
+            will_train=not self._stopping.halted and self._cursor.epoch < self._cursor.epochs
+        )
 
     def take_in_late_variables(self) -> None:
         """Follows the first trace of a step that had to wait for a batch. All workers call this together."""
@@ -172,7 +328,7 @@ class RunProgress(Progress):
     def done_before(self) -> Iterator[None]:
         """Runs a block that the resumed run has run already, and undoes its effect on all that a checkpoint holds."""
         random_state, before, step = randomness.get_state(), self._state.snapshot(), self._run.clock.step
-        with self._run.hooks.state_preserved():
+        with self._hooks.state_preserved():
             yield
         has_changed = recompiling.follow(self._run, self._team)
         self._state.restore_what_fits(before)
@@ -187,6 +343,9 @@ class RunProgress(Progress):
         if has_changed:
             self._rollbacks.hold_anew()
         return has_changed
+
+    def note_batch(self) -> None:
+        self._cursor.reader.note_batch(self._run.stepper.batch)
 
     # Rolling back.
 

@@ -11,11 +11,11 @@ from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.fetches import Key
 from tf_hooks.core.api.hook import RunContext
 from tf_hooks.core.api.values import Nest
+from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.loop import scheduler
 from tf_hooks.core.loop.pacing import Pace
 from tf_hooks.core.loop.session import LiveSession, Parts
 from tf_hooks.core.loop.team import Plan
-from tf_hooks.core.state.cursor import DataCursor
 from tf_hooks.core.step.adapter import Adapter
 from tf_hooks.core.step.batches import Flat
 from tf_hooks.core.step.checks import Status
@@ -105,10 +105,12 @@ class Run:
         """Resumes or warm-starts, and agrees on what the hooks ask of every step."""
         progress = self._parts.progress
         if progress is not None:
+            progress.describe()
             self._hooks.call("initialize_state", self.session)
             progress.settle()
             self._parts.program.align_optimizers()
-            self._parts.writers.train_from(self.clock.step)
+            if not progress.is_an_earlier_fit:
+                self._parts.writers.train_from(self.clock.step)
         with self.turn():
             self._hooks.call("after_create_session", self.session, self.session)
         self._requests.fix(self.peers)
@@ -128,6 +130,7 @@ class Run:
         """Lets the hooks save, once, and ends the process if a signal is why."""
         if not self._told_of_stop:
             self._told_of_stop = True
+            self.session.progress.note_stop(is_over=True)
             with self.turn():
                 self._hooks.call("before_stop", self.session)
         if self.stopping.agreed_signal is not None:
@@ -137,6 +140,7 @@ class Run:
     def take_back_stop(self) -> None:
         """Goes on after a stop that was not firm. All workers call this together."""
         self.stopping.take_back()
+        self.session.progress.note_stop(is_over=False)
         self._told_of_stop = False
 
     def finish(self, put_final_weights: Callable[[], None] | None = None) -> None:
@@ -277,6 +281,8 @@ class Run:
             ran = ran._replace(failure=self._let_through(ran.failure, keys))
         feed.advance(ran.batches, ran_out=ran.ran_out)
         self.stepper.end_step()
+        if self._parts.progress is not None and ran.batches:
+            self._parts.progress.note_batch()
         self._parts.monitor.note_step()
         return ran
 

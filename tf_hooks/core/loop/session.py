@@ -136,6 +136,8 @@ class LiveSession(Session):
 
     @property
     def writes_summaries(self) -> bool:
+        if self._parts.progress is not None and self._parts.progress.is_an_earlier_fit:
+            return False
         return bool(self.config.is_chief or self.config.task_type == "evaluator")
 
     def write_summary(self, name: str, value: Any, *, kind: str | None = None, directory: str | None = None) -> None:

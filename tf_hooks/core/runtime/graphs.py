@@ -83,11 +83,22 @@ def call_flat(function: Concrete, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
     return outputs if isinstance(outputs, list) else []
 
 
+def global_seed() -> int | None:
+    """Returns what `tf.random.set_seed` was last given."""
+    seed = context.global_seed()
+    return None if seed is None else int(seed)
+
+
+def generator_of_op_seeds() -> random.Random | None:
+    """Returns that from which eager random ops get their seeds. Each `tf.random.set_seed` makes a new one."""
+    return None if global_seed() is None else getattr(context.context(), "_rng", None)
+
+
 @contextlib.contextmanager
 def op_seeds_kept() -> Iterator[None]:
-    """Puts back the generator from which eager random ops get their seeds after `tf.random.set_seed`."""
-    generator = getattr(context.context(), "_rng", None)
-    before = generator and generator.getstate()
+    """Puts that generator back."""
+    generator = generator_of_op_seeds()
+    before = generator.getstate() if generator else ()
     try:
         yield
     finally:

@@ -69,18 +69,14 @@ def _resource(iterator: object) -> tf.Tensor | None:
     return getattr(getattr(iterator, "source", iterator), "_iterator_resource", None)
 
 
-def serialize(iterator: object, *, ignore_outside_state: bool = False) -> np.ndarray | None:
-    """Returns an iterator's state, or None where it cannot be saved.
-
-    Outside state is that of a random op or a variable in a `map`.
-    """
+def serialize(iterator: object) -> np.ndarray | None:
+    """Returns an iterator's state, or None where it cannot be saved. That of a random op or a variable is left out."""
     resource = _resource(iterator)
     if resource is None:
         return None
-    policy = 1 if ignore_outside_state else 2
     try:
         with tf.device(resource.device):
-            state = tf.raw_ops.SerializeIterator(resource_handle=resource, external_state_policy=policy)
+            state = tf.raw_ops.SerializeIterator(resource_handle=resource, external_state_policy=1)
             return np.frombuffer(tf.io.serialize_tensor(state).numpy(), np.uint8)
     except tf.errors.OpError:
         return None

@@ -26,6 +26,10 @@ _OTHER_WRITE = re.compile(r"IteratorGetNext\w*|Queue(En|De)queue\w*|(?!Lookup).*
 _PYTHON_CALLS = frozenset({"PyFunc", "EagerPyFunc"})
 
 
+def is_random_op(op_type: str) -> bool:
+    return bool(_RANDOM_OP.fullmatch(op_type))
+
+
 class Usage(NamedTuple):
     """What a function uses."""
 
@@ -35,7 +39,7 @@ class Usage(NamedTuple):
 
     @property
     def random_ops(self) -> list[str]:
-        return sorted(filter(_RANDOM_OP.fullmatch, self.op_types))
+        return sorted(filter(is_random_op, self.op_types))
 
     @property
     def writes_to_other_resources(self) -> list[str]:
@@ -61,6 +65,11 @@ def usage_of(function: graphs.Concrete) -> Usage:
     graph = function.graph.as_graph_def()
     bodies = [graph.node, *(called.node_def for called in graph.library.function)]
     return Usage(handles_of(function), {node.op for body in bodies for node in body})
+
+
+def ops_in_functions(function: graphs.Concrete) -> set[str]:
+    """Returns the types of the ops in the functions, loops and branches that it calls."""
+    return {node.op for called in function.graph._functions.values() for node in called.cached_definition.node_def}
 
 
 @contextlib.contextmanager

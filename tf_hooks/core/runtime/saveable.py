@@ -37,6 +37,7 @@ class _Distribution:
         self._workers, self.strategy = dataset._input_workers, dataset._strategy
         self._cardinality, self._may_be_short = dataset._cardinality, dataset._enable_get_next_as_optional
         self._order, self._spec = dataset._replica_order, dataset.element_spec
+        self.local_replicas = len(self._workers.compute_devices_for_worker(0))
         self._kind = id(self.strategy), min(int(self._cardinality), 1), self._may_be_short, repr(self._spec)
 
     def __eq__(self, other: object) -> bool:
@@ -49,7 +50,7 @@ class _Distribution:
         return default_types.Literal(self)
 
     def around(self, source: tf.data.Iterator) -> input_lib.DistributedIteratorBase:
-        replicas = _Replicas(source, len(self._workers.compute_devices_for_worker(0)))
+        replicas = _Replicas(source, self.local_replicas)
         iterator = input_lib.DistributedIteratorBase(
             self._workers, [replicas], self.strategy, self._cardinality, self._may_be_short, self._order
         )
@@ -81,6 +82,16 @@ def iterator_of(dataset: Nest) -> Iterator[Nest]:
     with tf.device(dataset._input_workers.worker_devices[0]):
         source = iter(_without_symbolic_checkpoints(pipelines[0]))
     return SaveableIterator(source, _Distribution(dataset))
+
+
+def local_part(iterator: Iterator[Nest]) -> tuple[Iterator[Nest], int | None]:
+    """Returns an iterator that this worker can read alone, and how many of its elements are the shares of one batch.
+
+    For one that gives whole batches, that is None.
+    """
+    if isinstance(iterator, SaveableIterator):
+        return iterator.source, iterator.distribution.local_replicas
+    return iterator, None
 
 
 def _without_symbolic_checkpoints(pipeline: tf.data.Dataset) -> tf.data.Dataset:

@@ -81,6 +81,24 @@ def read_table(table: Any) -> list[tf.Tensor]:
     return list(table.export())
 
 
+def merged_table(table: Any, exports: list[tuple[Any, Any]]) -> list[tf.Tensor]:
+    """Returns what `read_table` would of all these contents together. The first that has a key gives its value."""
+    held = read_table(table)
+    assign_table(table, *exports[-1])
+    for keys, rows in reversed(exports[:-1]):
+        keys, rows = tf.convert_to_tensor(keys, table.key_dtype), tf.convert_to_tensor(rows, table.value_dtype)
+        if isinstance(table, tf.lookup.experimental.DenseHashTable):
+            # It exports its empty buckets too, and all as matrices.
+            unused = [tf.reduce_all(keys == tf.reshape(key, [-1]), 1) for key in (table._empty_key, table._deleted_key)]
+            keys, rows = (part[~(unused[0] | unused[1])] for part in (keys, rows))
+            keys = tf.reshape(keys, [-1, *table._empty_key.shape])
+            rows = tf.reshape(rows, [-1, *table._value_shape])
+        table.insert(keys, rows)
+    merged = read_table(table)
+    assign_table(table, *held)
+    return merged
+
+
 def refill_static_table(table: tf.lookup.StaticHashTable, like: tf.lookup.StaticHashTable) -> None:
     """Gives a table another's contents. It is made anew under its old name, by which datasets look it up."""
     keys, values = like.export()

@@ -43,6 +43,12 @@ def renumbered(names: Iterable[str], stems: Collection[str]) -> dict[str, str]:
     return {name: "/".join(renumber(parts, depth) for depth in range(len(parts))) for name, parts in paths.items()}
 
 
+def paired(ours: Iterable[str], theirs: Iterable[str], stems: Collection[str]) -> dict[str, str]:
+    """Maps each of our names to the one that another process has for the same thing, if it has any."""
+    by_portable = {portable: name for name, portable in renumbered(theirs, stems).items()}
+    return {name: by_portable[one] for name, one in renumbered(ours, stems).items() if one in by_portable}
+
+
 class Directory(dict[str, T]):
     """Things by name, which also answers to `dense` for `dense_2`, and to the end of a path if that is unique.
 

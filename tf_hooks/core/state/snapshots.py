@@ -11,9 +11,17 @@ import tensorflow as tf
 from tf_hooks.common import log
 from tf_hooks.common.names import few_of
 from tf_hooks.core.api.state import KINDS, MismatchError, Snapshot, Value
-from tf_hooks.core.runtime import coordination
+from tf_hooks.core.runtime import coordination, variables
 from tf_hooks.core.state import naming
-from tf_hooks.core.state.training_state import CAPTURED, INCLUDED, AnyEntry, TableEntry, TrainingState, VocabularyEntry
+from tf_hooks.core.state.training_state import (
+    CAPTURED,
+    INCLUDED,
+    AnyEntry,
+    StreamEntry,
+    TableEntry,
+    TrainingState,
+    VocabularyEntry,
+)
 
 _MAX_LISTED = 20
 _MISSING = "missing"
@@ -142,8 +150,7 @@ def for_this_worker(state: TrainingState, name: str, saved: list[Value]) -> list
     if isinstance(entry, VocabularyEntry):
         return saved
     if isinstance(entry, TableEntry):
-        start = 2 * rank if len(saved) == 2 * workers else 0
-        return saved[start : start + 2]
+        return saved[2 * rank : 2 * rank + 2] if len(saved) == 2 * workers else _merged_table(entry, saved)
     if not entry.per_replica:
         return saved[:1]
     local = len(entry.copies)
@@ -155,4 +162,17 @@ def for_this_worker(state: TrainingState, name: str, saved: list[Value]) -> list
         if rank == 0:
             parts[0] = total
         return parts
+    if isinstance(entry, StreamEntry):
+        # Each replica keeps its own seeds, or all would draw the same numbers.
+        return [np.concatenate([np.asarray(own)[:2], np.asarray(saved[0])[2:]]) for own in entry.read()]
+    is_a_statistic = entry.kind in ("weight", "state") and entry.copies[0].dtype.is_floating
+    if is_a_statistic and getattr(entry.copies[0], "aggregation", None) == tf.VariableAggregation.MEAN:
+        return [np.mean(saved, axis=0, dtype=np.float64).astype(np.asarray(saved[0]).dtype)]
     return saved[:1]
+
+
+def _merged_table(entry: TableEntry, saved: list[Value]) -> list[Value]:
+    """Returns the keys of all the old workers. Where several hold one, the first worker's value stands."""
+    if len(saved) == 2:
+        return saved
+    return variables.merged_table(entry.variable, list(zip(saved[::2], saved[1::2], strict=True)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -20,9 +20,27 @@ Setting = bool | int | float | str | None
 class Contents(Protocol):
     """State that is no variable."""
 
+    @property
+    def layer(self) -> Foreign: ...
+
     def read(self) -> list[Value]: ...
 
     def assign(self, contents: Sequence[Value]) -> None: ...
+
+    def has_other_tokens_than(self, contents: Sequence[Value]) -> bool: ...
+
+
+class Remap(NamedTuple):
+    """How a table follows a change of the vocabulary that indexes it."""
+
+    variable: Variable
+    axis: int
+    #: For each of its rows or columns, that of the old table; -1 for a new token.
+    positions: np.ndarray
+
+
+#: Returns the shape that a variable has in a checkpoint; None if it is not there.
+SavedShape = Callable[[Variable], tuple[int, ...] | None]
 
 
 @dataclasses.dataclass
@@ -72,6 +90,21 @@ class Subject(Protocol):
 
     def discover_in(self, things: Mapping[str, Foreign]) -> Inventory:
         """Returns what some objects outside the subject hold."""
+
+    def lookups_behind(self, handles: Sequence[tf.Tensor]) -> list[Foreign]:
+        """Returns the lookup layers whose tables these are."""
+
+    def names_of_owners(self, variables: Sequence[tf.Variable]) -> list[str]:
+        """Returns words for the layers that hold these variables."""
+
+    def remaps(
+        self, contents: Contents, saved: Sequence[Value], layers: Mapping[str, Foreign], saved_shape: SavedShape
+    ) -> list[Remap] | None:
+        """Returns how tables follow a vocabulary that is no longer the `saved` one; None if the saved one is to stay.
+
+        Raises:
+            ValueError: If it is not evident which tables it indexes.
+        """
 
     def settings(self, inventory: Inventory) -> dict[str, Setting]:
         """Returns what a user may change between two starts, such as a learning rate."""

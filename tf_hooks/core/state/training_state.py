@@ -12,9 +12,10 @@ import tensorflow as tf
 from tf_hooks.common import log
 from tf_hooks.common.names import unique
 from tf_hooks.core.api import values
-from tf_hooks.core.api.state import KINDS, EntryKind, RunState, Value, Values
+from tf_hooks.core.api.state import KINDS, EntryKind, RunState, Snapshot, Value, Values
 from tf_hooks.core.api.values import Foreign, Variable
 from tf_hooks.core.runtime import coordination, graphs, resources, variables
+from tf_hooks.core.state import naming
 from tf_hooks.core.state.naming import Directory
 from tf_hooks.core.state.subject import Contents, Inventory, Setting, Subject
 
@@ -45,6 +46,17 @@ class VariableEntry:
     def assign(self, replicas: Sequence[Value]) -> None:
         for index, copy in enumerate(self.copies):
             copy.assign(replicas[index % len(replicas)], read_value=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class StreamEntry(VariableEntry):
+    """The seeds and the place of a `tf.random` op. Each replica has an op and a plain variable of its own."""
+
+    replicas: tuple[tf.Variable, ...] = ()
+
+    @property
+    def copies(self) -> tuple[tf.Variable, ...]:
+        return self.replicas
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,8 +116,8 @@ class TrainingState(RunState):
         self._looked_up: dict[int, tf.Tensor] = {}
         self._included: Mapping[str, Foreign] = {}
         self._written_by_input: Sequence[tf.Variable] = ()
-        #: Those of them that the subject holds or the user has added. They are saved with the position in the data.
-        self.input_variables: dict[str, tf.Variable] = {}
+        #: For each `tf.random` op of the step, its variable on each local replica.
+        self.random_streams: list[list[tf.Variable]] = []
         self.rediscover()
 
     def rediscover(self) -> None:
@@ -114,6 +126,8 @@ class TrainingState(RunState):
         self._layers = Directory(found.layers, found.stems, found.root_name)
         self._weights = Directory(found.weights, found.stems, found.root_name)
         entries = _entries_of(found)
+        for index, stream in enumerate(self.random_streams):
+            entries[f"seeds/tf.random/{index}"] = StreamEntry(stream[0], "seed", True, tuple(stream))
         captured = _captured_entries(self._captured, entries)
         entries.update(captured)
         included = self.subject.discover_in(self._included) if self._included else Inventory()
@@ -121,9 +135,11 @@ class TrainingState(RunState):
         self._included_inventory = included
         others = {name: entry.variable for name, entry in captured.items() if entry.copies}
         self._inventory = dataclasses.replace(found, others=found.others | others, stems=found.stems | included.stems)
-        names = {_identity(entry.variable): name for name, entry in entries.items()}
-        self.input_variables = {names[_identity(one)]: one for one in self._written_by_input if _identity(one) in names}
-        self._entries = {name: entry for name, entry in entries.items() if name not in self.input_variables}
+        # Those that the input changes run ahead of the steps, and are saved with the position in the data.
+        of_the_input = set(map(_identity, self._written_by_input))
+        self._entries = {
+            name: entry for name, entry in entries.items() if _identity(entry.variable) not in of_the_input
+        }
         self._share_what_is_frozen()
 
     def _share_what_is_frozen(self) -> None:
@@ -201,6 +217,19 @@ class TrainingState(RunState):
     @property
     def layers(self) -> Directory[Foreign]:
         return self._layers
+
+    @property
+    def all_layers(self) -> dict[str, Foreign]:
+        """Those of the subject, and the subject itself."""
+        return {**({"": self.model} if values.is_layer(self.model) else {}), **self._layers}
+
+    def has_other_tokens_than(self, snapshot: Snapshot) -> bool:
+        """Returns whether any vocabulary has other tokens, and not only another order."""
+        for name, saved in naming.paired(self._entries, snapshot.values, self.stems).items():
+            entry = self._entries[name]
+            if isinstance(entry, VocabularyEntry) and entry.contents.has_other_tokens_than(snapshot.values[saved]):
+                return True
+        return False
 
     @property
     def optimizers(self) -> dict[str, Foreign]:
@@ -348,6 +377,8 @@ def _included_entries(found: Inventory, known: Mapping[str, AnyEntry]) -> dict[s
         entries[INCLUDED + name] = VariableEntry(variable, "state", per_replica=False)
     for name, table in _not_among(known, found.tables).items():
         entries[INCLUDED + name] = TableEntry(table, per_replica=False)
+    held = {id(entry.contents.layer) for entry in known.values() if isinstance(entry, VocabularyEntry)}
     for name, contents in found.vocabularies.items():
-        entries[INCLUDED + name] = VocabularyEntry(contents)
+        if id(contents.layer) not in held:
+            entries[INCLUDED + name] = VocabularyEntry(contents)
     return entries

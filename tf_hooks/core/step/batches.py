@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_hooks.core.api.values import Nest, rows_in
+from tf_hooks.core.data.input import Shares
 from tf_hooks.core.runtime import iterators
 
 Flat = list[tf.Tensor]
 Shapes = tuple[tuple[int, ...], ...]
-
-
-class Shares(NamedTuple):
-    """A batch that has been cut up for the local replicas already, on the host."""
-
-    by_replica: Sequence[Nest]
 
 
 class BatchLayout:

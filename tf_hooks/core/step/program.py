@@ -14,7 +14,7 @@ from tf_hooks.core.api import fetches, values
 from tf_hooks.core.api.fetches import Key, Kind
 from tf_hooks.core.api.state import Snapshot
 from tf_hooks.core.api.values import Foreign, Nest
-from tf_hooks.core.runtime import coordination, graphs, resources
+from tf_hooks.core.runtime import coordination, graphs, random_ops, resources
 from tf_hooks.core.state import followers, snapshots
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step import batches, preview, running, stretches, symptoms, undo
@@ -23,6 +23,7 @@ from tf_hooks.core.step.batches import BatchLayout, Flat, Shapes
 from tf_hooks.core.step.catalog import Catalog
 from tf_hooks.core.step.checks import NO_CHECKS, Checks, status_row
 from tf_hooks.core.step.foresight import Foresight
+from tf_hooks.core.step.random_streams import RandomStreams
 from tf_hooks.core.step.running import Outputs
 from tf_hooks.core.step.spikes import SpikeMemory
 from tf_hooks.core.step.tracing import Traced
@@ -83,6 +84,7 @@ class StepProgram:
         self.was_rebuilt = False
         self.followers: followers.Followers = {}
         self.spike_memory = SpikeMemory()
+        self.streams = RandomStreams(self.state)
         #: The subject's revision that the traces are of; None once the spec has changed under them.
         self._revision: int | None = adapter.subject.revision()
         if element_spec is not None:
@@ -125,6 +127,7 @@ class StepProgram:
 
     def build(self) -> None:
         """Creates the variables of the step without using any data, once the spec of its batches is known."""
+        self.streams.follow_the_global_seed()
         if not self._built and self._layout is not None:
             complete = self.adapter.build(self.state, self.layout.spec)
             self.state.rediscover()
@@ -143,7 +146,7 @@ class StepProgram:
         self._traces.clear()
         self.generation += 1
         self._eager_catalog = self._eager_usage = None
-        self._built, self.was_rebuilt = False, True
+        self._built, self.was_rebuilt, self.streams.takes_seeds = False, True, True
         self.state.forget_the_step()
         self.build()
         self.find_state()
@@ -165,7 +168,12 @@ class StepProgram:
 
     def restore(self, snapshot: Snapshot) -> dict[str, str]:
         self.build_for(snapshot)
-        return snapshots.restore(self.state, snapshot)
+        pairs = snapshots.restore(self.state, snapshot)
+        self.streams.take_up_format_2(snapshot)
+        return pairs
+
+    def restore_weights_that_fit(self, snapshot: Snapshot) -> None:
+        snapshots.assign(self.state, snapshot, snapshots.match(self.state, snapshot, ["weight"]).pairs)
 
     def find_state(self) -> None:
         """Makes sure that the state has what only a trace of the step shows."""
@@ -293,14 +301,15 @@ class StepProgram:
         if variant.checks:
             return self._add_checks(self._trace(variant._replace(checks=NO_CHECKS)), variant.checks)
         if variant.shapes is None:
-            return self._trace_step(self.layout.specs, variant.watched)
+            return self._trace_step(self.layout.specs, variant)
         pairs = zip(variant.shapes, self.layout.specs, strict=True)
         specs = [tf.TensorSpec(shape, spec.dtype) for shape, spec in pairs]
         if specs == self.layout.specs:
             return self._trace(variant._replace(shapes=None))
-        return self._trace_step(specs, variant.watched)
+        return self._trace_step(specs, variant)
 
-    def _trace_step(self, specs: list[tf.TensorSpec], watched: Keys) -> _Trace:
+    def _trace_step(self, specs: list[tf.TensorSpec], variant: _Variant) -> _Trace:
+        around = functools.partial(self.streams.tracing, variant.shapes, for_xla=self.adapter.settings.jit_compile)
         catalogs: list[Catalog] = []
         known: list[str] = []
 
@@ -312,7 +321,7 @@ class StepProgram:
                 # TensorFlow traces a function a second time if it has made variables.
                 self.state.rediscover()
             known[:] = trained_names()
-            outputs, catalog = running.run(self.adapter, self.state, self.layout.shares(flat), watched)
+            outputs, catalog = running.run(self.adapter, self.state, self.layout.shares(flat), variant.watched, around)
             catalogs.append(catalog)
             return outputs
 
@@ -321,6 +330,11 @@ class StepProgram:
         if trained_names() != known:
             # A trace that builds the model cannot see its new layers, and holds the loss scale as a constant.
             traced = Traced(whole, specs)
+        if not self.streams.enters_functions and resources.ops_in_functions(traced.concrete) & random_ops.REPLACEABLE:
+            self.streams.enters_functions = True
+            traced = Traced(whole, specs)
+        self.streams.takes_seeds = False
+        self.state.rediscover()
         self.state.note_trace(traced.concrete, trains=self.adapter.mode == "train")
         return _Trace(traced, catalogs[-1])
 

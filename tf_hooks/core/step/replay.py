@@ -44,7 +44,8 @@ class EagerReplayer(Replayer):
     def run(self, share: Nest, listener: OpListener | None = None) -> Replayed:
         record, error = recording.Recording(), None
         results: Nest = None
-        with contextlib.nullcontext() if listener is None else graphs.listening_to_ops(listener), record.active():
+        listening = contextlib.nullcontext() if listener is None else graphs.listening_to_ops(listener)
+        with listening, record.active(), self._program.streams.replaying():
             try:
                 results = tf.nest.map_structure(values.as_tensor, self._program.adapter.step(share))
             except Exception as raised:

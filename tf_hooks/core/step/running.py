@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -24,6 +24,8 @@ from tf_hooks.core.workers import collectives
 RETURNED, STATUS = Key(Kind.RETURNED), Key(Kind.STATUS)
 #: A step's outputs. Those two, the rows, the loss and a loss scale are one value; the others are lists, by replica.
 Outputs = dict[Key, Nest]
+#: Takes the index of a local replica.
+Around = Callable[[int], contextlib.AbstractContextManager[None]]
 
 
 class _Replica(NamedTuple):
@@ -34,7 +36,7 @@ class _Replica(NamedTuple):
 
 
 def run(
-    adapter: Adapter, state: TrainingState, shares: list[Nest], watched: Collection[Key]
+    adapter: Adapter, state: TrainingState, shares: list[Nest], watched: Collection[Key], around: Around | None = None
 ) -> tuple[Outputs, Catalog]:
     """Runs or traces the step.
 
@@ -43,10 +45,11 @@ def run(
         state: Its variables.
         shares: The batch, by local replica.
         watched: The keys of op watches. Everything else is always an output.
+        around: Surrounds each replica's step, on that replica's thread.
     """
     with contextlib.ExitStack() as stack:
         made = stack.enter_context(ops.collecting()) if watched else []
-        replicas, all_rows = _run_replicas(adapter, state, shares)
+        replicas, all_rows = _run_replicas(adapter, state, shares, around)
     found = _Findings(state, replicas)
     found.outputs[fetches.ROWS] = all_rows
     found.add_recorded_values()
@@ -63,7 +66,9 @@ def run(
     return found.outputs, found.catalog()
 
 
-def _run_replicas(adapter: Adapter, state: TrainingState, shares: list[Nest]) -> tuple[list[_Replica], tf.Tensor]:
+def _run_replicas(
+    adapter: Adapter, state: TrainingState, shares: list[Nest], around: Around | None
+) -> tuple[list[_Replica], tf.Tensor]:
     """Returns the rows of the whole batch too."""
     strategy = state.subject.strategy
     count, workers = strategy.num_replicas_in_sync, coordination.rank_and_size(strategy)[1]
@@ -79,7 +84,7 @@ def _run_replicas(adapter: Adapter, state: TrainingState, shares: list[Nest]) ->
 
     @tf.autograph.experimental.do_not_convert
     def on_replica(index: int) -> None:
-        with recordings[index].active():
+        with recordings[index].active(), around(index) if around else contextlib.nullcontext():
             results[index] = tf.nest.map_structure(values.as_tensor, adapter.step(shares[index]))
 
     indices = 0

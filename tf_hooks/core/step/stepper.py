@@ -103,6 +103,7 @@ class Stepper:
     def use_static_shapes(self, shapes: Sequence[Shapes]) -> None:
         """Takes up those of the run that this one resumes."""
         self.static_shapes = list(shapes)
+        self._program.streams.static_shapes = self._program.streams.static_shapes or list(shapes)
 
     def forget_steps_after(self, step: int) -> None:
         while self.recent and self.recent[-1].step > step:

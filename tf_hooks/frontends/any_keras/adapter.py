@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 import keras
+import numpy as np
 
 from tf_hooks.common import log
 from tf_hooks.core.api.values import Nest
@@ -17,6 +18,9 @@ from tf_hooks.frontends.any_keras.subject import ModelSubject
 from tf_hooks.frontends.keras3 import models as models3
 from tf_hooks.frontends.keras_base import functions, kinds, privates
 from tf_hooks.frontends.keras_base import layers as insides
+
+#: In a model's memo: where the `tf.random` ops of a test step that has yet to be made are to go on from.
+_PLACES = "random places in tests"
 
 
 def program_of(model: keras.Model, mode: Mode, element_spec: Nest, variant: str = "") -> StepProgram:
@@ -37,7 +41,27 @@ def program_of(model: keras.Model, mode: Mode, element_spec: Nest, variant: str 
     programs: dict[object, StepProgram] = privates.memo(model).setdefault("programs", {})
     if key not in programs:
         programs[key] = StepProgram(ModelAdapter(model, mode, settings), element_spec)
+        if mode == "test" and not variant:
+            programs[key].streams.go_to(privates.memo(model).pop(_PLACES, ()))
     return programs[key]
+
+
+def _test_programs(model: keras.Model) -> list[StepProgram]:
+    programs = privates.memo(model).get("programs", {})
+    return [program for (mode, _, variant, *_), program in programs.items() if mode == "test" and not variant]
+
+
+def random_places_in_tests(model: keras.Model) -> list[np.ndarray]:
+    """Returns those of the `tf.random` ops of the step that validates."""
+    programs = _test_programs(model)
+    return programs[-1].streams.places() if programs else privates.memo(model).get(_PLACES, [])
+
+
+def set_random_places_in_tests(model: keras.Model, places: list[np.ndarray]) -> None:
+    """That step is made only by the first validation."""
+    privates.memo(model)[_PLACES] = places
+    for program in _test_programs(model)[-1:]:
+        program.streams.go_to(privates.memo(model).pop(_PLACES))
 
 
 def random_ops_in_tests(model: keras.Model) -> list[str]:
@@ -55,7 +79,6 @@ class ModelAdapter:
         self.settings = settings
         self._memo = privates.memo(model)
         self._function = model.train_function
-        self._is_building = False
 
     def has_changed(self) -> bool:
         """Keras looks up `train_function` on every step, so a callback can compile the model anew."""
@@ -85,15 +108,10 @@ class ModelAdapter:
 
     @contextlib.contextmanager
     def observing(self, state: TrainingState) -> Iterator[None]:
-        if self.mode == "train":
-            the_step = observing.training(state, is_new_step=self._is_building)
-        else:
-            the_step = observing.layers_and_optimizers(state)
-        with the_step, observing.losses(self._model):
+        with observing.layers_and_optimizers(state), observing.losses(self._model):
             yield
 
     def build(self, state: TrainingState, spec: Nest) -> bool:
-        self._is_building = True
         if kinds.is_keras2(self._model):
             return False  # Even its metrics are made by the first trace.
         layers_built = all(layer.built for layer in (self._model, *state.layers.values()))
@@ -107,7 +125,6 @@ class ModelAdapter:
         return False
 
     def after_build(self) -> None:
-        self._is_building = False
         if not kinds.is_keras2(self._model) and models3.miscounts_metrics(self._model):
             log.warn(
                 f"Keras {keras.__version__} gets metrics wrong on several replicas; weights and the fetch "

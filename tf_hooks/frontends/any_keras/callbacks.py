@@ -13,32 +13,34 @@ import numpy as np
 from tf_hooks.common import codec, files, log
 from tf_hooks.common.best_effort import BestEffort
 from tf_hooks.core.api.hook import HookBase
-from tf_hooks.core.loop.dispatch import Stateful
+from tf_hooks.core.resume.attributes import PlainAttributes
+from tf_hooks.core.resume.identity import DATA, VALIDATION
+from tf_hooks.core.resume.parts import Stateful
 from tf_hooks.frontends.keras_base import kinds
 
-_FIELDS = {
-    "EarlyStopping": ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
-    "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
-    "ModelCheckpoint": ("best", "_batches_seen_since_last_saving", "_last_batch_seen", "epochs_since_last_save"),
-    "TensorBoard": ("_global_train_batch", "_global_test_batch", "_previous_epoch_iterations"),
-}
+#: What these keep is of one process, or is saved in a way of its own.
+_WITHOUT_ATTRIBUTES = ("callbacks.History", "callbacks.CSVLogger", "callbacks.ProgbarLogger")
 
 
-class _Fields:
-    """Some attributes of a callback."""
+def _attributes_of(callback: keras.callbacks.Callback) -> PlainAttributes | None:
+    """Returns None for a callback that says by itself what its state is."""
+    stock = next(base for base in type(callback).__mro__ if base.__module__.startswith((*kinds.MODULES, "tf_hooks.")))
+    is_the_users = stock.__name__ in ("Callback", "LambdaCallback")
+    if kinds.is_a(callback, *_WITHOUT_ATTRIBUTES) or (is_the_users and _has_own_state(callback)):
+        return None
 
-    def __init__(self, callback: keras.callbacks.Callback, kind: str) -> None:
-        self._callback = callback
-        self._fields = _FIELDS[kind]
-        self.state_key = f"keras.{kind}:{getattr(callback, 'monitor', '')}"
+    def is_wanted(name: str, value: object) -> bool:
+        # Keras' callbacks note in private flags what this process has open, such as a profiler.
+        return name != "params" and (is_the_users or not (name.startswith("_") and isinstance(value, bool)))
 
-    def get_state(self) -> dict[str, Any]:
-        return {name: getattr(self._callback, name) for name in self._fields if hasattr(self._callback, name)}
+    monitor = getattr(callback, "monitor", "")
+    judges_by = None if not monitor else VALIDATION if str(monitor).startswith("val_") else DATA
+    key = f"keras.{(type(callback) if is_the_users else stock).__name__}:{monitor}"
+    return PlainAttributes(callback, key, is_wanted, judges_by)
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        for name in self._fields:
-            if name in state:
-                setattr(self._callback, name, state[name])
+
+def _has_own_state(callback: keras.callbacks.Callback) -> bool:
+    return hasattr(callback, "get_state") and hasattr(callback, "set_state")
 
 
 class _Own:
@@ -101,7 +103,8 @@ class _CsvRows:
         logger, text = self._callback, state["text"]
         with BestEffort(f"the earlier rows of {logger.filename}"):
             # Rows after the saved ones are of epochs that will be done again. Other content is not ours to cut.
-            if logger.append and not files.read(logger.filename).startswith(text):
+            present = files.read(logger.filename) if logger.append else b""
+            if not (present.startswith(text) or text.startswith(present)):
                 return
             self._replace_the_rows(text)
             logger.keys = state["keys"]
@@ -127,14 +130,18 @@ def stateful_among(callbacks: Iterable[keras.callbacks.Callback]) -> list[Statef
     for callback in {id(callback): callback for callback in callbacks}.values():
         if isinstance(callback, HookBase):
             continue
-        found += [_Fields(callback, kind) for kind in _FIELDS if kinds.is_a(callback, f"callbacks.{kind}")]
+        found += filter(None, [_attributes_of(callback)])
         if kinds.is_a(callback, "callbacks.History"):
             found.append(_History(callback))
         if kinds.is_a(callback, "callbacks.CSVLogger") and files.is_local(callback.filename):
             found.append(_CsvRows(callback))
-        if hasattr(callback, "get_state") and hasattr(callback, "set_state"):
+        if _has_own_state(callback):
             found.append(_Own(callback))
     return found
+
+
+def history_among(stateful: Iterable[Stateful]) -> Stateful | None:
+    return next((one for one in stateful if isinstance(one, _History)), None)
 
 
 def out_of_patience(callback: keras.callbacks.Callback | None) -> str | None:

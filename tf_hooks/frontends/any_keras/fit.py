@@ -12,14 +12,16 @@ import keras
 from tf_hooks.common import log
 from tf_hooks.core.api.hook import StopReason
 from tf_hooks.core.api.state import Values
+from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.loop.opening import Setup, open_run
+from tf_hooks.core.loop.progress import Arguments
 from tf_hooks.core.loop.run import Run
 from tf_hooks.core.runtime import iterators
-from tf_hooks.core.state.cursor import DataCursor
 from tf_hooks.frontends.any_keras import adapter, evaluation, frames, models, optimizers, queries, settings
 from tf_hooks.frontends.any_keras import callbacks as keras_state
 from tf_hooks.frontends.any_keras.groups import BatchGroups
 from tf_hooks.frontends.any_keras.steering import Steering
+from tf_hooks.frontends.any_keras.validation import ValidationState
 from tf_hooks.frontends.keras_base import calls, functions, privates
 
 Logs = dict[str, Any]
@@ -54,18 +56,21 @@ def opening(call: calls.FitCall) -> Iterator[Fit]:
     """Yields a `fit` that is ready to train, and afterwards has Keras' own loop do nothing."""
     model = call.model
     functions.require_keras_own(model, "train")
-    cursor, steering = DataCursor(call.input, call.initial_epoch, call.epochs), Steering(call)
+    program = adapter.program_of(model, "train", call.input.dataset.element_spec)
+    cursor, steering = DataCursor(call.input, program.state, call.initial_epoch, call.epochs), Steering(call)
     cursor.go_to_epoch(call.initial_epoch, call.initial_batch)
     parts = _Parts(cursor, _EpochMetrics(model), steering, BatchGroups(call, cursor, steering))
+    validation_data, stateful = call.given["validation_data"], keras_state.stateful_among(calls.members(call.callbacks))
     setup = Setup(
-        adapter.program_of(model, "train", call.input.dataset.element_spec),
+        program,
         call.hooks,
         evaluation.ModelEvaluator(),
         cursor,
-        stateful=[steering, *keras_state.stateful_among(calls.members(call.callbacks))],
+        stateful=[steering, ValidationState(model, validation_data), *stateful],
+        result=keras_state.history_among(stateful),
         listener=parts.groups if call.has_batch_callbacks() else None,
         is_free_between_stretches=True,
-        settings=settings.of_the_call(call),
+        arguments=Arguments(settings.of_the_call(call), validation_data),
         metrics=parts.metrics,
         name="fit",
         end_line=call.end_progress_line,
@@ -108,7 +113,11 @@ class Fit:
             self._swap_as_the_last_epoch_did()
             self._stop_if_patience_was_spent()
         epoch_was_ended = self._steering.resumes_in_an_ended_epoch(in_epoch=self._cursor.in_epoch)
-        while self._cursor.epoch < self._cursor.epochs and not run.stopping.halted:
+        run.session.progress.take_up_the_data()
+        # A fit that was stopped inside an epoch closed that after its last save, and so does a rerun.
+        while self._cursor.epoch < self._cursor.epochs and (
+            not run.stopping.halted or (logs is None and self._cursor.in_epoch)
+        ):
             logs = self._train_epoch(was_ended=epoch_was_ended)
             epoch_was_ended = False
         self._before_stop()
@@ -130,7 +139,10 @@ class Fit:
     def _notice_stop_training(self) -> None:
         if self._model.stop_training and self.run.stopping.reason is None:
             stopper = self._call.watched.stopper
-            reason = keras_state.out_of_patience(stopper) or "it set model.stop_training"
+            reason = keras_state.out_of_patience(stopper)
+            if reason is not None:
+                self.run.session.progress.finish()
+            reason = reason or "it set model.stop_training"
             self.run.stopping.ask(StopReason(stopper, self.run.clock.step, reason), firmly=False)
             self._callback_stops = True
 
@@ -150,6 +162,7 @@ class Fit:
         for callback in calls.members(self._call.callbacks):
             reason = keras_state.out_of_patience(callback)
             if reason is not None:
+                self.run.session.progress.finish()
                 self.run.session.request_stop(reason, by=callback)
 
     def _train_epoch(self, *, was_ended: bool) -> Logs:

@@ -6,7 +6,7 @@ import contextlib
 import math
 
 from tf_hooks.core.api.values import Nest
-from tf_hooks.core.state.cursor import DataCursor
+from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.frontends.any_keras.steering import Steering
 from tf_hooks.frontends.keras_base import calls
 

@@ -6,7 +6,7 @@ import keras
 
 from tf_hooks.core.api.session import Data
 from tf_hooks.core.api.values import Variable
-from tf_hooks.core.state.reader import Input
+from tf_hooks.core.data.input import Input
 from tf_hooks.frontends.keras2 import data as data2
 from tf_hooks.frontends.keras2 import models as models2
 from tf_hooks.frontends.keras3 import data as data3

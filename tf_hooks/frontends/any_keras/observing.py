@@ -18,7 +18,6 @@ from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step import recording
 from tf_hooks.core.step.recording import Recording
 from tf_hooks.frontends.any_keras import models, optimizers
-from tf_hooks.frontends.keras2 import randomness
 from tf_hooks.frontends.keras_base import kinds
 from tf_hooks.frontends.keras_base import layers as insides
 
@@ -36,13 +35,6 @@ def layers_and_optimizers(state: TrainingState) -> Iterator[None]:
             stack.enter_context(models.with_call_wrapped(layer, _wrap_with(functools.partial(_note_output, key))))
         for optimizer in optimizers.outermost(state.optimizers.values()):
             stack.enter_context(optimizers.intercepting(optimizer, state.subject.strategy))
-        yield
-
-
-@contextlib.contextmanager
-def training(state: TrainingState, *, is_new_step: bool = False) -> Iterator[None]:
-    """Is `layers_and_optimizers` for a training step. With `is_new_step`, Keras too would trace it now."""
-    with layers_and_optimizers(state), randomness.kept_in_variables(state.layers.values(), from_the_start=is_new_step):
         yield
 
 

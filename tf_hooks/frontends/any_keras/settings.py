@@ -46,6 +46,7 @@ def of_the_call(call: calls.FitCall) -> dict[str, Setting]:
     class_weight = call.given.get("class_weight")
     schedulers = [one for one in calls.members(call.callbacks) if kinds.is_a(one, "callbacks.LearningRateScheduler")]
     return {
+        "steps_per_epoch": call.given.get("steps_per_epoch"),
         "class_weight": class_weight and str({str(key): float(one) for key, one in sorted(class_weight.items())}),
         "LearningRateScheduler": ", ".join(described(one.schedule) for one in schedulers) or None,
     }

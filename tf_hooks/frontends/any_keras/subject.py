@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -11,10 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.core.api import values
+from tf_hooks.core.api.state import Value
 from tf_hooks.core.api.values import Foreign, Variable
 from tf_hooks.core.runtime import variables
-from tf_hooks.core.state.subject import Inventory, Setting
-from tf_hooks.frontends.any_keras import contents, derived, models, naming, optimizers, settings
+from tf_hooks.core.state.subject import Contents, Inventory, Remap, SavedShape, Setting
+from tf_hooks.frontends.any_keras import contents, derived, models, naming, optimizers, settings, vocabularies
 from tf_hooks.frontends.keras3 import models as models3
 from tf_hooks.frontends.keras_base import kinds, privates
 
@@ -27,6 +29,25 @@ class KerasParts:
     def discover_in(self, things: Mapping[str, Foreign]) -> Inventory:
         found = contents.contents_of(contents.checked_state(things))
         return contents.inventory_of(found, found.metrics.values())
+
+    def lookups_behind(self, handles: Sequence[tf.Tensor]) -> list[keras.Layer]:
+        return vocabularies.behind(handles)
+
+    def names_of_owners(self, variables: Sequence[tf.Variable]) -> list[str]:
+        """A variable does not point to its layer, so this asks the garbage collector."""
+        names = {id(variable): f"the variable {values.plain_name(variable)}" for variable in variables}
+        of_layers = kinds.classes("layers.Layer") if names else ()
+        for layer in (thing for thing in gc.get_objects() if issubclass(type(thing), of_layers)):
+            seeds = models.own_seeds(layer) if "_trainable" in vars(layer) else []
+            for seed in (values.copies(seed)[0] for seed in seeds if models3.has_value(seed)):
+                if id(seed) in names:
+                    names[id(seed)] = f"the layer {layer.name}"
+        return list(dict.fromkeys(names.values()))
+
+    def remaps(
+        self, contents: Contents, saved: Sequence[Value], layers: Mapping[str, Foreign], saved_shape: SavedShape
+    ) -> list[Remap] | None:
+        return contents.remaps(saved, layers, saved_shape) if isinstance(contents, vocabularies.Vocabulary) else None
 
     def settings(self, inventory: Inventory) -> dict[str, Setting]:
         return settings.settings_of(self.model, inventory)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Mapping, Sequence
 
@@ -12,8 +13,9 @@ import tensorflow as tf
 from tf_hooks.common import log
 from tf_hooks.core.api.state import Value
 from tf_hooks.core.runtime import variables
-from tf_hooks.core.state.subject import Contents
-from tf_hooks.frontends.any_keras import derived
+from tf_hooks.core.state.subject import Contents, Remap, SavedShape
+from tf_hooks.frontends.any_keras import derived, vocabulary_tables
+from tf_hooks.frontends.any_keras.vocabulary_tables import as_list, has_vocabulary
 from tf_hooks.frontends.keras_base import kinds
 
 _read: weakref.WeakKeyDictionary[object, Value] = weakref.WeakKeyDictionary()
@@ -21,19 +23,27 @@ _read: weakref.WeakKeyDictionary[object, Value] = weakref.WeakKeyDictionary()
 _replaced: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDictionary()
 
 
-def has_vocabulary(layer: keras.Layer) -> bool:
-    return kinds.is_a(layer, "layers.StringLookup", "layers.IntegerLookup")
+def behind(handles: Sequence[tf.Tensor]) -> list[keras.Layer]:
+    """Returns the lookup layers whose tables these are. No table points to its layer, so this asks `gc`."""
+    if not handles:
+        return []
+    of_lookups = kinds.classes("layers.StringLookup", "layers.IntegerLookup")
+    layers = [
+        thing for thing in gc.get_objects() if issubclass(type(thing), of_lookups) and "lookup_table" in vars(thing)
+    ]
+    by_handle = {id(getattr(layer.lookup_table, "resource_handle", None)): layer for layer in layers}
+    return list({id(handle): by_handle[id(handle)] for handle in handles if id(handle) in by_handle}.values())
 
 
 class Vocabulary:
     """A layer's tokens in the order of their indices, and its idf weights if it has any."""
 
     def __init__(self, layer: keras.Layer, path: str = "") -> None:
-        self._layer, self._path = layer, path
+        self.layer, self._path = layer, path
 
     def read(self) -> list[Value]:
         # A layer replaces its table and never changes it, so each is read once.
-        layer = self._layer
+        layer = self.layer
         if layer.lookup_table not in _read:
             tokens = layer.get_vocabulary() if layer.lookup_table.size() else []
             _read[layer.lookup_table] = tf.constant(tokens, tf.as_dtype(layer.vocabulary_dtype))
@@ -43,7 +53,7 @@ class Vocabulary:
         return contents
 
     def assign(self, contents: Sequence[Value]) -> None:
-        layer = self._layer
+        layer = self.layer
         if not len(contents[0]) or _is_same(self.read(), contents):
             return
         log.event(f"{self._path} gets the checkpoint's vocabulary in place of the script's.")
@@ -57,15 +67,34 @@ class Vocabulary:
             _replaced.setdefault(layer, []).append(replaced)
         derived.note_change([layer])
 
+    def has_other_tokens_than(self, contents: Sequence[Value]) -> bool:
+        ours = self.read()[0]
+        return bool(len(ours) and len(contents[0])) and set(as_list(ours)) != set(as_list(contents[0]))
+
+    def remaps(
+        self, saved: Sequence[Value], layers: Mapping[str, keras.Layer], saved_shape: SavedShape
+    ) -> list[Remap] | None:
+        """The saved vocabulary stays where it has the same tokens in another order."""
+        if not self.has_other_tokens_than(saved):
+            return None
+        found = vocabulary_tables.remaps(self.layer, as_list(saved[0]), as_list(self.read()[0]), layers, saved_shape)
+        if found is None:
+            raise ValueError(
+                f"The vocabulary of {self.layer.name} has changed since the checkpoint, and it is not evident which "
+                "weights its tokens index. Give it the old vocabulary; or train in a new folder, and warm start from "
+                "this one with a VocabInfo for each of those weights."
+            )
+        return found
+
 
 class Boundaries:
     """Those of a `Discretization`, which are to its numbers what a vocabulary is to tokens."""
 
     def __init__(self, layer: keras.Layer, path: str) -> None:
-        self._layer, self._path = layer, path
+        self.layer, self._path = layer, path
 
     def read(self) -> list[Value]:
-        boundaries = self._layer.bin_boundaries
+        boundaries = self.layer.bin_boundaries
         return [np.array([] if boundaries is None else boundaries, np.float64)]
 
     def assign(self, contents: Sequence[Value]) -> None:
@@ -74,8 +103,12 @@ class Boundaries:
                 f"{self._path} gets the checkpoint's boundaries in place of the script's. A dataset that maps it "
                 "keeps the script's."
             )
-            self._layer.bin_boundaries = np.asarray(contents[0]).tolist()
-            derived.note_change([self._layer])
+            self.layer.bin_boundaries = np.asarray(contents[0]).tolist()
+            derived.note_change([self.layer])
+
+    def has_other_tokens_than(self, contents: Sequence[Value]) -> bool:
+        """A bucket with other boundaries has no old row, so the saved ones always stay."""
+        return False
 
 
 def among(layers: Mapping[str, keras.Layer]) -> dict[str, Contents]:

@@ -7,9 +7,9 @@ import tensorflow as tf
 from tf_hooks.common import log
 from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Nest
+from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.loop.feeds import IteratorFeed
 from tf_hooks.core.loop.run import Advance, Run
-from tf_hooks.core.state.cursor import DataCursor
 from tf_hooks.core.step.program import StepProgram
 from tf_hooks.core.step.stepper import Feed
 from tf_hooks.frontends.plain import inputs
@@ -51,6 +51,7 @@ class Loop:
 
     def start(self) -> None:
         self.run.start()
+        self.run.session.progress.take_up_the_data()
         self._cursor.begin_epoch()
 
     def should_stop(self) -> bool:

@@ -15,9 +15,9 @@ from tf_hooks.common import checks, log
 from tf_hooks.core.api.hook import HookBase, StopReason, listed
 from tf_hooks.core.api.session import BatchFunction, Data, Session
 from tf_hooks.core.api.values import Foreign, Nest
+from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.loop.opening import Setup, open_run
 from tf_hooks.core.runtime import graphs, iterators
-from tf_hooks.core.state.cursor import DataCursor
 from tf_hooks.core.step.adapter import Settings
 from tf_hooks.core.step.program import StepProgram
 from tf_hooks.frontends.any_keras import contents, evaluation, frames, observing
@@ -131,7 +131,8 @@ class MonitoredSession:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         stream = inputs.Stream(() if self._data is None else inputs.made(self._data), self._subject.strategy)
-        program, cursor = self._program_for(stream), DataCursor(stream, epoch=0, epochs=1)
+        program = self._program_for(stream)
+        cursor = DataCursor(stream, program.state, epoch=0, epochs=1)
         setup = Setup(
             program, self._hooks, evaluation.ModelEvaluator(), cursor, config=self._config, read_stack=frames.read_stack
         )
@@ -147,7 +148,10 @@ class MonitoredSession:
 
     def new_program(self, spec: Nest | None) -> StepProgram:
         return StepProgram(
-            functions.FunctionAdapter(self._step_fn, self._subject, "train", self._settings, observing.training), spec
+            functions.FunctionAdapter(
+                self._step_fn, self._subject, "train", self._settings, observing.layers_and_optimizers
+            ),
+            spec,
         )
 
     def _program_for(self, stream: inputs.Stream) -> StepProgram:

@@ -19,8 +19,11 @@ class Call(calls.Call):
     def __init__(self, given: dict[str, Any], wrapped: Sequence[HookBase] = ()) -> None:
         super().__init__(given, wrapped)
         privates.require(self.model, "_flatten_layers", "_validate_and_get_metrics_result", "_train_counter")
-        self.input = data.Input(self._loop, given.get("class_weight"))
+        self.input = data.Input(self._loop, self._given_data(), given.get("class_weight"), self._workers())
         self._is_stopped = False
+
+    def _workers(self) -> dict[str, Any]:
+        return {name: self.given[name] for name in ("max_queue_size", "workers", "use_multiprocessing")}
 
     def under_a_run(self) -> contextlib.AbstractContextManager[None]:
         """`TensorBoard` would write the graph of a function that is never traced."""
@@ -93,7 +96,7 @@ class FitCall(Call, calls.FitCall):
                 steps_per_epoch=self.given["validation_steps"],
                 model=model,
                 steps_per_execution=model._steps_per_execution,
-                **{name: self.given[name] for name in ("max_queue_size", "workers", "use_multiprocessing")},
+                **self._workers(),
                 **data,
             )
         return model._eval_data_handler._dataset

@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_hooks.core.api.session import Data
 from tf_hooks.core.api.values import Foreign, Nest
+from tf_hooks.core.data.input import Indexed, Kind, Walk
 from tf_hooks.core.runtime.pipelines import Pipeline
-from tf_hooks.core.state.reader import Kind, Walk
+from tf_hooks.frontends.keras2.sequences import SequenceAccess
 from tf_hooks.frontends.keras_base import kinds, privates
 
 
 class Input:
     """The dataset behind one of tf_keras' data handlers. That of arrays holds all the epochs, one after another."""
 
-    def __init__(self, handler: Foreign, class_weight: dict[int, float] | None = None) -> None:
+    def __init__(
+        self,
+        handler: Foreign,
+        given: Data = None,
+        class_weight: dict[int, float] | None = None,
+        workers: Mapping[str, Any] | None = None,
+    ) -> None:
         privates.require(handler, "_adapter", "_dataset", "_steps_per_epoch", "inferred_steps", "catch_stop_iteration")
         self._handler, self._adapter, self._class_weight = handler, handler._adapter, class_weight
         self.dataset = handler._dataset
         self.kind = _kind_of(self._adapter)
-        self.pipeline = Pipeline(self._adapter._dataset if self.kind == "dataset" else None)
+        self.given, self.pipeline = given, Pipeline(self.dataset)
+        self.indexed: Indexed | None = None
+        if hasattr(self._adapter, "_keras_sequence"):
+            # A class that is made on the spot cannot be sent to another process.
+            in_threads = {**(workers or {}), "use_multiprocessing": False}
+            self.indexed = SequenceAccess(self._adapter, lambda rest: self._handler_for(rest, **in_threads))
         self.batch_size: int | None = self._adapter.batch_size() or self.pipeline.batch_size
         self.walk: Walk = "epochs, each anew" if self._adapter.should_recreate_iterator() else "epochs of one pass"
         self.steps_per_epoch: int | None = handler.inferred_steps
@@ -34,8 +47,14 @@ class Input:
         self.endless = bool((cardinality() if callable(cardinality) else cardinality) == tf.data.INFINITE_CARDINALITY)
 
     def prepare(self, data: Data) -> Iterable[Nest]:
+        return Input(self._handler_for(data)).dataset
+
+    def _handler_for(self, data: Data, **more: Any) -> Foreign:
         options = {"steps_per_epoch": 1, "class_weight": self._class_weight, "model": self._handler._model}
-        return Input(type(self._handler)(data, **options)).dataset
+        return type(self._handler)(data, **options, **more)
+
+    def first_batch(self) -> Nest | None:
+        return None if self.indexed is None else self._adapter._keras_sequence[0]
 
     def begin_epoch(self) -> None:
         """A `Sequence` is told only of the end."""
@@ -48,10 +67,7 @@ def _kind_of(adapter: Foreign) -> Kind:
     names = [kind.__name__ for kind in type(adapter).__mro__]
     if "DatasetAdapter" in names:
         return "dataset"
-    # Arrays are shuffled by an op whose state no saved iterator holds, so only a replay finds the same order.
-    if "TensorLikeDataAdapter" in names and not adapter._shuffle:
-        return "arrays"
-    return "python"
+    return "python" if "GeneratorDataAdapter" in names else "arrays"
 
 
 def local_input(model: keras.Model, x: Data, y: Data, sample_weight: Data) -> Input:

@@ -12,7 +12,6 @@ import tensorflow as tf
 from tf_hooks.core.api.values import Foreign, Nest, Variable, plain_name
 from tf_hooks.core.runtime import graphs, patches
 from tf_hooks.core.step.adapter import Settings
-from tf_hooks.frontends.keras2 import randomness
 from tf_hooks.frontends.keras_base import kinds, layers
 
 
@@ -56,7 +55,9 @@ def _serial_number(weight: Foreign) -> int:
 
 
 def own_seeds(layer: keras.Layer) -> list[Variable]:
-    return randomness.states_of(layer)
+    """A layer has a generator only after `enable_tf_random_generator`, and otherwise draws from `tf.random`."""
+    generator = getattr(vars(layer).get("_random_generator"), "_generator", None)
+    return [] if generator is None else [generator.state]
 
 
 def with_call_wrapped(layer: keras.Layer, wrap: layers.Wrap) -> contextlib.AbstractContextManager[None]:

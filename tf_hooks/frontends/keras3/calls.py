@@ -23,7 +23,7 @@ class Call(calls.Call):
     def __init__(self, given: dict[str, Any], wrapped: Sequence[HookBase] = ()) -> None:
         super().__init__(given, wrapped)
         privates.require(self.model, "_flatten_layers", "_symbolic_build", "_get_metrics_result_or_logs")
-        self.input = Input(self._loop, given.get("class_weight"))
+        self.input = Input(self._loop, self._given_data(), given.get("class_weight"))
 
     @contextlib.contextmanager
     def under_a_run(self) -> Iterator[None]:

@@ -12,8 +12,10 @@ import tensorflow as tf
 
 from tf_hooks.core.api.session import Data
 from tf_hooks.core.api.values import Nest
+from tf_hooks.core.data.input import Indexed, Kind, Walk
+from tf_hooks.core.runtime import sharding
 from tf_hooks.core.runtime.pipelines import Pipeline
-from tf_hooks.core.state.reader import Kind, Walk
+from tf_hooks.frontends.keras3.sequences import PyDatasetAccess
 from tf_hooks.frontends.keras_base import privates
 
 _KINDS: dict[str, Kind] = {"TFDatasetAdapter": "dataset", "ArrayDataAdapter": "arrays"}
@@ -24,11 +26,14 @@ class Input:
 
     walk: Walk = "epochs"
 
-    def __init__(self, epoch_iterator: Any, class_weight: dict[int, float] | None = None) -> None:
+    def __init__(self, epoch_iterator: Any, given: Data = None, class_weight: dict[int, float] | None = None) -> None:
         privates.require(epoch_iterator, "_get_iterator", "data_adapter", "steps_per_epoch", "catch_stop_iteration")
         self._adapter = epoch_iterator.data_adapter
         self.dataset = epoch_iterator._get_iterator()
-        self.pipeline = Pipeline(getattr(self._adapter, "_dataset", None))
+        self.given, self.pipeline = given, Pipeline(self.dataset)
+        self.indexed: Indexed | None = None
+        if hasattr(self._adapter, "py_dataset"):
+            self.indexed = PyDatasetAccess(self._adapter, functools.partial(sharding.distributed_like, self.dataset))
         self._kind_of_iterator: Any = type(epoch_iterator)
         self._strategy, self._class_weight = epoch_iterator._distribute_strategy, class_weight
         self.steps_per_epoch: int | None = epoch_iterator.steps_per_epoch
@@ -44,6 +49,11 @@ class Input:
 
     def prepare(self, data: Data) -> Iterable[Nest]:
         return Input(self._kind_of_iterator(self._strategy, x=data, class_weight=self._class_weight)).dataset
+
+    def first_batch(self) -> Nest | None:
+        if self.indexed is not None:
+            return self._adapter.py_dataset[0]
+        return next(iter(getattr(self._adapter, "_first_batches", ())), None)
 
     def begin_epoch(self) -> None:
         self._adapter.on_epoch_begin()

@@ -13,10 +13,11 @@ import keras
 
 from tf_hooks.common import log
 from tf_hooks.core.api.hook import HookBase
+from tf_hooks.core.api.session import Data
 from tf_hooks.core.api.values import Foreign, Nest
+from tf_hooks.core.data.input import Input
 from tf_hooks.core.runtime import iterators, patches
 from tf_hooks.core.runtime.pipelines import Pipeline
-from tf_hooks.core.state.reader import Input
 from tf_hooks.frontends.keras_base import kinds, privates
 
 _FIT_LOCALS = ("epochs", "initial_epoch", "validation_data", "validation_freq", "validation_steps")
@@ -91,6 +92,11 @@ class Call(abc.ABC):
         self.callbacks: keras.callbacks.CallbackList = given["callbacks"]
         self._loop: Foreign = next(given[name] for name in LOOPS if name in given)
         privates.check_stack(self.model)
+
+    def _given_data(self) -> Data:
+        x, y, sample_weight = (self.given.get(name) for name in ("x", "y", "sample_weight"))
+        is_whole = y is None and sample_weight is None and not isinstance(x, (list, dict))
+        return x if is_whole else (x, y, sample_weight)
 
     @property
     def hooks(self) -> list[HookBase]:
@@ -207,23 +213,11 @@ class FitCall(Call):
 
     def warn_of_inexact_resumes(self) -> None:
         """Says where a resume will not bring the data back as it would have been."""
-        source = self.given["x"]
-        if hasattr(source, "total_batches_seen") and getattr(source, "seed", None) is not None:
+        shared = Pipeline(self.given["validation_data"]).reshuffles & self.input.pipeline.reshuffles
+        if shared:
             log.warn(
-                f"A resume will shuffle and augment otherwise, since this {type(source).__name__} seeds each batch "
-                "by a count that no checkpoint holds. Leave out its seed, and call set_random_seed at the start of "
-                "the script."
-            )
-        reshuffles = Pipeline(self.given["validation_data"]).reshuffles
-        if reshuffles & self.input.pipeline.reshuffles:
-            log.warn(
-                "A resume will not give the same bits: validation_data is cut from the shuffled training data, so each "
-                "validation moves that shuffle on. It also mixes the two. Split the data before you shuffle it."
-            )
-        elif reshuffles and self.given["validation_steps"]:
-            log.warn(
-                "A resume will validate on other batches, since validation_data is shuffled anew for each validation "
-                "and validation_steps takes a part of it. Shuffle it with reshuffle_each_iteration=False."
+                "The validation_data is cut from the shuffled training data, so each epoch mixes the two. Split the "
+                "data before you shuffle it."
             )
 
     def validate(self, epoch: int) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -12,10 +12,9 @@ import tensorflow as tf
 from tf_hooks.core.api import values
 from tf_hooks.core.api.session import Data
 from tf_hooks.core.api.values import Nest
+from tf_hooks.core.data.input import Indexed, Kind, Shares, Walk
 from tf_hooks.core.runtime import coordination
 from tf_hooks.core.runtime.pipelines import Pipeline
-from tf_hooks.core.state.reader import Kind, Walk
-from tf_hooks.core.step.batches import Shares
 
 
 def made(data: Data) -> Data:
@@ -54,7 +53,7 @@ class Cutter:
         size = math.ceil(int(values.rows_in(with_rows)) / replicas)
 
         def piece(index: int) -> Nest:
-            return tf.nest.map_structure(lambda leaf: _rows(leaf, index * size, size), batch)
+            return tf.nest.map_structure(lambda leaf: values.some_rows(leaf, index * size, size), batch)
 
         return [piece(index) for index in range(self._rank, replicas, self._workers)]
 
@@ -91,14 +90,6 @@ def _tensor(leaf: object) -> tf.Tensor | None:
     return tensor
 
 
-def _rows(leaf: tf.Tensor | None, start: int, size: int) -> tf.Tensor | None:
-    if leaf is None or leaf.shape.rank == 0:
-        return leaf
-    if isinstance(leaf, tf.SparseTensor):
-        return tf.sparse.slice(leaf, [start] + [0] * (leaf.shape.rank - 1), [size, *leaf.shape[1:]])
-    return leaf[start : start + size]
-
-
 def _spec_for_any_rows(leaf: tf.Tensor | None) -> tf.TypeSpec:
     spec = tf.type_spec_from_value(leaf)
     if leaf is None or leaf.shape.rank == 0:
@@ -114,13 +105,14 @@ class Stream:
 
     walk: Walk = "stream"
     steps_per_epoch: int | None = None
+    indexed: Indexed | None = None
 
     def __init__(self, data: Data, strategy: tf.distribute.Strategy) -> None:
         self._cutter = Cutter(strategy)
         self._strategy = strategy
         self._dataset_spec: Nest | None = None
-        self.pipeline = Pipeline(data)
-        self.batch_size = self.pipeline.batch_size
+        self.given = data
+        self._first: list[Nest] = []
         self.dataset: Data
         self.kind: Kind = "python"
         self.num_batches: int | None = None
@@ -129,6 +121,8 @@ class Stream:
             self._use_dataset(data, strategy)
         else:
             self._use_iterable(data)
+        self.pipeline = Pipeline(self.dataset)
+        self.batch_size = self.pipeline.batch_size
 
     def _use_dataset(self, data: tf.data.Dataset, strategy: tf.distribute.Strategy) -> None:
         distributed = data
@@ -151,11 +145,17 @@ class Stream:
                 "For arrays, pass tf.data.Dataset.from_tensor_slices(...).batch(...)."
             )
         try:
-            batches: Iterator[Shares] = map(self._cutter.cut, data)
+            batches = iter(data)
         except TypeError:
             raise TypeError(f"data must be a dataset or an iterable of batches. Received: data={data!r}.") from None
         # The first batch gives the spec.
-        self.dataset = itertools.chain(list(itertools.islice(batches, 1)), batches)
+        self._first = list(itertools.islice(batches, 1))
+        self.dataset = itertools.chain(list(map(self._cutter.cut, self._first)), map(self._cutter.cut, batches))
+
+    def first_batch(self) -> Nest | None:
+        leaves = tf.nest.flatten(self._first)
+        is_distributed = any(isinstance(leaf, tf.distribute.DistributedValues) for leaf in leaves)
+        return None if is_distributed else next(iter(self._first), None)
 
     @property
     def spec(self) -> Nest | None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from tf_hooks.core.loop.saving import Saved
-from tf_hooks.core.loop.team import Team
+from tf_hooks.core.resume.parts import Saved, Workers
 
 
-def follow(run: Saved, team: Team) -> bool:
+def follow(run: Saved, team: Workers) -> bool:
     """Builds the step again if it has changed, and returns whether it had. The global step carries on."""
     program = run.program
     if not program.adapter.has_changed():

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tf_hooks.common import log
+from tf_hooks.common import log, records
 from tf_hooks.core.api.state import KINDS, DataPosition, MismatchError, Snapshot, Value
-from tf_hooks.core.loop import recompiling
-from tf_hooks.core.loop.saving import Saved, per_replica_names
-from tf_hooks.core.loop.team import Team
-from tf_hooks.core.state import followers, randomness, seeking, settings, snapshots
-from tf_hooks.core.state.bookmarks import Bookmark
+from tf_hooks.core.data import randomness
+from tf_hooks.core.data.position import Position
+from tf_hooks.core.resume import conversions, recompiling, settings, upgrade, vocabularies
+from tf_hooks.core.resume.data_resume import DataResume, Way
+from tf_hooks.core.resume.fits import Action
+from tf_hooks.core.resume.identity import DATA, RunIdentity
+from tf_hooks.core.resume.parts import Saved, Workers
+from tf_hooks.core.resume.restart import Choice
+from tf_hooks.core.resume.saving import per_replica_names
+from tf_hooks.core.state import followers, snapshots
 from tf_hooks.core.step.adapter import Counter
 
 # Stands for a function in a message.
@@ -20,29 +25,36 @@ _GIVEN = "given"
 class Resume(NamedTuple):
     snapshot: Snapshot
     data_position: DataPosition
-    replay_secs: float
-    #: Whether the model and the optimizer stay as they are.
-    keep_variables: bool
+    replay_secs: float | None
+    choice: Choice
     #: What the script has changed since the snapshot's run started.
     changes: list[settings.Change]
 
 
 class Resumer:
-    def __init__(self, run: Saved, script: settings.Script, team: Team) -> None:
+    def __init__(self, run: Saved, script: settings.Script, team: Workers) -> None:
         self._run, self._state = run, run.program.state
         self._team, self._peers = team, team.peers
         self._script = script
         self._resume: Resume | None = None
         #: For each entry that has been assigned, its name in the snapshot.
         self._pairs: dict[str, str] = {}
+        self._data: DataResume | None = None
         #: The global random generators that the input uses, from a thread of its own and ahead of the steps.
         self.drawn_from_by_the_input: set[str] = set()
 
     def close(self) -> None:
-        self._resume = None
+        self._resume = self._data = None
+
+    @property
+    def has_a_position(self) -> bool:
+        return self._data is not None
 
     def begin(self, resume: Resume) -> None:
         """Puts the variables and the step in place on this worker."""
+        if DATA in resume.choice.differences and not resume.choice.keep_variables:
+            self._run.program.build_for(resume.snapshot)
+            resume = resume._replace(snapshot=vocabularies.remapped(self._state, resume.snapshot))
         self._put_in_place(resume, is_final="recompiled_settings" not in resume.snapshot.progress)
         self._resume = resume
         if resume.changes:
@@ -53,13 +65,16 @@ class Resumer:
         self._run.program.build_for(resume.snapshot)
         self._pairs = {}
         self._assign_variables(resume, is_final=is_final)
-        if not resume.keep_variables:
+        if not resume.choice.keep_variables:
             self._count_on_from(resume.snapshot)
 
     def _assign_variables(self, resume: Resume, *, is_final: bool = True) -> None:
         """Assigns those that are not in place yet. Unless `is_final`, a callback may yet change the model."""
         state, snapshot, is_built = self._state, resume.snapshot, self._run.program.is_built
-        match = snapshots.match(state, snapshot, ["metric"] if resume.keep_variables else KINDS)
+        kinds = ["metric"] if resume.choice.keep_variables else list(KINDS)
+        if resume.choice.action is Action.TRAIN_AGAIN:
+            kinds.remove("metric")
+        match = snapshots.match(state, snapshot, kinds)
         # Until the step has made all of its variables, any of the snapshot's may only seem to be left over.
         pairs = match.checked() if is_built and is_final else match.pairs
         if not snapshots.has_settings(snapshot):
@@ -68,6 +83,8 @@ class Resumer:
         pairs = {name: saved for name, saved in pairs.items() if name not in set_anew}
         new = {name: saved for name, saved in pairs.items() if self._pairs.get(name) != saved}
         snapshots.assign(state, snapshot, new)
+        if "seed" in kinds:
+            self._run.program.streams.take_up_format_2(snapshot)
         if is_built and is_final and snapshot.step > 0:
             slots = [name for name in sorted(set_anew) if state.entries[name].kind == "optimizer"]
             fresh = list(dict.fromkeys([*match.fresh, *slots]))
@@ -90,17 +107,25 @@ class Resumer:
             resume = self._follow_chief()
         if resume is None:
             return False
-        progress = resume.snapshot.progress
-        if progress["static_shapes"] is not None:
-            self._run.stepper.use_static_shapes([progress["static_shapes"], *progress.get("more_static_shapes", ())])
-        self._run.program.spike_memory.write(progress.get("spikes"))
-        self._run.hooks.set_state(progress["callbacks"], by_class_alone=not snapshots.has_settings(resume.snapshot))
-        if "recompiled_settings" in progress and not resume.keep_variables:
-            self._follow_recompile()
-        self._take_up_the_data(resume)
+        if resume.choice.action is not Action.TRAIN_AGAIN:
+            self._take_up_the_progress(resume)
         if self._run.program.is_built:
             self._resume = None
         return True
+
+    def _take_up_the_progress(self, resume: Resume) -> None:
+        progress, choice = resume.snapshot.progress, resume.choice
+        if progress["static_shapes"] is not None:
+            self._run.stepper.use_static_shapes([progress["static_shapes"], *progress.get("more_static_shapes", ())])
+        self._run.program.spike_memory.write(progress.get("spikes"))
+        by_class_alone = not snapshots.has_settings(resume.snapshot)
+        self._run.hooks.set_state(progress["callbacks"], by_class_alone=by_class_alone, changed=choice.differences)
+        if "recompiled_settings" in progress and not choice.keep_variables:
+            self._follow_recompile()
+        workers = progress.get("workers", [progress])
+        if not choice.keep_variables and len(workers) == self._peers.size:
+            randomness.set_state(workers[self._peers.rank].get("random", {}))
+        self._take_up_the_place(resume)
 
     def _follow_recompile(self) -> None:
         """The callback that had compiled the model anew has had its chance to do so again."""
@@ -114,35 +139,45 @@ class Resumer:
         if self._peers.size > 1:
             self._follow_chief()
 
-    def _take_up_the_data(self, resume: Resume) -> None:
-        program, progress = self._run.program, resume.snapshot.progress
-        own = self._own_progress(progress)
-        bookmark = Bookmark.from_saved((own or progress)["data"])
-        if own is None:
-            # An iterator fits only the pipeline that it came from, and each strategy makes its own.
-            bookmark.iterator = None
-        can_compare = program.is_built and (own is not None or self._peers.rank == self._team.chief)
-        way = seeking.Way(
+    def _take_up_the_place(self, resume: Resume) -> None:
+        snapshot, cursor, choice = resume.snapshot, self._run.cursor, resume.choice
+        progress, iterators = snapshot.progress, snapshot.iterators
+        if "data" in progress:
+            positions, iterators = upgrade.positions_in(snapshot, cursor.input.pipeline)
+        else:
+            positions = [records.from_saved(Position, worker["position"]) for worker in progress["workers"]]
+        walks = positions[0].place.walk, cursor.input.walk
+        if walks[0] != walks[1] and "stream" in walks:
+            log.info("The checkpoint is from another kind of loop, so the data starts from its beginning.")
+            return
+        if positions[0].place.epoch < cursor.epoch:
+            return  # The user has chosen a later initial_epoch.
+        replicas = progress.get("replicas", len(positions))
+        if resume.data_position == "restart" or choice.action is Action.READ_NEW_DATA:
+            positions = list(map(conversions.from_the_start, positions))
+        position = conversions.for_this_worker(positions, self._peers.rank, cursor.reader.sharding, replicas)
+        saved = records.from_saved(RunIdentity, progress["identity"]).data if progress.get("identity") else []
+        way = Way(
             resume.data_position,
-            resume.snapshot.step,
+            snapshot.step,
             resume.replay_secs,
             self._peers.anyone,
-            flatten=program.layout.flatten if can_compare else None,
-            script_changed=bool(resume.changes),
+            self._flatten,
+            iterators,
+            saved[self._peers.rank % len(saved)] if saved else None,
+            choice.differences.get(DATA),
+            warns=choice.action is Action.RESUME,
         )
-        random_state = (own or {}).get("random", {})
-        if resume.keep_variables or (own is None and "random" in progress):
-            random_state = randomness.get_state()
-        self.drawn_from_by_the_input = seeking.seek(self._run.cursor, bookmark, way)
-        randomness.set_state(random_state, leave=self.drawn_from_by_the_input)
+        self._data = DataResume(cursor, conversions.for_this_script(position, cursor.place), way)
 
-    def _own_progress(self, progress: dict[str, Any]) -> dict[str, Any] | None:
-        """Returns this worker's position and random state; None if the snapshot is from other devices."""
-        workers = progress.get("workers", [progress])
-        replicas = self._state.subject.strategy.num_replicas_in_sync
-        if len(workers) != self._peers.size or progress.get("replicas", replicas) != replicas:
-            return None
-        return dict(workers[self._peers.rank])
+    def _flatten(self, batch: Any) -> list[Any]:
+        return self._run.program.layout.flatten(batch)
+
+    def take_up_the_data(self, *, will_train: bool) -> None:
+        data, self._data = self._data, None
+        if data is not None:
+            data.go(will_train=will_train)
+            self.drawn_from_by_the_input = data.drawn_from
 
     def _check_what_the_workers_found(self) -> None:
         steps = self._peers.exchange(None if self._resume is None else self._resume.snapshot.step)
@@ -166,11 +201,12 @@ class Resumer:
         self._run.clock.start_at(step)
         resume = None
         if message is not None:
-            saved, progress, data_position, replay_secs, keep_variables, changes = message
+            saved, progress, iterators, data_position, replay_secs, (action, *choice), changes = message
             self._assign_own_parts(dict(zip(names, saved, strict=True)))
             if data_position == _GIVEN:
                 data_position = self._own_data_function()
-            resume = Resume(Snapshot(step, {}, {}, progress), data_position, replay_secs, keep_variables, changes)
+            snapshot = Snapshot(step, {}, {}, progress, iterators=iterators)
+            resume = Resume(snapshot, data_position, replay_secs, Choice(Action[action], *choice), changes)
         self._team.refresh()
         return resume
 
@@ -180,9 +216,10 @@ class Resumer:
         return [
             saved,
             resume.snapshot.progress,
+            resume.snapshot.iterators,
             data_position,
             resume.replay_secs,
-            resume.keep_variables,
+            (resume.choice.action.name, *resume.choice[1:]),
             resume.changes,
         ]
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_hooks.core.api.state import Values
-from tf_hooks.core.loop.saving import Saved
-from tf_hooks.core.loop.team import Team
+from tf_hooks.core.resume.parts import Saved, Workers
 
 
 class _Held(NamedTuple):
@@ -21,7 +20,7 @@ class _Held(NamedTuple):
 class Rollbacks:
     """Any one worker can have all of them hold their variables, or go back."""
 
-    def __init__(self, run: Saved, team: Team) -> None:
+    def __init__(self, run: Saved, team: Workers) -> None:
         self._run, self._state = run, run.program.state
         self._team = team
         self._held: dict[str, _Held] = {}

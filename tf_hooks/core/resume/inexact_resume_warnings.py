@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tf_hooks.common import log
-from tf_hooks.core.api import values
+from tf_hooks.common.names import few_of
 from tf_hooks.core.runtime.pipelines import Pipeline
 from tf_hooks.core.runtime.resources import Usage
 from tf_hooks.core.step.program import StepProgram
@@ -11,7 +11,7 @@ from tf_hooks.core.step.program import StepProgram
 _INEXACT = "A resume will not give the same bits"
 
 
-class Gaps:
+class InexactResumeWarnings:
     def __init__(self, program: StepProgram, pipeline: Pipeline) -> None:
         self._program = program
         self._pipeline = pipeline
@@ -29,19 +29,12 @@ class Gaps:
                 _warn_about_step(usage)
 
     def _warn_about_input(self) -> None:
-        kept = {id(variable) for variable in self._program.state.input_variables.values()}
-        lost = [one for one in self._pipeline.written_variables if id(values.copies(one)[0]) not in kept]
-        if lost:
+        racing = self._program.state.subject.names_of_owners(self._pipeline.variables_written_in_parallel)
+        racing += [f"the tf.random op {op}" for op in self._pipeline.seeded_ops_in_parallel]
+        if racing:
             log.warn(
-                f"{_INEXACT}: the input changes the variable {', '.join(map(values.plain_name, lost))}, which no "
-                "checkpoint holds. Pass the layer or the object that owns it to CheckpointSaverHook in state=."
-            )
-        usage = self._pipeline.usage
-        if usage.random_ops:
-            log.warn(
-                f"The input draws from the tf.random op {', '.join(usage.random_ops)}, whose state cannot be saved. "
-                "A resume will give the right records, but perhaps with other noise. For the same bits, use "
-                "tf.random.stateless_* ops."
+                f"A parallel map draws for {few_of(racing)} in any order, so no two runs have the same bits, resumed "
+                "or not. Each row is still used once. For the same bits, leave out num_parallel_calls."
             )
 
 
@@ -49,8 +42,7 @@ def _warn_about_step(usage: Usage) -> None:
     if usage.random_ops:
         log.warn(
             f"{_INEXACT}: the step draws from the tf.random op {', '.join(usage.random_ops)}, whose state cannot be "
-            "saved. Draw from a tf.random.Generator, or in Keras 3 from a keras.random.SeedGenerator. For the layers "
-            "of tf_keras, call its backend.experimental.enable_tf_random_generator() before you build them."
+            "saved here. Draw from a tf.random.Generator, or in Keras 3 from a keras.random.SeedGenerator."
         )
     if usage.writes_to_other_resources:
         log.warn(

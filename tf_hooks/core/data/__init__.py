@@ -1,0 +1,1 @@
+"""What the training data is, and the position in it."""

@@ -1,0 +1,204 @@
+"""The position in the training data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_hooks.common import log
+from tf_hooks.core.api.values import Nest
+from tf_hooks.core.data import digests
+from tf_hooks.core.data.input import Input
+from tf_hooks.core.data.position import Place, Position
+from tf_hooks.core.data.reader import Reader
+from tf_hooks.core.runtime import coordination, gate, sharding
+from tf_hooks.core.state.training_state import TrainingState
+
+
+class DataCursor:
+    """Walks through the epochs as Keras would, down to how many iterators it makes."""
+
+    def __init__(self, source: Input, state: TrainingState, epoch: int, epochs: int) -> None:
+        self.input = source
+        strategy = state.subject.strategy
+        sizes = coordination.rank_and_size(strategy)[1], int(strategy.num_replicas_in_sync)
+        self.reader = Reader(source, sharding.sharding_of(source.pipeline, *sizes), state.not_held)
+        self.epoch, self.epochs = epoch, epochs
+        #: Batches done in this epoch, and whether it has begun.
+        self.position = 0
+        self.in_epoch = False
+        #: Whether the iterator has been asked for one more batch than steps have used.
+        self.has_read_ahead = False
+        #: Where a resume is taking it, until it is there.
+        self.destination: Position | None = None
+        self._peeked: Nest | None = None
+
+    # Giving batches.
+
+    @property
+    def consumed(self) -> int:
+        """The batches that steps have used of the present pass."""
+        return 0 if self.reader.current is None else self.reader.current.consumed
+
+    @property
+    def num_batches(self) -> int | None:
+        """Those of a pass. Workers that each read a part go on until all have run out, whatever the whole has."""
+        current, whole = self.reader.current, self.reader.sharding
+        is_resharded = current is not None and current.old_shards is not None
+        return None if is_resharded or (whole.workers > 1 and whole.by != "batch") else self.input.num_batches
+
+    @property
+    def dependable(self) -> bool:
+        """Whether the batches that `left` promises are sure to be there."""
+        return bool(self.input.endless or (self.num_batches and self.input.kind != "python"))
+
+    @property
+    def left(self) -> int | None:
+        """The batches left in this epoch, if that is known."""
+        if self.has_run_out:
+            return 0
+        limits = [(self.input.steps_per_epoch, self.position), (self.num_batches, self.consumed)]
+        return min((max(0, limit - count) for limit, count in limits if limit), default=None)
+
+    @property
+    def left_in_all_epochs(self) -> int | None:
+        per_epoch = self.input.steps_per_epoch or self.input.num_batches
+        if not per_epoch:
+            return None
+        return max(0, (self.epochs - self.epoch) * per_epoch - self.position)
+
+    @property
+    def has_run_out(self) -> bool:
+        """Whether the iterator has been found at its end."""
+        return self.reader.current is not None and self.reader.current.has_ended
+
+    @property
+    def is_at_the_end(self) -> bool:
+        """Whether no epoch has a batch left."""
+        return self.epoch >= self.epochs or (self.epoch == self.epochs - 1 and self.in_epoch and self.left == 0)
+
+    @property
+    def iterator(self) -> tf.data.Iterator | None:
+        """The iterator, if a graph can take the next batch from it."""
+        iterator = self.reader.iterator
+        # The host takes the first where that shows whether every worker has data, or is to be a generator's mark.
+        takes_the_first = gate.is_shared(iterator) or (self.input.kind == "python" and self.reader.tracker is not None)
+        if self._peeked is not None or (self.consumed == 0 and takes_the_first):
+            return None
+        return iterator if hasattr(iterator, "get_next_as_optional") else None
+
+    def peek(self) -> Nest | None:
+        """Returns the batch that `pull` will; None at the end of the data."""
+        reader = self.reader
+        if self._peeked is None and not self.has_run_out:
+            assert reader.iterator is not None and reader.current is not None
+            self.has_read_ahead = True
+            self._peeked = gate.next_batch(reader.iterator, all_need_one=self.consumed == 0)
+            if self._peeked is None:
+                reader.current.has_ended, self.has_read_ahead = True, False
+            elif self.consumed == 0 and reader.shared is not None:
+                reader.shared.compare_first_batches()
+        return self._peeked
+
+    def put_back(self, batch: Nest) -> None:
+        """Makes a batch that has been taken from the iterator the next."""
+        self._peeked, self.has_read_ahead = batch, True
+
+    def pull(self) -> Nest | None:
+        batch = self.peek()
+        self._peeked = None
+        return batch
+
+    def advance(self, batches: int, *, ran_out: bool = False, failed: bool = False) -> None:
+        """Counts batches that steps have used, after which the iterator may have ended or raised."""
+        assert self.reader.current is not None
+        self.position += batches
+        self.reader.current.consumed += batches
+        self.reader.current.has_ended, self.has_read_ahead = ran_out, failed
+
+    # Epochs.
+
+    @property
+    def goes_on_with_its_pass(self) -> bool:
+        """Whether the next batch comes from the present iterator, if there is one."""
+        walk = self.input.walk
+        return self.in_epoch or walk == "epochs of one pass" or bool(self.input.steps_per_epoch and walk == "epochs")
+
+    def begin_epoch(self) -> None:
+        reader = self.reader
+        reader.begin_epoch()
+        if self.input.walk == "epochs, each anew" and reader.iterators_made == 0:
+            self._make_a_spare_iterator()
+        if reader.current is None or not self.goes_on_with_its_pass:
+            reader.new_pass()
+        if self.consumed == 0:
+            reader.begin_reading()
+        self.in_epoch = True
+
+    def end_epoch(self, *, early: bool = False) -> None:
+        """With `early`, a callback has ended it."""
+        steps, batches = self.input.steps_per_epoch, self.num_batches
+        if steps and self.position < steps and not early:
+            log.warn(
+                f"Your input ran out of data after {self.position} of {steps} steps in this epoch. "
+                "Use .repeat() on the dataset, or lower steps_per_epoch."
+            )
+        has_run_out, is_used_up = self.has_run_out, bool(batches and self.consumed >= batches and not early)
+        if has_run_out or is_used_up:
+            self.reader.end_pass(was_whole=True)
+        if has_run_out and self.input.walk == "epochs of one pass":
+            self.epochs = self.epoch + 1
+        elif is_used_up and not has_run_out and self.input.walk == "epochs":
+            self._make_a_spare_iterator()
+        self.reader.end_epoch()
+        self.epoch += 1
+        self.position, self.in_epoch = 0, False
+
+    def _make_a_spare_iterator(self) -> None:
+        """Keras may never read it. It moves a shuffle of a dataset on all the same."""
+        if self.input.kind == "dataset":
+            self.reader.new_pass()
+
+    def close(self) -> None:
+        # An iterator holds threads and buffers, and can be slow to drop. So none is left for the garbage collector to
+        # find in a later run.
+        self._peeked = self.destination = None
+        self.reader.close()
+
+    # Saving and resuming.
+
+    def go_to_epoch(self, epoch: int, position: int = 0, *, in_epoch: bool = False) -> None:
+        self.epoch, self.position, self.in_epoch = epoch, position, in_epoch
+
+    @property
+    def place(self) -> Place:
+        source = self.input
+        lengths = source.steps_per_epoch, source.num_batches, source.batch_size
+        return Place(self.epoch, self.position, self.in_epoch, source.walk, *lengths)
+
+    def saved_position(self, last_batch: Sequence[tf.Tensor] | None) -> Position:
+        """Shares nothing that the cursor will change."""
+        if self.destination is not None:
+            current = self.destination.current and dataclasses.replace(self.destination.current)
+            return dataclasses.replace(self.destination, place=self.place, current=current)
+        reader, tracker, current = self.reader, self.reader.tracker, self.reader.current
+        if current is not None:
+            current = dataclasses.replace(current, marks=dict(current.marks))
+            if last_batch and current.consumed:
+                current.marks[current.consumed] = digests.of_batch(last_batch)
+        position = Position(self.place, reader.state(), current, iterators_made=reader.iterators_made)
+        if tracker is None:
+            return position
+        if current is not None and reader.iterator is not None:
+            current.before_last_batch = tracker.forget_batches_before(current.consumed)
+        return dataclasses.replace(
+            position,
+            is_tracked=True,
+            seeds=tracker.source.shuffles.seeds,
+            filled_from=tracker.filled_from(current),
+            random_at_edges=dict(tracker.random_at_edges),
+            permutations=tracker.permutations,
+            read_variables=tracker.read_variables(),
+        )

@@ -1,0 +1,1 @@
+"""What a run is, saving it, and taking it up again."""
