@@ -165,12 +165,20 @@ def _scalars_in(directory: str) -> list[tuple[Event, Summary.Value]]:
     return kept
 
 
-def read_scalars(directory: str) -> dict[int, dict[str, float]]:
+def read_scalars(directory: str, *, only_comparable: bool = False) -> dict[int, dict[str, float]]:
     """Returns a folder's scalars by step; where a step was written twice, the later value counts.
 
     Where evaluation results and summaries share a name, such as `loss`, it stands for the results alone.
+
+    Args:
+        directory: The folder.
+        only_comparable: Leaves out the results on other data than the latest are on, which their descriptions tell.
     """
     kept = _scalars_in(directory)
+    if only_comparable:
+        described = [value.metadata.summary_description for _, value in kept if value.HasField("simple_value")]
+        latest = next(filter(None, reversed(described)), "")
+        kept = [(event, value) for event, value in kept if value.metadata.summary_description in ("", latest)]
     results = {value.tag for _, value in kept if value.node_name != summaries.MARK}
     scalars: dict[int, dict[str, float]] = {}
     for event, value in kept:

@@ -22,6 +22,7 @@ from tf_hooks.common import checks, files, log
 from tf_hooks.common.files import gfile
 from tf_hooks.core.api.activity import Doing
 from tf_hooks.core.api.state import RunState
+from tf_hooks.evaluation import results
 from tf_hooks.evaluation.folders import ExportFolder
 from tf_hooks.frontends.keras_base import kinds
 
@@ -92,7 +93,11 @@ class Exporter:
         """
         folder = ExportFolder(files.join(export_dir, self.name))
         earlier = folder.records()
-        newest = earlier[max(earlier)] if earlier else None
+        data = results.data_of(metrics)
+        comparable = [
+            number for number, record in earlier.items() if not data or record.get("data") in (data, "", None)
+        ]
+        newest = earlier[max(comparable)] if comparable else None
         scalars = {name: value for name, value in metrics.items() if isinstance(value, float)}
         repeated = newest is not None and json.dumps([newest["step"], newest["metrics"]]) == json.dumps([step, scalars])
         folder.clear_leftovers()
@@ -100,7 +105,7 @@ class Exporter:
         if repeated or not self._wants({**metrics, "global_step": step}, latest, final):
             return None
         with Doing("save", f"an export to {export_dir}"):
-            path = folder.add(functools.partial(self._write, state), step, scalars)
+            path = folder.add(functools.partial(self._write, state), step, scalars, data)
         if self._keep is not None:
             for old in sorted(earlier, reverse=True)[self._keep - 1 :]:
                 folder.delete(old)
@@ -251,7 +256,8 @@ class _Consulted(dict[str, Any]):
 class BestExporter(Exporter):
     """Exports after each evaluation that is the best so far.
 
-    It reads the best result from its own exports, so that outlives a restart. A NaN is never the best.
+    It reads the best result from its own exports, so that outlives a restart. A NaN is never the best. Results on other
+    evaluation data are not compared, so the first on new data is exported.
 
     ```python
     tf_hooks.BestExporter(compare_fn=lambda best, current: current["accuracy"] > best["accuracy"])

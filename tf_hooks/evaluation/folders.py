@@ -30,7 +30,7 @@ class ExportFolder:
         self._path = path
 
     def records(self) -> dict[int, Any]:
-        """Returns the step and metrics of each whole export of ours, by its number."""
+        """Returns the step, the metrics and the digest of their data for each whole export of ours, by its number."""
         found = {}
         for name in filter(str.isdecimal, files.names_in(self._path)):
             if files.is_folder(files.join(self._path, name)):
@@ -42,7 +42,7 @@ class ExportFolder:
                     found[int(name)] = record
         return found
 
-    def add(self, write: Callable[[str], None], step: int, metrics: dict[str, float]) -> str:
+    def add(self, write: Callable[[str], None], step: int, metrics: dict[str, float], data: str) -> str:
         """Has `write` fill an empty folder, publishes that, and returns its path."""
         # TensorFlow Serving takes the highest number, and Estimator used the time.
         taken = [int(name) for name in files.names_in(self._path) if name.isdecimal()]
@@ -52,7 +52,7 @@ class ExportFolder:
             files.remove(staging)
             files.make_folder(staging)
             write(staging)
-            record = {"version": VERSION, "step": step, "metrics": metrics}
+            record = {"version": VERSION, "step": step, "metrics": metrics, "data": data}
             files.write(files.join(staging, _RECORD), json.dumps(record).encode())
             for name in _files_under(staging):
                 files.sync(files.join(staging, name))

@@ -8,6 +8,7 @@ from typing import Any
 
 from tf_hooks.common import checks, events, files, log
 from tf_hooks.core.api.monitor import Monitor
+from tf_hooks.core.api.session import ResultsOnData
 
 
 def eval_dir_in(model_dir: str, name: str | None = None) -> str:
@@ -41,11 +42,16 @@ def record(writer: events.EventWriter | None, name: str | None, step: int, metri
     label = f"evaluation {name}" if name else "evaluation"
     log.info(f"step {step}: {label}: " + ", ".join(f"{metric} = {value:.5g}" for metric, value in scalars.items()))
     if writer is not None:
-        writer.write_values(
-            step, [events.Summary.Value(tag=metric, simple_value=value) for metric, value in scalars.items()]
-        )
+        about = {"summary_description": data_of(metrics) and f"Evaluation data: {data_of(metrics)}"}
+        values = [events.Summary.Value(tag=tag, simple_value=value, metadata=about) for tag, value in scalars.items()]
+        writer.write_values(step, values)
         # Another task's hooks may stop on these.
         writer.flush()
+
+
+def data_of(metrics: Mapping[str, Any]) -> str:
+    """Returns the digest of the data that some results are on; empty if that is not known."""
+    return metrics.data if isinstance(metrics, ResultsOnData) else ""
 
 
 def as_news(step: int, metrics: Mapping[str, Any]) -> dict[str, Any]:

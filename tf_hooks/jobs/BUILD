@@ -21,7 +21,6 @@ py_library(
         "//tf_hooks/frontends/custom_loop",
         "//tf_hooks/frontends/keras3",
         "//tf_hooks/frontends/keras_base",
-        "//tf_hooks/frontends/plain",
         "//tf_hooks/monitoring",
         "//tf_hooks/numerics",
         "//tf_hooks/stopping",

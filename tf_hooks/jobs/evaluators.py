@@ -31,11 +31,13 @@ class Outcome:
     def add(
         self, writer: events.EventWriter | None, state: RunState, step: int, metrics: dict[str, Any] | None
     ) -> None:
+        """There is no `writer` in a fit that a restart only passes through, and that must leave the folder as it is."""
         if metrics is not None:
             self.step, self.metrics, self.time = step, metrics, time.time()
             self.news = results.as_news(step, metrics)
             results.record(writer, self.spec.name, step, metrics)
-            self.export(state, final=False)
+            if writer is not None:
+                self.export(state, final=False)
 
     def export(self, state: RunState, *, final: bool) -> None:
         if self.step is not None and self.metrics is not None:
@@ -69,7 +71,7 @@ class EvaluateOnSave(CheckpointSaverListener):
     def with_final_weights(self, session: Session) -> None:
         if self._outcome.exporters.weights_have_changed(session.state):
             self._evaluate(session)
-        if self._outcome.step == session.global_step:
+        if self._outcome.step == session.global_step and session.writes_summaries:
             self._outcome.export(session.state, final=True)
 
     def _evaluate(self, session: Session) -> None:

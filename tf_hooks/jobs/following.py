@@ -16,9 +16,10 @@ from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import events, files, log, threads
 from tf_hooks.common.tables import duration
 from tf_hooks.common.versions import check_version
+from tf_hooks.core.api.session import made
 from tf_hooks.core.api.state import Snapshot
 from tf_hooks.core.loop import lookout
-from tf_hooks.core.loop.session import Evaluation
+from tf_hooks.core.loop.evaluations import Evaluation, IdentifyingEvaluator
 from tf_hooks.core.loop.signals import Signals
 from tf_hooks.core.state import snapshots
 from tf_hooks.core.state.training_state import CAPTURED, TrainingState
@@ -27,7 +28,6 @@ from tf_hooks.frontends.any_keras.subject import ModelSubject
 from tf_hooks.frontends.keras3 import models as models3
 from tf_hooks.frontends.keras_base import kinds
 from tf_hooks.frontends.keras_base import layers as insides
-from tf_hooks.frontends.plain import inputs
 from tf_hooks.jobs.evaluators import Outcome
 from tf_hooks.watching import status_hook, writing
 from tf_hooks.watching.records import Record
@@ -121,7 +121,7 @@ class _Follower:
         self._started = time.time()
         self.place = _WAITING
         self._old_mark = _finished_mark(outcome.model_dir)
-        self._evaluator = evaluation.ModelEvaluator()
+        self._evaluator = IdentifyingEvaluator(evaluation.ModelEvaluator())
         self._state = TrainingState(ModelSubject(model))
         #: The kinds of variable that an evaluation needs.
         self._kinds = ["weight", "state", "table", "vocabulary"]
@@ -133,9 +133,7 @@ class _Follower:
                 # Only the model knows what it makes of the data.
                 self._evaluator(Evaluation(self._state, self._spec.data, 1, [], self._config, 0, Signals()))
             else:
-                models3.build_symbolically(
-                    model, models.local_input(model, inputs.made(self._spec.data)).dataset.element_spec
-                )
+                models3.build_symbolically(model, models.local_input(model, made(self._spec.data)).dataset.element_spec)
         if kinds.is_optimizer(model.optimizer) and optimizers.keeps_averages(model.optimizer):
             self._kinds.append("optimizer")
             if not optimizers.is_built(model.optimizer):

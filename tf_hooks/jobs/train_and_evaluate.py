@@ -11,12 +11,11 @@ from tf_hooks.checkpoints.folders import latest_step
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import log
-from tf_hooks.core.api.session import Session
+from tf_hooks.core.api.session import Session, made
 from tf_hooks.core.runtime import coordination
 from tf_hooks.frontends.any_keras import driver
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.frontends.keras_base import privates
-from tf_hooks.frontends.plain import inputs
 from tf_hooks.jobs import evaluators, following
 from tf_hooks.jobs.specs import EvalSpec, TrainSpec
 from tf_hooks.jobs.standard import standard_hooks
@@ -99,7 +98,7 @@ def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, outcome: eval
     listeners = [evaluators.EvaluateOnSave(outcome)] if evaluates else []
     hooks = [*standard_hooks(config, saving_listeners=listeners), *spec.hooks, *map(_FinalExport, listeners)]
     arguments: dict[str, Any] = {"verbose": 0, **spec.fit_kwargs}
-    source = inputs.made(spec.data)
+    source = made(spec.data)
     if spec.max_steps is not None:
         hooks += [StopAtStepHook(last_step=spec.max_steps), _StopWhenDataIsSpent()]
         # In each later epoch, Keras would train on the first two batches of a generator that has ended.

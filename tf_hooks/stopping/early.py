@@ -35,6 +35,8 @@ class EarlyStoppingHook(Timed, Hook):
         self._stopped = False
 
     def after_create_session(self, session: Session, coord: Session) -> None:
+        if isinstance(self._should_stop, rules.MetricRule):
+            self._should_stop.begin(session.progress.data_step)
         # A job that stopped here before takes no further step, unless its reason is gone.
         if self._stopped and self._timer is not None:
             self._ask(session)

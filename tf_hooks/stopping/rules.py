@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
-from tf_hooks.common import checks, files, log
-from tf_hooks.evaluation.results import eval_dir_in, read_eval_metrics
+from tf_hooks.common import checks, events, files, log
+from tf_hooks.evaluation.results import eval_dir_in
 
 #: The sign of the change that a rule looks for.
 RISE, FALL = 1, -1
@@ -20,7 +20,7 @@ Judge = Callable[[Series], str | None]
 
 
 class MetricRule:
-    """Judges one metric's whole history, which is on disk and so outlives a restart."""
+    """Judges one metric's history on the present data. That is on disk, and so outlives a restart."""
 
     def __init__(
         self, config: RunConfig, metric_name: str, eval_dir: checks.PathLike | None, min_steps: int, judge: Judge
@@ -32,9 +32,14 @@ class MetricRule:
         )
         self._metric, self._judge = metric_name, judge
         self._min_steps = checks.integer("min_steps", min_steps, minimum=0)
+        self._first_step = 0
         self._sizes: list[tuple[str, int | None]] = []
         self._verdict: str | None = None
         self._may_be_the_wrong_folder = eval_dir is None
+
+    def begin(self, data_step: int) -> None:
+        """Takes the step at which the job has last gone on to other training data. Results up to it do not count."""
+        self._first_step, self._sizes, self._verdict = data_step and data_step + 1, [], None
 
     def _warn_of_named_evaluators(self) -> None:
         named = [name for name in files.names_in(os.path.dirname(self._directory)) if name.startswith("eval_")]
@@ -55,7 +60,7 @@ class MetricRule:
         return self._verdict
 
     def _read_series(self) -> Series:
-        by_step = read_eval_metrics(self._directory)
+        by_step = events.read_scalars(self._directory, only_comparable=True)
         names = {name for metrics in by_step.values() for name in metrics}
         if names and self._metric not in names:
             raise ValueError(
@@ -64,7 +69,7 @@ class MetricRule:
         return [
             (step, metrics[self._metric])
             for step, metrics in by_step.items()
-            if step >= self._min_steps and self._metric in metrics
+            if step >= max(self._min_steps, self._first_step) and self._metric in metrics
         ]
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import weakref
 
 from tf_hooks.common import checks, log
-from tf_hooks.core.api.hook import RunContext
+from tf_hooks.core.api.hook import RunContext, RunDescription
 from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.warm_starting import settings
-from tf_hooks.warm_starting.loading import warm_start
+from tf_hooks.warm_starting.loading import load
 from tf_hooks.warm_starting.report import WarmStartReport
+from tf_hooks.warm_starting.sources.digests import digest_of
 
 
 class WarmStartHook(Hook):
@@ -45,6 +46,10 @@ class WarmStartHook(Hook):
         self._settings = [settings.as_settings(source) for source in settings_or_paths]
         self.report: WarmStartReport | None = None
 
+    def describe_run(self, description: RunDescription) -> None:
+        paths = [checks.path("ckpt_to_initialize_from", one.ckpt_to_initialize_from) for one in self._settings]
+        description.sources += map(digest_of, paths)
+
     def initialize_state(self, session: Session) -> None:
         self._known: list[str] | None = None
         done = session.progress.memo.setdefault("warm_started_by", weakref.WeakSet())
@@ -66,7 +71,7 @@ class WarmStartHook(Hook):
             self._load(run_context.session)
 
     def _load(self, session: Session) -> None:
-        self.report = warm_start(session.state, self._settings)
+        self.report = load(session.state, self._settings)
         if any(one.dry_run for one in self._settings):
             log.info(f"A warm start would do this:\n{self.report}")
             return

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from tf_hooks.common import checks
-from tf_hooks.core.api.values import stored
+from tf_hooks.core.api.values import note_origin, stored
 from tf_hooks.core.runtime import coordination
 from tf_hooks.frontends.any_keras import derived, optimizers
 from tf_hooks.warm_starting import assigning, problems
 from tf_hooks.warm_starting.planning import Plan
 from tf_hooks.warm_starting.report import Remapped, WarmStartError, WarmStartReport
 from tf_hooks.warm_starting.settings import Renames, Selection, Transform, WarmStartSettings
+from tf_hooks.warm_starting.sources.digests import digest_of
 from tf_hooks.warm_starting.sources.opening import open_source
 from tf_hooks.warm_starting.targets import Fillable, Target
 from tf_hooks.warm_starting.training_state import add_slots, built_optimizer
@@ -87,10 +88,14 @@ def warm_start(
                 prefix=prefix,
             )
         settings.append(source)
-    return _load(Target(target), settings, dry_run=dry_run or any(one.dry_run for one in settings))
+    return load(target, settings, dry_run=dry_run, is_before_a_run=True)
 
 
-def _load(target: Target, settings: Sequence[WarmStartSettings], *, dry_run: bool) -> WarmStartReport:
+def load(
+    given: Fillable, settings: Sequence[WarmStartSettings], *, dry_run: bool = False, is_before_a_run: bool = False
+) -> WarmStartReport:
+    """With `is_before_a_run`, the variables note their source, which no hook will tell the run of."""
+    target = Target(given)
     plans = _checked_plans(target, settings)
     values: dict[str, Value] = {}
     report = WarmStartReport()
@@ -99,12 +104,15 @@ def _load(target: Target, settings: Sequence[WarmStartSettings], *, dry_run: boo
         values.update(planned)
         report.sources.update(dict.fromkeys(planned, plan.source.path))
     _fill_in(report, target, plans, values)
-    if dry_run:
+    if dry_run or any(one.dry_run for one in settings):
         return report
+    digests = {plan.source.path: digest_of(plan.source.path) for plan in plans if is_before_a_run}
 
     def finish() -> None:
         if report.step is not None:
             optimizers.set_calls(target.optimizer, report.step * optimizers.calls_per_update(target.optimizer))
+        for name, value in values.items() if digests else ():
+            note_origin(value.variable, digests[report.sources[name]])
         derived.refresh(target.layers_around(value.variable for value in values.values()))
 
     assigning.assign_all(values.values(), finish)

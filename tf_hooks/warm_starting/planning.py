@@ -10,7 +10,7 @@ import numpy as np
 from tf_hooks.common import log
 from tf_hooks.core.api.values import copies
 from tf_hooks.core.state.naming import split_number
-from tf_hooks.warm_starting import layouts, lora, missing, problems, refusals, values, vocabularies
+from tf_hooks.warm_starting import layouts, lookups, lora, missing, problems, refusals, values, vocabularies
 from tf_hooks.warm_starting.choosing import Choice
 from tf_hooks.warm_starting.matching import finding, places
 from tf_hooks.warm_starting.matching.portion import Candidates, Portion
@@ -50,6 +50,14 @@ class Plan:
         self.problems = list(self._choice.problems)
         #: The saved factors that have been merged into each variable's value.
         self._merged: dict[str, lora.Adapter] = {}
+
+        changed = lookups.ChangedVocabularies(target, self._portion, self._saved_shape)
+        self._positions = {
+            name: one for name, one in changed.positions.items() if name not in self._choice.vocabularies
+        }
+        self._remapped = {*self._positions, *self._choice.vocabularies}
+        if not self._choice.vocabularies:
+            self.problems += changed.doubts.values()
 
         by_layer: dict[str, list[str]] = {}
         for name in self._choice.names:
@@ -99,8 +107,6 @@ class Plan:
         if len(self._choice.names) == len(self._target.variables):
             lora.warn_of_dropped_factors(self.source, self._used())
         vocabularies.warn_of_idf_weights(self._target.layers, self._choice.names)
-        if not self._choice.vocabularies:
-            vocabularies.warn_of_other_tokens(self._target.layers, self.source)
 
     def _warn_of_a_doubtful_order(self) -> None:
         """Automatic names go by their order. If a like layer of the source is left over, it may be any that is gone."""
@@ -142,6 +148,10 @@ class Plan:
         fitting = [tensor for tensor in candidates if self.source.tensors[tensor].shape == shape]
         return fitting or candidates[:1]
 
+    def _saved_shape(self, name: str) -> tuple[int, ...] | None:
+        candidates = self._candidates(name) if name in self._choice.names else []
+        return self.source.tensors[candidates[0]].shape if candidates else None
+
     def _plan_layer(self, names: list[str]) -> None:
         """Plans the chosen variables of one layer, its LoRA factors last."""
         factors = [name for name in names if name in self._target.lora_factors]
@@ -159,7 +169,7 @@ class Plan:
     def _check_layer(self, loaded: list[str]) -> None:
         if not loaded:
             return
-        refusals.check_scales(self._target, loaded[0], loaded, self._choice.vocabularies)
+        refusals.check_scales(self._target, loaded[0], loaded, self._remapped)
         for name in loaded:
             is_given_by_number = self._choice.renames.get(name, name).rpartition("/")[2].isdecimal()
             if not is_given_by_number:
@@ -228,12 +238,25 @@ class Plan:
         self._check_fit(value, value.array.shape, value.array.dtype.name)
         if info is not None:
             values.add_vocabulary(value, info, self._seed)
+        elif name in self._positions:
+            self._follow_the_tokens(value)
         values.cast(value)
         return value
 
+    def _follow_the_tokens(self, value: Value) -> None:
+        """A new token keeps the values that it was initialised with."""
+        is_transformed = self.settings.transform is not None
+        if is_transformed and not np.array_equal(value.array, self._with_its_adapter(value.name, value.origin)):
+            doubt = lookups.ChangedVocabularies.doubt_of(
+                value.name, "transform changes a table whose vocabulary is new"
+            )
+            raise ProblemError(*doubt)
+        value.positions = self._positions[value.name]
+        value.backup = copies(value.variable)[0].numpy()[value.positions < 0]
+
     def _check_fit(self, value: Value, shape: tuple[int, ...], dtype: str) -> None:
         refusals.check_quantization(self._target, value.name, self.source, dtype)
-        values.check_shape(value, shape, self.source.path, is_remapped=value.name in self._choice.vocabularies)
+        values.check_shape(value, shape, self.source.path, is_remapped=value.name in self._remapped)
 
     def _with_its_adapter(self, name: str, tensor: str) -> np.ndarray:
         """Reads a tensor, and merges its LoRA factors into it unless the variable's own can take them."""
@@ -241,7 +264,7 @@ class Plan:
         adapter = lora.adapter_of(self.source, tensor)
         if adapter is None or self._target.layer_of(name) is None:
             return array
-        if lora.fits(self._target, name, self.source, adapter) and name not in self._choice.vocabularies:
+        if lora.fits(self._target, name, self.source, adapter) and name not in self._remapped:
             return array
         self._merged[name] = adapter
         return lora.merged(name, array, self.source, adapter, lora.alpha_of(self._target, self.source, tensor))

@@ -36,6 +36,7 @@ class _Parts:
     optimizer: Foreign = None
     #: The weights that Keras does not know of, such as those in a `tf.Module`.
     unlisted: Collection[str] = ()
+    layers_in_the_input: dict[str, keras.Layer] = dataclasses.field(default_factory=dict)
 
 
 class Target:
@@ -49,6 +50,7 @@ class Target:
         optimizer: The optimizer whose slots a source can fill, if any.
         stems: The names that Keras numbers by itself.
         lora_factors: The variables that `enable_lora` has added.
+        lookups: The layers that have a vocabulary, by path; for a run, also those in its input.
         scratch: The variables that only `adapt` uses.
         listed: The variables that Keras' own files hold. They lack those two kinds, and the weights in a `tf.Module`.
     """
@@ -65,8 +67,9 @@ class Target:
 
         layers = self.layers.values()
         self.lora_factors = self._names_of(factor for layer in layers for factor in saving3.lora_factors(layer))
-        lookups = filter(vocabularies.has_vocabulary, layers)
-        self.scratch = self._names_of(getattr(layer, "num_documents", None) for layer in lookups)
+        everything = {**parts.layers_in_the_input, **self.layers}
+        self.lookups = {path: layer for path, layer in everything.items() if vocabularies.has_vocabulary(layer)}
+        self.scratch = self._names_of(getattr(layer, "num_documents", None) for layer in self.lookups.values())
         unsaved = {*parts.unlisted, *self.lora_factors, *self.scratch}
         self.listed = {name: variable for name, variable in self.variables.items() if name not in unsaved}
         self._keys: dict[int, dict[str, str]] = {}
@@ -163,7 +166,10 @@ def _parts_of_a_run(state: RunState) -> _Parts:
         layers = {"": state.model, **layers}
     variables = dict(state.weights.items())
     unlisted = list(filter(state.is_unlisted, variables))  # type: ignore[attr-defined]
-    return _Parts(state.model, variables, layers, state.optimizers.get("optimizer"), unlisted)
+    held = set(map(id, layers.values()))
+    lookups = {name: entry.variable.layer for name, entry in state.entries.items() if entry.kind == "vocabulary"}
+    outside = {name.partition("/")[2]: layer for name, layer in lookups.items() if id(layer) not in held}
+    return _Parts(state.model, variables, layers, state.optimizers.get("optimizer"), unlisted, outside)
 
 
 def _parts_of_a_model(model: keras.Model) -> _Parts:

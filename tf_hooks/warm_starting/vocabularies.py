@@ -18,7 +18,6 @@ from tf_hooks.frontends.any_keras import vocabularies as lookups
 from tf_hooks.frontends.keras_base import kinds
 from tf_hooks.warm_starting import vocabulary_files
 from tf_hooks.warm_starting.report import WarmStartError
-from tf_hooks.warm_starting.sources.source import Format, Source
 
 Tokens: TypeAlias = "checks.PathLike | Iterable[str | bytes | int] | keras.Layer"
 
@@ -192,22 +191,6 @@ def _warn_if_none_is_kept(old: _Vocabulary, new: _Vocabulary, positions: np.ndar
         ends = " and ".join(reprlib.repr(vocabulary.tokens[-1]) for vocabulary in (old, new))
         advice = f"They end with {ends}: look for stray spaces or another column."
     log.warn(f"{old.label} and {new.label} share no token, so no old value is kept. {advice}")
-
-
-def warn_of_other_tokens(layers: Mapping[str, keras.Layer], source: Source) -> None:
-    """Warns of each lookup layer whose tokens are not those that the source's embeddings belong to."""
-    paths = [path for path, layer in layers.items() if lookups.has_vocabulary(layer)]
-    if not paths or not source.vocabularies:
-        return
-    saved = [read() for read in source.vocabularies]
-    for path in paths:
-        # Keras saves only the tokens that `adapt` has found.
-        is_saved = source.format is Format.OURS or layers[path].input_vocabulary is None
-        if is_saved and lookups.as_text(lookups.Vocabulary(layers[path]).read()[0]) not in saved:
-            log.warn(
-                f"{path} has another vocabulary than any in {source.path}, so its tokens will get the embeddings of "
-                "others. Give it the old vocabulary, or remap the embeddings with var_name_to_vocab_info."
-            )
 
 
 def warn_of_idf_weights(layers: Mapping[str, keras.Layer], chosen: Collection[str]) -> None:

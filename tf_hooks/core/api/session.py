@@ -23,6 +23,21 @@ BatchFunction = Callable[[Nest], Nest]
 Results = dict[str, Any]
 
 
+class ResultsOnData(dict[str, Any]):
+    """Those of an evaluation. Two may be compared if their `data`, a digest, is the same."""
+
+    def __init__(self, results: Results, data: str) -> None:
+        super().__init__(results)
+        self.data = data
+
+
+def made(data: Data) -> Data:
+    """Returns the data, given it or a function that makes it."""
+    if callable(data) and not hasattr(data, "__iter__") and not hasattr(data, "__getitem__"):
+        return data()
+    return data
+
+
 def checked_data(data: Data) -> Data:
     if data is None or isinstance(data, (str, bytes, int, float)):
         raise TypeError(

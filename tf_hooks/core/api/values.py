@@ -69,7 +69,7 @@ def first_values(copy: tf.Variable, count: int) -> np.ndarray:
         return np.asarray(tf.raw_ops.Slice(input=flat, begin=[0], size=[min(count, flat.shape[0])]))
 
 
-def note_origin(variable: Variable, source: str) -> None:
+def note_origin(variable: Variable, source: str | None) -> None:
     """Notes a digest of what a variable has been warm-started from, outside any run."""
     vars(copies(variable)[0])["_tf_hooks_origin"] = source
 

@@ -12,6 +12,8 @@ py_library(
         "//tf_hooks/common",
         "//tf_hooks/core:package",
         "//tf_hooks/core/api",
+        "//tf_hooks/core/data",
+        "//tf_hooks/core/resume",
         "//tf_hooks/core/runtime",
         "//tf_hooks/core/state",
         "//tf_hooks/core/step",

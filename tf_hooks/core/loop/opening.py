@@ -19,12 +19,13 @@ from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.loop import lookout as lookouts
 from tf_hooks.core.loop import team as teams
 from tf_hooks.core.loop.dispatch import HookSet
+from tf_hooks.core.loop.evaluations import Evaluator
 from tf_hooks.core.loop.monitor import LiveMonitor, StackReader, Steps
 from tf_hooks.core.loop.progress import Arguments, RunProgress
 from tf_hooks.core.loop.reading import FetchReader
 from tf_hooks.core.loop.requests import StandingRequests
 from tf_hooks.core.loop.run import Run, StretchListener, longest_stretch
-from tf_hooks.core.loop.session import Evaluator, LiveSession, Parts
+from tf_hooks.core.loop.session import LiveSession, Parts
 from tf_hooks.core.loop.signals import Signals
 from tf_hooks.core.loop.stopping import Stopping
 from tf_hooks.core.loop.summaries import EventWriters

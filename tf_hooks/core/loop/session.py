@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import checks, events, summaries
@@ -19,11 +19,11 @@ from tf_hooks.core.api.hook import HookBase, StopReason
 from tf_hooks.core.api.session import BatchFunction, Data, Results, Session
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.loop.dispatch import HookSet
+from tf_hooks.core.loop.evaluations import Evaluation, Evaluator, IdentifyingEvaluator
 from tf_hooks.core.loop.monitor import LiveMonitor
 from tf_hooks.core.loop.progress import RunProgress
 from tf_hooks.core.loop.reading import FetchReader
 from tf_hooks.core.loop.requests import StandingRequests
-from tf_hooks.core.loop.signals import Signals
 from tf_hooks.core.loop.stopping import Stopping
 from tf_hooks.core.loop.summaries import EventWriters
 from tf_hooks.core.loop.team import Team
@@ -34,25 +34,6 @@ from tf_hooks.core.step.replay import EagerReplayer
 from tf_hooks.core.step.stepper import Stepper
 
 _CANNOT_WATCH = (Kind.NOTHING, Kind.GLOBAL_STEP, Kind.LEARNING_RATE, Kind.FEATURES, Kind.LABELS)
-
-
-class Evaluation(NamedTuple):
-    """An evaluation to be done on this worker alone."""
-
-    state: TrainingState
-    data: Data
-    steps: int | None
-    hooks: list[HookBase]
-    config: RunConfig
-    global_step: int
-    signals: Signals
-    eval_fn: BatchFunction | None = None
-
-
-class Evaluator(Protocol):
-    """A front end's way to evaluate. It returns None if a signal cuts that short."""
-
-    def __call__(self, evaluation: Evaluation) -> Results | None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +58,7 @@ class Parts:
 class LiveSession(Session):
     def __init__(self, parts: Parts, evaluator: Evaluator) -> None:
         self._parts = parts
-        self._evaluator = evaluator
+        self._evaluator = IdentifyingEvaluator(evaluator)
 
     @property
     def model(self) -> Foreign:

@@ -8,10 +8,11 @@ py_library(
     name = "workers",
     srcs = glob(["**/*.py"]),
     deps = [
-        "//tf_hooks/core:package",
         "//tf_hooks/cluster",
         "//tf_hooks/common",
+        "//tf_hooks/core:package",
         "//tf_hooks/core/api",
+        "//tf_hooks/core/data",
         "//tf_hooks/core/runtime",
         "//tf_hooks/core/state",
     ],

@@ -10,7 +10,9 @@ py_library(
     deps = [
         "//tf_hooks/common",
         "//tf_hooks/core/api",
+        "//tf_hooks/core/data",
         "//tf_hooks/core/loop",
+        "//tf_hooks/core/resume",
         "//tf_hooks/core/runtime",
         "//tf_hooks/core/state",
         "//tf_hooks/core/step",

@@ -10,17 +10,17 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_hooks.core.api.session import Data, Results
+from tf_hooks.core.api.session import Data, Results, made
 from tf_hooks.core.api.values import Nest
+from tf_hooks.core.loop.evaluations import Evaluation
 from tf_hooks.core.loop.feeds import IteratorFeed
 from tf_hooks.core.loop.opening import Setup, open_run
-from tf_hooks.core.loop.session import Evaluation
 from tf_hooks.core.runtime import graphs, patches
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.frontends.any_keras import adapter, current, models, observing, passes
 from tf_hooks.frontends.any_keras.subject import ModelSubject
 from tf_hooks.frontends.keras_base import kinds
-from tf_hooks.frontends.plain import functions, inputs
+from tf_hooks.frontends.plain import functions
 
 #: Takes the spec of the batches.
 _MakeSetup = Callable[[Nest], Setup]
@@ -54,7 +54,7 @@ class ModelEvaluator:
         compiled = TrainingState(ModelSubject(model))
         with graphs.random_state_kept(), state.preserved(), compiled.preserved(["metric"]):  # noqa: SIM117
             with state.localized(averaged=True), compiled.localized():
-                logs = evaluate(model, inputs.made(evaluation.data), evaluation.steps, make_setup)
+                logs = evaluate(model, made(evaluation.data), evaluation.steps, make_setup)
         if evaluation.signals.pending:
             return None
         return {name: float(value) if np.ndim(value) == 0 else np.asarray(value) for name, value in logs.items()}

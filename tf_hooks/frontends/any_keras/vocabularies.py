@@ -123,9 +123,3 @@ def among(layers: Mapping[str, keras.Layer]) -> dict[str, Contents]:
 
 def _is_same(ours: Sequence[Value], theirs: Sequence[Value]) -> bool:
     return all(one is other or np.array_equal(one, other) for one, other in zip(ours, theirs, strict=False))
-
-
-def as_text(tokens: Value) -> str:
-    """Returns tokens as Keras writes them into a `.keras` file."""
-    listed = np.asarray(tokens).tolist()
-    return "\n".join(token.decode(errors="replace") if isinstance(token, bytes) else str(token) for token in listed)

@@ -26,6 +26,10 @@ def has_vocabulary(layer: keras.Layer) -> bool:
     return kinds.is_a(layer, "layers.StringLookup", "layers.IntegerLookup")
 
 
+def is_text_vectorization(layer: keras.Layer | None) -> bool:
+    return kinds.is_a(layer, "layers.TextVectorization")
+
+
 def remaps(
     lookup: keras.Layer,
     old: Sequence[Any],
@@ -42,7 +46,7 @@ def remaps(
         layers: Those of the model, the model among them.
         saved_shape: Returns a variable's shape where it was saved.
     """
-    everything = list({id(inner): inner for layer in layers.values() for inner in insides.all_layers(layer)}.values())
+    everything = _inside(layers)
     tables = _by_the_graph(lookup, everything) or _by_the_sizes(lookup, len(old), len(new), everything, saved_shape)
     only_grew = list(new[: len(old)]) == list(old)
     if tables is None or (not only_grew and _may_predict_tokens(tables, everything)):
@@ -55,6 +59,33 @@ def remaps(
         if shape:
             found.append(Remap(table, 0, positions(old, new, table.shape[0])))
     return found
+
+
+def suspects(lookup: keras.Layer, layers: Mapping[str, keras.Layer]) -> list[Variable]:
+    """Returns the weights that may have a row for each token: the first on the ids' way, if a graph shows that."""
+    everything = _inside(layers)
+    pending, first = _first_consumers(lookup, everything), {}
+    if not pending:
+        kind = "layers.Embedding" if lookup.output_mode == "int" else "layers.Dense"
+        first = {id(layer): layer for layer in everything if kinds.is_a(layer, kind)}
+    seen = set()
+    while pending:
+        layer = pending.pop()
+        if kinds.is_layer(layer) and models.weights_inside(layer):
+            first[id(layer)] = layer
+        elif id(layer) not in seen and type(layer).__name__ not in _MASKING:
+            seen.add(id(layer))
+            pending += _consumers(layer)
+    return [weight for layer in first.values() for weight in models.weights_inside(layer) if len(weight.shape) > 1]
+
+
+def _inside(layers: Mapping[str, keras.Layer]) -> list[keras.Layer]:
+    return list({id(inner): inner for layer in layers.values() for inner in insides.all_layers(layer)}.values())
+
+
+def _first_consumers(lookup: keras.Layer, layers: list[keras.Layer]) -> list[Any]:
+    holders = [layer for layer in layers if is_text_vectorization(layer) and layer._lookup_layer is lookup]
+    return [consumer for layer in (lookup, *holders) for consumer in _consumers(layer)]
 
 
 def positions(old: Sequence[Any], new: Sequence[Any], rows: int) -> np.ndarray:
@@ -82,9 +113,8 @@ def _consumers(layer: Any) -> Iterator[Any]:
 
 def _by_the_graph(lookup: keras.Layer, layers: list[keras.Layer]) -> list[Variable] | None:
     """Follows the ids through a functional or sequential model."""
-    holders = [one for one in layers if kinds.is_a(one, "layers.TextVectorization") and one._lookup_layer is lookup]
     known, tables = set(map(id, layers)), {}
-    pending = [consumer for layer in (lookup, *holders) for consumer in _consumers(layer)]
+    pending = _first_consumers(lookup, layers)
     while pending:
         layer = pending.pop()
         kind = type(layer).__name__

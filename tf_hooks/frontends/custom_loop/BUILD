@@ -11,6 +11,7 @@ py_library(
         "//tf_hooks/cluster",
         "//tf_hooks/common",
         "//tf_hooks/core/api",
+        "//tf_hooks/core/data",
         "//tf_hooks/core/loop",
         "//tf_hooks/core/runtime",
         "//tf_hooks/core/state",

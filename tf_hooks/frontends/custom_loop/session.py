@@ -13,7 +13,7 @@ from tf_hooks.cluster import run_config, strategies
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import checks, log
 from tf_hooks.core.api.hook import HookBase, StopReason, listed
-from tf_hooks.core.api.session import BatchFunction, Data, Session
+from tf_hooks.core.api.session import BatchFunction, Data, Session, made
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.loop.opening import Setup, open_run
@@ -130,7 +130,7 @@ class MonitoredSession:
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        stream = inputs.Stream(() if self._data is None else inputs.made(self._data), self._subject.strategy)
+        stream = inputs.Stream(() if self._data is None else made(self._data), self._subject.strategy)
         program = self._program_for(stream)
         cursor = DataCursor(stream, program.state, epoch=0, epochs=1)
         setup = Setup(

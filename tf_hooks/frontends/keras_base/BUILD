@@ -10,8 +10,8 @@ py_library(
     deps = [
         "//tf_hooks/common",
         "//tf_hooks/core/api",
+        "//tf_hooks/core/data",
         "//tf_hooks/core/runtime",
-        "//tf_hooks/core/state",
         "//tf_hooks/core/step",
         "//tf_hooks/frontends:package",
     ],

@@ -9,6 +9,7 @@ py_library(
     srcs = glob(["**/*.py"]),
     deps = [
         "//tf_hooks/core/api",
+        "//tf_hooks/core/data",
         "//tf_hooks/core/loop",
         "//tf_hooks/core/runtime",
         "//tf_hooks/core/state",

@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.core.api import values
-from tf_hooks.core.api.session import BatchFunction, Data, Results
+from tf_hooks.core.api.session import BatchFunction, Data, Results, made
 from tf_hooks.core.api.values import Foreign, Nest
+from tf_hooks.core.loop.evaluations import Evaluation, Evaluator
 from tf_hooks.core.loop.feeds import IteratorFeed
 from tf_hooks.core.loop.opening import Setup, open_run
-from tf_hooks.core.loop.session import Evaluation, Evaluator
 from tf_hooks.core.runtime import graphs
 from tf_hooks.core.state.subject import Subject
 from tf_hooks.core.state.training_state import TrainingState
@@ -89,7 +89,7 @@ class FunctionEvaluator:
         state = evaluation.state
         averaged = state.has_averages
         with graphs.random_state_kept(), state.preserved(), state.localized(averaged=True):
-            stream = inputs.Stream(_in_batches(inputs.made(evaluation.data)), state.subject.strategy)
+            stream = inputs.Stream(_in_batches(made(evaluation.data)), state.subject.strategy)
             if stream.spec is None:
                 raise ValueError(NO_BATCH)
             means = self._evaluate(evaluation, stream, averaged)

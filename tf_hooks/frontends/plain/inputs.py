@@ -17,13 +17,6 @@ from tf_hooks.core.runtime import coordination
 from tf_hooks.core.runtime.pipelines import Pipeline
 
 
-def made(data: Data) -> Data:
-    """Returns the data, given it or a function that makes it."""
-    if callable(data) and not hasattr(data, "__iter__") and not hasattr(data, "__getitem__"):
-        return data()
-    return data
-
-
 class Cutter:
     """Turns batches on the host into tensors for this worker's replicas, and keeps a spec that fits them all."""
 

@@ -23,7 +23,7 @@ from tf_hooks.common import files, log
 from tf_hooks.common.files import gfile
 from tf_hooks.common.versions import FormatVersionError
 from tf_hooks.warm_starting.report import WarmStartError
-from tf_hooks.warm_starting.sources import arrays, hdf5, keras2, keras3, locating, tensorflow
+from tf_hooks.warm_starting.sources import arrays, hdf5, keras2, keras3, locating, tensorflow, tokens
 from tf_hooks.warm_starting.sources.locating import Kind, Location
 from tf_hooks.warm_starting.sources.source import MAX_JSON_BYTES, Source, shards_of
 
@@ -88,22 +88,33 @@ def _open_hdf5(path: str, parts: list[str], stack: contextlib.ExitStack) -> Sour
     contents = hdf5.contents_of([stack.enter_context(h5py.File(part, "r")) for part in parts])
     if keras3.is_its_format(contents):
         return keras3.read(path, contents)
-    return keras2.read(path, contents)
+    source = keras2.read(path, contents)
+    with contextlib.suppress(*READ_ERRORS):
+        config = json.loads(contents.groups[""].attrs.get("model_config", "{}"))
+        source.vocabularies = {name: listed.copy for name, listed in tokens.in_config(config)}
+    return source
 
 
 def _open_keras(path: str, archive: zipfile.ZipFile, stack: contextlib.ExitStack) -> Source:
     source = _open_hdf5(path, [_extracted_weights(archive, stack)], stack)
-    members = [member for member in archive.infolist() if member.filename.endswith("vocabulary.txt")]
-    source.vocabularies = [functools.partial(_text_in, archive, member) for member in members]
     # The weights can be used without a config.
-    with contextlib.suppress(*READ_ERRORS), archive.open("config.json") as config:
-        keras3.add_config(source, json.loads(config.read(MAX_JSON_BYTES)))
+    with contextlib.suppress(*READ_ERRORS), archive.open("config.json") as file:
+        config = json.loads(file.read(MAX_JSON_BYTES))
+        keras3.add_config(source, config)
+        source.vocabularies = {name: listed.copy for name, listed in tokens.in_config(config)}
+    layers = {key: name for name, key in source.layer_keys.items()}
+    for member in archive.infolist():
+        if member.filename.endswith("/vocabulary.txt"):
+            key = os.path.dirname(member.filename).removeprefix("assets/")
+            # A `TextVectorization` and the lookup inside it may each have written the file.
+            key = key.removesuffix("/_lookup_layer")
+            source.vocabularies[layers.get(key, key)] = functools.partial(_tokens_in, archive, member)
     return source
 
 
-def _text_in(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> str:
-    with io.TextIOWrapper(archive.open(member), "utf-8", errors="replace") as file:
-        return file.read(_MAX_EXPANSION * max(member.compress_size, 2**16))
+def _tokens_in(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> list[str]:
+    with io.TextIOWrapper(archive.open(member), "utf-8", errors="surrogateescape") as file:
+        return file.read(_MAX_EXPANSION * max(member.compress_size, 2**16)).split("\n")
 
 
 def _scratch_file(stack: contextlib.ExitStack) -> str:

@@ -85,7 +85,7 @@ class Source:
         graph: For an object-based checkpoint: its objects.
         slots: Each weight's optimizer slots, by the slot's name in the source.
         optimizer: The class of the optimizer, where its slots do not tell.
-        vocabularies: For each lookup layer, a function that returns its tokens, one on each line.
+        vocabularies: By the path of each lookup layer, a function that returns its tokens.
         lora_alphas: By layer, the `lora_alpha` that the file records.
         is_from_keras1: Whether Keras 1 wrote it.
         is_from_theano: Whether Keras wrote it on the Theano backend.
@@ -104,7 +104,7 @@ class Source:
     graph: ObjectGraph | None = None
     slots: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     optimizer: str | None = None
-    vocabularies: list[Callable[[], str]] = dataclasses.field(default_factory=list)
+    vocabularies: dict[str, Callable[[], list[str]]] = dataclasses.field(default_factory=dict)
     lora_alphas: dict[str, float] = dataclasses.field(default_factory=dict)
     is_from_keras1: bool = False
     is_from_theano: bool = False

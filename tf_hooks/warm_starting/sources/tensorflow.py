@@ -15,7 +15,7 @@ from tf_hooks.checkpoints import bundles
 from tf_hooks.checkpoints.reader import Reader
 from tf_hooks.common import codec
 from tf_hooks.common.names import unique
-from tf_hooks.frontends.any_keras.vocabularies import as_text
+from tf_hooks.warm_starting.sources import tokens
 from tf_hooks.warm_starting.sources.object_graph import ObjectGraph
 from tf_hooks.warm_starting.sources.source import Format, Naming, Source, Stored, natural_order
 
@@ -60,12 +60,13 @@ def _ours(prefix: str, reader: Reader) -> Source:
     for name, (kind, _) in meta["variables"].items():
         source.tensors[name] = _stored(reader, bundles.tensor_key(name), is_weight=kind == "weight")
         if kind == "vocabulary":
-            source.vocabularies.append(functools.partial(_text_of, source.tensors[name]))
+            source.vocabularies[name.partition("/")[2]] = functools.partial(_tokens_in, source.tensors[name])
     return source
 
 
-def _text_of(tokens: Stored) -> str:
-    return as_text(tokens.read())
+def _tokens_in(stored: Stored) -> list[str]:
+    """A `Discretization` has boundaries in their place."""
+    return [] if stored.dtype.startswith("float") else tokens.as_texts(stored.read())
 
 
 def _lora_alphas(meta: Mapping[str, Any]) -> dict[str, float]:

@@ -1,0 +1,20 @@
+load("@rules_python//python:defs.bzl", "py_library")
+
+package(default_visibility = ["//:__subpackages__"])
+
+exports_files(["BUILD"])
+
+py_library(
+    name = "resume",
+    srcs = glob(["**/*.py"]),
+    deps = [
+        "//tf_hooks/common",
+        "//tf_hooks/core:package",
+        "//tf_hooks/core/api",
+        "//tf_hooks/core/data",
+        "//tf_hooks/core/runtime",
+        "//tf_hooks/core/state",
+        "//tf_hooks/core/step",
+        "//tf_hooks/core/workers",
+    ],
+)

@@ -1,0 +1,86 @@
+"""Has each token of a lookup layer keep its values, where the source holds the tokens that they were trained with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import keras
+import numpy as np
+
+from tf_hooks.core.api.values import Variable
+from tf_hooks.core.state import naming
+from tf_hooks.frontends.any_keras import vocabularies, vocabulary_tables
+from tf_hooks.warm_starting.matching.portion import Portion
+from tf_hooks.warm_starting.problems import Problem
+from tf_hooks.warm_starting.sources import tokens
+from tf_hooks.warm_starting.targets import Target
+
+
+class ChangedVocabularies:
+    """
+    Args:
+        target: The variables and their layers.
+        portion: The source.
+        saved_shape: Returns a variable's shape in the source; None for one that is not to be loaded from it.
+
+    Attributes:
+        positions: For each table that follows its tokens, each row's old one, or -1.
+        doubts: By variable, why its rows may belong to other tokens.
+    """
+
+    def __init__(self, target: Target, portion: Portion, saved_shape: Callable[[str], tuple[int, ...] | None]) -> None:
+        self._target, self._path, self._saved_shape = target, portion.source.path, saved_shape
+        self.positions: dict[str, np.ndarray] = {}
+        self.doubts: dict[str, Problem] = {}
+        reading = portion.source.vocabularies if target.lookups else {}
+        saved = {portion.rest_of(name): read() for name, read in reading.items()}
+        own = {path: tokens.as_texts(vocabularies.Vocabulary(one).read()[0]) for path, one in target.lookups.items()}
+        pairs = _paired(own, saved, target)
+        spare = [old for name, old in saved.items() if old and name not in pairs.values()]
+        for path, new in own.items():
+            old = saved.get(pairs.get(path, ""))
+            if new and old and new != old:
+                self._follow(path, old, new)
+            elif new and old is None and spare and new not in spare:
+                self._doubt(path, min(map(len, spare)))
+
+    def _shape_of(self, variable: Variable) -> tuple[int, ...] | None:
+        return self._saved_shape(self._target.variables.find(variable) or "")
+
+    def _follow(self, path: str, old: list[str], new: list[str]) -> None:
+        target = self._target
+        remaps = vocabulary_tables.remaps(target.lookups[path], old, new, target.layers, self._shape_of)
+        if remaps is None:
+            self._doubt(path, len(old))
+        for remap in remaps or ():
+            self.positions[str(target.variables.find(remap.variable))] = remap.positions
+
+    def _doubt(self, path: str, rows: int) -> None:
+        for variable in vocabulary_tables.suspects(self._target.lookups[path], self._target.layers):
+            name, shape = str(self._target.variables.find(variable)), self._shape_of(variable)
+            if shape and shape[0] >= rows:
+                self.doubts[name] = self.doubt_of(name, f"{path} has another vocabulary than in {self._path}")
+
+    @staticmethod
+    def doubt_of(name: str, fact: str) -> Problem:
+        return Problem(
+            name,
+            f"{fact}, and it is not evident where the values of {name} belong.",
+            "Give the layer its old vocabulary, or say so with a VocabInfo in var_name_to_vocab_info.",
+        )
+
+
+def _paired(own: dict[str, list[str]], saved: dict[str, list[str]], target: Target) -> dict[str, str]:
+    """Goes by name. Keras' files know the lookup inside a `TextVectorization` by that layer's."""
+    outer = {path.rpartition("/")[0] if _is_inside(path, target) else path: path for path in own}
+    pairs = {outer[path]: name for path, name in naming.paired(outer, saved, target.stems).items()}
+    pairs.update(naming.paired(own, saved, target.stems))
+    left = [path for path in own if path not in pairs], [name for name in saved if name not in pairs.values()]
+    if len(left[0]) == len(left[1]) == 1:
+        pairs[left[0][0]] = left[1][0]
+    return pairs
+
+
+def _is_inside(path: str, target: Target) -> bool:
+    outer: keras.Layer | None = target.layers.get(path.rpartition("/")[0])
+    return vocabulary_tables.is_text_vectorization(outer)
