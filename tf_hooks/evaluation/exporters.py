@@ -94,9 +94,7 @@ class Exporter:
         folder = ExportFolder(files.join(export_dir, self.name))
         earlier = folder.records()
         data = results.data_of(metrics)
-        comparable = [
-            number for number, record in earlier.items() if not data or record.get("data") in (data, "", None)
-        ]
+        comparable = [number for number, one in earlier.items() if not data or one.get("data", "") in (data, "")]
         newest = earlier[max(comparable)] if comparable else None
         scalars = {name: value for name, value in metrics.items() if isinstance(value, float)}
         repeated = newest is not None and json.dumps([newest["step"], newest["metrics"]]) == json.dumps([step, scalars])

@@ -59,15 +59,15 @@ class ChangedVocabularies:
         for variable in vocabulary_tables.suspects(self._target.lookups[path], self._target.layers):
             name, shape = str(self._target.variables.find(variable)), self._shape_of(variable)
             if shape and shape[0] >= rows:
-                self.doubts[name] = self.doubt_of(name, f"{path} has another vocabulary than in {self._path}")
+                self.doubts[name] = doubt_of(name, f"{path} has another vocabulary than in {self._path}")
 
-    @staticmethod
-    def doubt_of(name: str, fact: str) -> Problem:
-        return Problem(
-            name,
-            f"{fact}, and it is not evident where the values of {name} belong.",
-            "Give the layer its old vocabulary, or say so with a VocabInfo in var_name_to_vocab_info.",
-        )
+
+def doubt_of(name: str, fact: str) -> Problem:
+    return Problem(
+        name,
+        f"{fact}, and it is not evident where the values of {name} belong.",
+        "Give the layer its old vocabulary, or say where with a VocabInfo in var_name_to_vocab_info.",
+    )
 
 
 def _paired(own: dict[str, list[str]], saved: dict[str, list[str]], target: Target) -> dict[str, str]:

@@ -52,9 +52,7 @@ class Plan:
         self._merged: dict[str, lora.Adapter] = {}
 
         changed = lookups.ChangedVocabularies(target, self._portion, self._saved_shape)
-        self._positions = {
-            name: one for name, one in changed.positions.items() if name not in self._choice.vocabularies
-        }
+        self._positions = changed.positions
         self._remapped = {*self._positions, *self._choice.vocabularies}
         if not self._choice.vocabularies:
             self.problems += changed.doubts.values()
@@ -247,10 +245,7 @@ class Plan:
         """A new token keeps the values that it was initialised with."""
         is_transformed = self.settings.transform is not None
         if is_transformed and not np.array_equal(value.array, self._with_its_adapter(value.name, value.origin)):
-            doubt = lookups.ChangedVocabularies.doubt_of(
-                value.name, "transform changes a table whose vocabulary is new"
-            )
-            raise ProblemError(*doubt)
+            raise ProblemError(*lookups.doubt_of(value.name, "transform changes a table whose vocabulary is new"))
         value.positions = self._positions[value.name]
         value.backup = copies(value.variable)[0].numpy()[value.positions < 0]
 
