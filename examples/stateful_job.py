@@ -39,7 +39,7 @@ def job(folder, last_step=None):
     model.compile(keras.optimizers.Adam(0.02), loss := Smooth())
     callbacks = [
         keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: loss.penalty.assign(loss.penalty / 2)),
-        tf_hooks.CheckpointSaverHook(folder, save_secs=600, state={"noise": noise}),
+        tf_hooks.CheckpointSaverHook(folder, save_secs=600),
     ]
     if last_step is not None:
         callbacks.append(tf_hooks.StopAtStepHook(last_step=last_step))

@@ -90,6 +90,17 @@ class ExamplesTest(helpers.TestCase):
             self.assertEqual(gan_loop.main(self.dir / "a", 220), gan_loop.main(self.dir / "b", 220))
         self.assertNotEmpty(skips)
 
+    def test_a_recommender_that_is_killed_on_its_second_day_ends_with_the_bits_of_an_undisturbed_one(self):
+        import daily_recommender
+
+        killed = helpers.python(EXAMPLES / "daily_recommender.py", self.dir / "a", "--kill-at", 150, check=False)
+        self.assertEqual(killed.returncode, -9)
+        self.assertIn(tf_hooks.latest_step(self.dir / "a/model"), (120, 140))
+        (resumed, _), (calm, losses) = (daily_recommender.main(self.dir / name) for name in "ab")
+        self.assert_same_weights(resumed, calm)
+        self.assertEqual((tf_hooks.global_step(resumed), resumed.get_layer("users").vocabulary_size()), (300, 51))
+        self.assertLess(losses[2], losses[0] / 2)
+
     @helpers.long
     def test_a_killed_retrieval_model_ends_with_the_bits_of_an_undisturbed_one(self):
         helpers.tf_keras()

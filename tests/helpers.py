@@ -233,6 +233,13 @@ class At(tf_hooks.Hook):
         self._action(run_context)
 
 
+class Pause(At):
+    """Stops the job at a step, as a time limit would."""
+
+    def __init__(self, step):
+        super().__init__(step, lambda context: context.request_stop())
+
+
 class Clock:
     """Stands in for time.time and time.sleep."""
 

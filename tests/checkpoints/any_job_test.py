@@ -51,6 +51,7 @@ MOMENTS = st.one_of(
 SAMPLES = {
     1: {"layers": ("batch_norm", "bidirectional"), "optimizer": "accumulated", "input": "ordered"},
     2: {"layers": ("table", "module", "closures", "stateful_rnn"), "optimizer": "scaled", "input": "ordered"},
+    3: {"layers": ("dropout", "vocabulary", "random_op"), "callbacks": ("plateau",), "input": "augmented"},
 }
 
 
@@ -130,11 +131,11 @@ class AnyJobTest(helpers.TestCase):
         ),
         [("signal", "step", 7)],
     )
-    @example(Job(("random_op",), input="augmented_unsaved"), [("signal", "step", 7)])
+    @example(Job(("random_op",), input="random_map"), [("signal", "step", 7)])
     def test_the_same_bits_or_the_expected_warning(self, job, moments):
         self.check(job, moments)
 
-    @parameterized.parameters(1, 2)
+    @parameterized.parameters(*SAMPLES)
     def test_a_sample_of_each_format_resumes_exactly(self, version):
         job = Job(**SAMPLES[version])
         shutil.copytree(helpers.DATA / f"formats/job_v{version}", self.dir, dirs_exist_ok=True)

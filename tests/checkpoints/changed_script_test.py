@@ -97,7 +97,7 @@ class ChangedScriptTest(helpers.TestCase):
     def test_a_finished_run_with_other_settings_is_an_error(self, make, arguments, change):
         self.start(shared_model())
         before = {path: path.read_bytes() for path in self.dir.glob("model*")}
-        with self.assertRaisesRegex(ValueError, f"finished run with other settings.*{change}.*a folder for each"):
+        with self.assertRaisesRegex(ValueError, f"finished run, and this is another.*{change}.*a new folder"):
             self.start(make(), **arguments)
         self.assertEqual({path: path.read_bytes() for path in self.dir.glob("model*")}, before)
         self.start(model := make(), epochs=2, **arguments)

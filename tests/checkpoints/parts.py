@@ -123,7 +123,7 @@ LAYERS = {
     "random_op": lambda _: [Noisy(tf.random.normal)],
 }
 #: Replicas would race for a table, and Keras gives a stateful layer the whole batch's size.
-ONE_REPLICA = {"stateful_rnn", "table", "dense_table", "table_in_a_closure", "random_op"}
+ONE_REPLICA = {"stateful_rnn", "table", "dense_table", "table_in_a_closure"}
 
 
 def several_optimizers():
@@ -160,12 +160,6 @@ class Annealing(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
         self.epochs_begun += 1
         self.model.loss.weight.assign(1 / self.epochs_begun + 0.1 * random.random() + 0.1 * np.random.rand())
-
-    def get_state(self):
-        return {"epochs_begun": self.epochs_begun}
-
-    def set_state(self, state):
-        self.epochs_begun = state["epochs_begun"]
 
 
 CALLBACKS = {
@@ -209,39 +203,34 @@ class Classic(keras.utils.PyDataset):
         np.random.shuffle(self.order)
 
 
-def augmented(*, kept):
+def augmented():
     layer = layers.GaussianNoise(0.1, seed=3)
-    data = batched().map(lambda x, y: (layer(x, training=True), y)).prefetch(2)
-    return {"x": data}, {"augmentation": layer} if kept else None
+    return {"x": batched().map(lambda x, y: (layer(x, training=True), y)).prefetch(2)}
 
 
 def with_a_random_op():
-    return {"x": batched().map(lambda x, y: (x + 0.1 * tf.random.normal(tf.shape(x), seed=2), y))}, None
+    return {"x": batched().map(lambda x, y: (x + 0.1 * tf.random.normal(tf.shape(x), seed=2), y))}
 
 
 def validated_on_itself():
     data = batched()
-    return {"x": data, "validation_data": data.take(1)}, None
+    return {"x": data, "validation_data": data.take(1)}
 
 
-#: Each gives the arguments of `fit`, and the saver's `state`.
+#: Each gives the arguments of `fit`.
 INPUTS = {
-    "arrays": lambda: ({"x": rows()[0], "y": rows()[1], "batch_size": BATCH, "shuffle": True}, None),
-    "shuffled": lambda: ({"x": batched(), "validation_data": helpers.data(1, BATCH, seed=1)}, None),
-    "endless": lambda: ({"x": batched().repeat().prefetch(3), "steps_per_epoch": BATCHES}, None),
-    "ordered": lambda: ({"x": tf.data.Dataset.from_tensor_slices(rows()).batch(BATCH, True)}, None),
-    "unknown_length": lambda: ({"x": batched().filter(lambda *_: True)}, None),
-    "augmented": lambda: augmented(kept=True),
-    "py_dataset": lambda: ({"x": Classic()}, None),
-    "augmented_unsaved": lambda: augmented(kept=False),
+    "arrays": lambda: {"x": rows()[0], "y": rows()[1], "batch_size": BATCH, "shuffle": True},
+    "shuffled": lambda: {"x": batched(), "validation_data": helpers.data(1, BATCH, seed=1)},
+    "endless": lambda: {"x": batched().repeat().prefetch(3), "steps_per_epoch": BATCHES},
+    "ordered": lambda: {"x": tf.data.Dataset.from_tensor_slices(rows()).batch(BATCH, True)},
+    "unknown_length": lambda: {"x": batched().filter(lambda *_: True)},
+    "augmented": augmented,
+    "py_dataset": lambda: {"x": Classic()},
     "random_map": with_a_random_op,
     "validated_on_itself": validated_on_itself,
 }
 #: The parts with which a resume may be inexact, and what the warning says.
 WARNINGS = {
-    "random_op": "the step draws from the tf.random op RandomStandardNormal",
-    "augmented_unsaved": "seed_generator_state, which no checkpoint holds",
-    "random_map": "The input draws from the tf.random op RandomStandardNormal",
     "validated_on_itself": "validation_data is cut from the shuffled training data",
 }
 
@@ -289,9 +278,9 @@ class Job:
         """Returns the model and its `History`."""
         model = self.model()
         self.starts += 1
-        arguments, state = INPUTS[self.input]()
+        arguments = INPUTS[self.input]()
         callbacks = [*(CALLBACKS[name]() for name in self.callbacks), *more]
         if folder is not None:
-            callbacks.append(tf_hooks.CheckpointSaverHook(folder, **{"save_steps": 4, "state": state, **saver}))
+            callbacks.append(tf_hooks.CheckpointSaverHook(folder, **{"save_steps": 4, **saver}))
         history = model.fit(**{"epochs": EPOCHS, "shuffle": False, **arguments}, callbacks=callbacks, verbose=0)
         return model, history

@@ -24,7 +24,7 @@ class PositionTest(helpers.TestCase):
 
     def labels(self, last_step, data, model=("default", 1), **saver):
         """Returns those of every tenth step of one start."""
-        hooks = [fetch := Fetch("labels", every_n_steps=10), Stop(last_step=last_step)]
+        hooks = [fetch := Fetch("labels", every_n_steps=10), helpers.Pause(last_step)]
         if saver.pop("saves", True):
             hooks.append(Saver(self.dir / "run", 600, **{"replay_secs": 0, **saver}))
         fit(shared_model(*model), hooks, data, steps_per_epoch=25, epochs=99)
@@ -34,7 +34,7 @@ class PositionTest(helpers.TestCase):
         (("default", 1), tf.ones), (("mirrored", 4), tf.ones), (("default", 1), tf.random.uniform)
     )
     def test_the_right_records_come_without_a_replay(self, model, features):
-        with self.warnings_about("cannot be restored") as found:
+        with self.warnings_about("position in the data is lost") as found:
             parts = [self.labels(last_step, records(self.dir, features), model) for last_step in (33, 50, 80)]
         self.assertEqual([*itertools.chain(*parts)], self.labels(80, records(self.dir), model, saves=False))
         self.assertEqual(found, [])
@@ -42,7 +42,7 @@ class PositionTest(helpers.TestCase):
     def test_symbolic_checkpoints_do_not_keep_a_strategys_iterator_from_being_saved(self):
         options = tf.data.Options()
         options.experimental_symbolic_checkpoint = True
-        with self.warnings_about("cannot be restored") as found:
+        with self.warnings_about("position in the data is lost") as found:
             for last_step in (33, 40):
                 self.labels(last_step, records(self.dir).with_options(options), ("mirrored", 4))
         self.assertEqual(found, [])
@@ -64,13 +64,11 @@ class PositionTest(helpers.TestCase):
             ([*itertools.chain(*parts)], asked), (self.labels(80, records(self.dir), saves=False), [33, 50])
         )
 
-    def test_a_lost_position_is_said_and_does_not_come_back_to_the_same_records(self):
-        self.labels(300, records(self.dir), data_position="replay")
-        with self.assertWarnsRegex(UserWarning, "data will repeat from batch 8"):
-            first = self.labels(310, records(self.dir), data_position="replay")
-        second = self.labels(320, records(self.dir), data_position="replay", replay_secs=60)
-        batches = [labels.ravel().tolist() for _, labels in records(self.dir).take(28).as_numpy_iterator()]
-        self.assertEqual(first + second, [batches[17], batches[27]])
+    def test_a_replay_that_takes_longer_than_replay_secs_begins_the_data_again_and_says_so(self):
+        first = self.labels(300, records(self.dir), data_position="replay")
+        with self.assertWarnsRegex(UserWarning, "replay_secs=0, so the position in the data is lost"):
+            self.labels(310, records(self.dir), data_position="replay")
+        self.assertEqual(self.labels(320, records(self.dir), data_position="replay", replay_secs=60), first[1:2])
 
     def test_unseeded_arrays_finish_their_epoch_with_the_rows_that_were_left(self):
         seen = []

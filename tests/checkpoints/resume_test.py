@@ -89,7 +89,7 @@ class ResumeTest(helpers.TestCase):
     def test_data(self, source, model):
         if source == "generator" and model[0] == "mirrored":
             self.skipTest("under a strategy, Keras drops an unknown number of a generator's batches before it trains")
-        with self.warnings_about("cannot be restored") as found:
+        with self.warnings_about("The data") as found:
             self.run_in_parts(lambda: shared_model(*model), [7, 8, 19], SOURCES[source])
         self.assertEqual(found, [])
 
@@ -155,8 +155,9 @@ class ResumeTest(helpers.TestCase):
 
         x, y = helpers.data()
         fit(shared_model(), [Saver(self.dir, save_steps=99), best()], validation_data=(x, y))
+        spoil = At(15, lambda context: context.session.model.layers[-1].bias.assign([99.0]))
         before = (self.dir / "best.weights.h5").read_bytes()
-        fit(make_model(), [Saver(self.dir, save_steps=99), best()], epochs=2, validation_data=(x, y + 9))
+        fit(make_model(), [Saver(self.dir, save_steps=99), best(), spoil], epochs=2, validation_data=(x, y))
         self.assertEqual((self.dir / "best.weights.h5").read_bytes(), before)
 
     def test_a_users_hook_keeps_state(self):
@@ -191,28 +192,19 @@ class ResumeTest(helpers.TestCase):
         if not helpers.OLD_KERAS:
             self.assertAlmostEqual(history["mae"][0], expected["mae"][0], places=5)
 
-    def test_a_saved_iterator_is_not_replayed(self):
-        def run(last_step, **saver):
-            source = dataset(5).shuffle(5, seed=1).repeat()
-            with self.warnings_about("cannot be restored") as found:
-                fit(
-                    shared_model(),
-                    [Saver(self.dir, save_steps=999, replay_secs=0, **saver), Stop(last_step=last_step)],
-                    source,
-                    steps_per_epoch=999,
-                )
-            return found
-
-        self.assertEqual(run(30) + run(40), [])
-        self.assertLen(run(50, data_position="replay"), 1)
-        self.assertEqual(tf_hooks.latest_step(self.dir), 50)
-
-    def test_another_order_is_noticed(self):
-        for seed, last_step in ((1, 3), (2, 5)):
-            with self.warnings_about("another order") as found:
-                hooks = [Saver(self.dir, save_steps=99, data_position="replay"), Stop(last_step=last_step)]
-                fit(shared_model(), hooks, dataset(40).shuffle(40, seed=seed))
-        self.assertLen(found, 1)
+    def test_another_seed_finishes_the_epoch_with_each_of_its_rows(self):
+        seen = []
+        for seed, steps in ((1, 3), (2, 99)):
+            hooks = [
+                Saver(self.dir, save_steps=99, data_position="replay"),
+                fetch := helpers.Fetch("labels"),
+                Stop(steps),
+            ]
+            with self.warnings_about("does not come in the order") as found:
+                fit(shared_model(), hooks, dataset(12).shuffle(12, seed=seed))
+            seen += fetch.seen.values()
+        self.assertEqual(found, [])
+        self.assertCountEqual(np.concatenate(seen).ravel(), helpers.data(12)[1].ravel())
 
     def test_restart_begins_the_epoch_again(self):
         fit(shared_model(), [Saver(self.dir, save_steps=99), Stop(11)], epochs=2)

@@ -107,7 +107,7 @@ class SaverTest(helpers.TestCase):
         self.assertRaisesRegex(ValueError, "Every checkpoint.*damaged", self.save)
 
     def test_another_model_is_refused_before_anything_changes(self):
-        self.save()
+        fit(shared_model(), [Saver(self.dir, 600), Stop(3)])
         model = make_model(rich=True, seed=1)
         before = model.get_weights()
         self.assertRaisesRegex(

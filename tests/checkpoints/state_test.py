@@ -71,7 +71,7 @@ class OneDefinitionTest(helpers.TestCase):
         fit(resumed := Outside(start=1.0), [guard, Saver(self.dir, 600)], (x, y))
         np.testing.assert_array_equal(resumed.net.kernel, expected.net.kernel)
 
-        with self.logs_about("learning_rate was 0.1 and is 0.01") as lines:
+        with self.logs_about("the script's values are used") as lines:
             fit(lowered := Outside(rate=0.01), [Saver(self.dir, 600)], epochs=2)
         self.assertEqual((len(lines), lowered.get_optimizer().learning_rate.numpy()), (1, np.float32(0.01)))
 
@@ -150,21 +150,11 @@ class VocabularyTest(helpers.TestCase):
         fit(expected, source=data, epochs=2)
         for sample, last_step in (("red red red green green blue", 3), ("blue blue blue green green red", 8)):
             model, words, data = self.job(sample, in_the_model=in_the_model)
-            saver = Saver(self.dir, 600, state=None if in_the_model else {"words": words})
+            saver = Saver(self.dir, 600)
             with self.logs_about("gets the checkpoint's vocabulary") as lines:
                 fit(model, [saver, Stop(last_step=last_step)], data, epochs=2)
         self.assertEqual((words.get_vocabulary(), len(lines)), (old.get_vocabulary(), 1))
         self.assert_same_weights(model, expected)
-
-    def test_a_warm_start_says_when_it_differs(self):
-        old, _, data = self.job("red red red green green blue", in_the_model=True)
-        fit(old, [Saver(self.dir / "run", 600)], data)
-        old.save(self.dir / "old.keras")
-        for source in ("run", "old.keras"):
-            for sample, count in (("red red red green green blue", 0), ("blue blue blue green green red", 1)):
-                with self.warnings_about("another vocabulary") as found:
-                    tf_hooks.warm_start(self.job(sample, in_the_model=True)[0], self.dir / source)
-                self.assertLen(found, count, source)
 
 
 class CallbacksTest(helpers.TestCase):

@@ -71,7 +71,7 @@ class EachCallTest(helpers.TestCase):
     def restart(self, folder):
         again = store.Store(folder, 2, None)
         try:
-            (_, loaded), damaged = again.load_latest()
+            (_, loaded), damaged = store.load_latest(folder, again.checkpoints())
             for checkpoint in damaged:
                 again.set_aside(checkpoint)
             return loaded.step

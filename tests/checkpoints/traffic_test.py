@@ -35,7 +35,7 @@ class TrafficTest(helpers.TestCase):
             return self.counted(lambda _: fit(shared_model(), hooks, helpers.dataset().repeat(), steps_per_epoch=steps))
 
         first_thousand, both = train(1000, "a"), train(2000, "b")
-        one_save = {"SaveV2": 1, "makedirs": 1, "read": 1, "rename": 5, "rmtree": 1, "write": 1}
+        one_save = {"SaveV2": 1, "makedirs": 1, "read": 1, "remove": 1, "rename": 5, "rmtree": 1, "write": 2}
         self.assertEqual(dict(both - first_thousand), {**one_save, "upload": 1})
 
     def test_an_idle_evaluator_reads_one_file_per_poll(self):

@@ -1,6 +1,7 @@
 """Faults of one worker, in real processes: the others finish alike, or raise in time and name it."""
 
 import functools
+import itertools
 import os
 import pathlib
 import signal
@@ -146,7 +147,9 @@ def uneven_cases():
     results["rows of an empty share"] = len(model.predict(nothing_on_the_last, verbose=0))
 
     def loop_over(count):
-        state, batches = {"model": model}, [helpers.data(1)] * count
+        # Its length cannot be known beforehand.
+        left = itertools.count(count, -1)
+        state, batches = {"model": model}, (helpers.data(1) for _ in iter(lambda: next(left), 0))
         with tf_hooks.MonitoredSession(lambda batch: tf.reduce_mean(model(batch[0])), batches, state=state) as loop:
             while not loop.should_stop():
                 loop.run()
@@ -166,6 +169,7 @@ def uneven_cases():
         "empty": lambda: fit(model, [], whole.take(0 if is_last else 3)),
         "empty and filtered": lambda: fit(model, [], emptied),
         "empty and endless": lambda: fit(model, [], whole.take(0 if is_last else 3).repeat(), steps_per_epoch=3),
+        "empty share": lambda: fit(model, [], nothing_on_the_last),
         "empty loop": lambda: loop_over(0 if is_last else 3),
     }.items():
         results[name] = error_of(call)
@@ -219,9 +223,10 @@ class UnevenDataTest(helpers.TestCase):
         ["steps", "steps of evaluate are 2 on chief-0 and 3 on LAST"],
         ["validation on the chief", "chief-0 is at the start of evaluate, and worker-0 is between two steps of fit"],
         ["epochs", "different ways: chief-0 is .*, and LAST is at the start of an epoch"],
-        ["empty", "empty on LAST"],
-        ["empty and filtered", "empty on LAST"],
-        ["empty and endless", "empty on LAST"],
+        ["empty", "data of LAST is selected otherwise"],
+        ["empty and filtered", "data of LAST is selected otherwise"],
+        ["empty share", "empty on LAST"],
+        ["empty and endless", "data of LAST is selected otherwise"],
         ["empty loop", "empty on LAST"],
     )
     def test_all_raise(self, workers, case, message):

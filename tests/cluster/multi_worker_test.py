@@ -105,13 +105,12 @@ def many_cases(folder):
         failing = At(tf_hooks.global_step(model) + 3, lambda _: 1 / 0)
         run(name, [Saver(folder / name, 600)], **{where: [failing]})["saved"] = tf_hooks.global_step(model)
     run("short_data", [Saver(folder / "short", save_steps=99)], source=helpers.dataset(5 if chief else 8))
-    results["short_data"]["saved"] = tf_hooks.global_step(model)
     config = tf_hooks.RunConfig(folder / "wait")
     last = tf_hooks.global_step(model) + 3
     run("wait", [tf_hooks.make_stop_at_checkpoint_step_hook(config, last, 0.1)], [Saver(config.model_dir, 600)])
     results["wait"]["found"] = tf_hooks.latest_step(config.model_dir) == last
     run("warm", [Stop(0)], [tf_hooks.WarmStartHook(folder / "timed")])
-    run("disagree", [Saver(folder / ("empty" if chief else "timed"), 600)])
+    run("disagree", [Saver(folder / ("empty" if chief else "worker_fails"), 600)])
     run("two_chiefs", tf_hooks.select_hooks([Stop(1)], [], tf_hooks.RunConfig(tf_config={})))
 
     on_records = {"steps_per_epoch": 25, "epochs": 9}
@@ -250,7 +249,6 @@ class ClusterTest(helpers.TestCase):
             "skip": 7,
             "rollback": 5,
             "spike": 15,
-            "short_data": 5,
             "wait": 3,
             "warm": 0,
             "scaled": 4,
@@ -275,7 +273,6 @@ class ClusterTest(helpers.TestCase):
             self.assertAlmostEqual(worker["keras"]["rate"], 0.0005)
             self.assert_same_weights(worker["warm"]["weights"], chief["chief_hooks"]["weights"])
             self.assertTrue(worker["wait"]["found"])
-            self.assertIn(f"short/model.ckpt-{worker['short_data']['saved']}.index", written)
         with self.subTest("each worker's iterator is saved"):
             np.testing.assert_array_equal(chief["restarted"]["labels"], chief["straight"]["labels"])
         with self.subTest("faults"):
@@ -287,6 +284,7 @@ class ClusterTest(helpers.TestCase):
                 self.assertIn("ZeroDivisionError", chief[name]["error"])
                 self.assertIn(f"{name}/model.ckpt-{chief[name]['saved']}.index", written)
             for task in (chief, worker):
+                self.assertIn("has 48 rows, and the chief's has 30", task["short_data"]["error"])
                 self.assertIn("the chief found none", task["disagree"]["error"])
                 self.assertIn("2 of 2 workers take themselves for the chief", task["two_chiefs"]["error"])
 

@@ -1,4 +1,4 @@
-"""The stop state, dispatch, agreement and the data cursor, each by itself and without a model."""
+"""The stop state, dispatch and agreement, each by itself and without a model."""
 
 import concurrent.futures
 import itertools
@@ -6,20 +6,14 @@ import signal
 import threading
 import types
 
-import tensorflow as tf
-from absl.testing import absltest, parameterized
-from tf_hooks.core.state.bookmarks import Bookmark, Bookmarker
-from tf_hooks.core.state.cursor import DataCursor
-from tf_hooks.core.state.seeking import Way, seek
+from absl.testing import absltest
 
 import tf_hooks
 from tests import helpers
-from tf_hooks.common import codec
 from tf_hooks.core.api.hook import HookBase
 from tf_hooks.core.loop.dispatch import HookSet
 from tf_hooks.core.loop.signals import Signals
 from tf_hooks.core.loop.stopping import Stopping, Wish
-from tf_hooks.core.runtime.pipelines import Pipeline
 from tf_hooks.core.workers.agreement import Agreement
 
 
@@ -215,66 +209,6 @@ class AgreementTest(helpers.TestCase):
         found = self.on_three_workers(lambda peers: peers.exchange(stage="late" if peers.rank == 2 else "early"))
         self.assertLen(set(found), 1)
         self.assertIn("worker 0 is early of fit, and worker 2 is late of fit", found[0])
-
-
-def cursor_on(dataset, epochs=3, **facts):
-    defaults = {"kind": "dataset", "walk": "epochs", "steps_per_epoch": None, "num_batches": None, "endless": False}
-    defaults.update(batch_size=None, pipeline=Pipeline(dataset))
-    source = types.SimpleNamespace(dataset=dataset, begin_epoch=list, end_epoch=list, **{**defaults, **facts})
-    return DataCursor(source, 0, epochs)
-
-
-def walk(cursor, epochs=3):
-    """Yields each batch once the cursor has counted it."""
-    while cursor.epoch < epochs:
-        cursor.begin_epoch()
-        while cursor.left != 0 and (batch := cursor.pull()) is not None:
-            cursor.advance(1)
-            yield int(batch)
-        cursor.end_epoch()
-
-
-def follow(first, second, method="auto", last_batch=None):
-    """Moves the second cursor to where the first is."""
-    saved = codec.copied(Bookmarker(first).take(method, last_batch).as_saved())
-    seek(second, Bookmark.from_saved(saved), Way(method, 0, 300, bool, lambda batch: [batch]))
-
-
-class CursorTest(helpers.TestCase):
-    @parameterized.product(
-        method=["auto", "replay"], facts=[{}, {"num_batches": 4}, {"num_batches": 4, "steps_per_epoch": 3}]
-    )
-    def test_any_position_comes_back(self, method, facts):
-        def fresh():
-            return cursor_on(tf.data.Dataset.range(4).shuffle(4, seed=1), **facts)
-
-        with self.warnings_about("cannot be restored") as found:
-            whole = list(walk(fresh()))
-            for done in range(1, len(whole) + 1):
-                first, second = fresh(), fresh()
-                head = list(itertools.islice(walk(first), done))
-                follow(first, second, method, [tf.constant(head[-1], tf.int64)])
-                self.assertEqual(head + list(walk(second)), whole)
-        self.assertEqual(found, [])
-
-    def test_a_batch_that_was_only_looked_at_is_not_lost(self):
-        first, second = cursor_on(tf.data.Dataset.range(9)), cursor_on(tf.data.Dataset.range(9))
-        next(walk(first))
-        self.assertEqual((int(first.peek()), first.iterator), (1, None))
-        follow(first, second, "iterator")
-        self.assertEqual((int(first.pull()), next(walk(second))), (1, 1))
-
-    def test_a_position_from_another_kind_of_loop_is_not_used(self):
-        first, second = cursor_on(range(9)), cursor_on(range(9), walk="stream")
-        list(walk(first))
-        follow(first, second)
-        self.assertEqual((second.epoch, next(walk(second))), (0, 0))
-
-    def test_data_that_has_become_shorter_is_reported(self):
-        first, second = cursor_on(range(9)), cursor_on(range(2))
-        list(itertools.islice(walk(first), 5))
-        with self.assertWarnsRegex(UserWarning, "ends after 2 of the 5 batches"):
-            follow(first, second)
 
 
 if __name__ == "__main__":

@@ -43,9 +43,12 @@ class PacingTest(helpers.TestCase):
         fit(helpers.shared_model(), [tf_hooks.Hook(), callback])
         self.assertEqual((seen, self.lengths), (list(range(8)), []))
 
-    def test_a_step_with_stateful_random_ops_keeps_to_one_function(self):
+    def test_a_step_with_a_random_op_whose_place_cannot_be_kept_keeps_to_one_function(self):
         def layers():
-            return [keras.layers.Lambda(lambda x: tf.nn.dropout(x, 0.5)), keras.layers.Dense(1)]
+            def noisy(x):
+                return x + tf.cast(tf.random.uniform_candidate_sampler([[0]], 1, 4, False, 9)[0], x.dtype)
+
+            return [keras.layers.Lambda(noisy), keras.layers.Dense(1)]
 
         fit(make_model(layers=layers), [tf_hooks.Hook()])
         self.assertEmpty(self.lengths)

@@ -29,13 +29,16 @@ def _data_files_among(entries: Iterable[str]) -> dict[str, list[str]]:
     return found
 
 
-def load_latest(directory: str, found: list[Checkpoint]) -> tuple[tuple[Checkpoint, Snapshot] | None, list[Checkpoint]]:
+def load_latest(
+    directory: str, found: list[Checkpoint] | None = None
+) -> tuple[tuple[Checkpoint, Snapshot] | None, list[Checkpoint]]:
     """Returns the newest of our checkpoints that reads whole, and the damaged ones that were passed over.
 
     Args:
         directory: The folder.
-        found: Its checkpoints.
+        found: Its checkpoints, if they have been listed.
     """
+    found = listing.scan(directory) if found is None else found
     damaged = {one: one.damage for one in found if one.damage and one.step is not None}
     for checkpoint in reversed([one for one in found if one.ours and not one.damage]):
         try:

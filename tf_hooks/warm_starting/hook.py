@@ -56,6 +56,8 @@ class WarmStartHook(Hook):
         if session.progress.resumed or (self in done and session.global_step > 0):
             return
         done.add(self)
+        # That finds the lookup layers in the input, whose tokens may have changed.
+        session.progress.include({})
         if not session.progress.has_all_variables:
             self._known = list(session.state.weights)
         if session.progress.has_all_variables or self._known:

@@ -142,6 +142,7 @@ class RunProgress(Progress):
 
     def describe(self) -> None:
         """Comes before `initialize_state`. All workers call this together."""
+        self._run.program.streams.follow_the_global_seed()
         self._hooks.call("describe_run", self._description)
         if self._peers.size == 1:
             return
@@ -330,6 +331,7 @@ class RunProgress(Progress):
         random_state, before, step = randomness.get_state(), self._state.snapshot(), self._run.clock.step
         with self._hooks.state_preserved():
             yield
+        self._run.program.streams.follow_the_global_seed()
         has_changed = recompiling.follow(self._run, self._team)
         self._state.restore_what_fits(before)
         if has_changed:

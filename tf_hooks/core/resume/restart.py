@@ -118,6 +118,8 @@ class Restart:
         if script.stand_in is not None:
             summary[SETTINGS] = None
         differences = identity.differences_between(summary, recorded.summary) | self._other_weights(folder, script)
+        if SETTINGS in differences:
+            self._compare_the_settings(differences, folder, script)
         is_interrupted = last.ending == "running" or folder.has_a_later_fit()
         is_like_the_last = not identity.differences_between({**summary, DATA: None, SEED: None}, last.summary)
         counts_on = self._limits.counts_steps and is_like_the_last and not is_interrupted
@@ -133,6 +135,16 @@ class Restart:
         if not (is_unknown or (is_like_the_last and has_more_to_do and WEIGHTS not in differences)):
             raise self._refusal(folder, last)
         return self._meet_the_last_fit(folder, script, latest, continues, is_unknown=is_unknown)
+
+    def _compare_the_settings(self, differences: Differences, folder: Checkpoints, script: Script) -> None:
+        """Their digest also changes with the version of Keras. A checkpoint has the settings themselves."""
+        digest = script.fits[script.done].summary[SETTINGS]
+        kept = (folder.load(fit.step) for fit in script.fits[::-1] if fit.summary.get(SETTINGS) == digest)
+        snapshot = next((one for one in kept if one and fits_in(one)[-1].summary.get(SETTINGS) == digest), None)
+        if snapshot is not None:
+            differences[SETTINGS] = settings.describe(self._settings.changes_since(snapshot))
+        if not differences[SETTINGS]:
+            del differences[SETTINGS]
 
     def _return_the_result(self, folder: Checkpoints, script: Script, latest: Snapshot | None) -> None:
         recorded = self.resumed = script.fits[script.done]
@@ -171,7 +183,12 @@ class Restart:
         assert latest is not None
         self._before = script.fits[:-1]
         self.differences = self.differences_from(latest, script) | self._other_weights(folder, script)
-        self._is_past_the_end = is_unknown or self._limits.epochs < last.epochs_done
+        if latest.step == 0 and self.differences and not self._before:
+            # Nothing has been trained, so there is nothing to go on from or to lose.
+            self.is_continued, self.differences = False, {}
+            return
+        # Formats 1 and 2 know only the last of a script's fits.
+        self._is_past_the_end = is_unknown or (not last.summary and self._limits.epochs < last.epochs_done)
         is_new_vocabulary = continues and last.ending == "finished" and self._state.has_other_tokens_than(latest)
         if is_new_vocabulary:
             self.differences.setdefault(DATA, "the training data has another vocabulary")

@@ -84,6 +84,7 @@ class Snapshotter:
 
     def _common_part(self, ending: Ending) -> Snapshot:
         program, clock = self._run.program, self._run.clock
+        program.streams.follow_the_global_seed()
         try:
             # Hooks go on changing their state while a snapshot is kept or written.
             callbacks = codec.copied(self._run.hooks.get_state())
@@ -109,6 +110,7 @@ class Snapshotter:
         return Snapshot(clock.step, now, kinds, progress, self._state.frozen_names(), ending=ending)
 
     def _own_part(self, method: str) -> _Part:
+        self._run.program.streams.follow_the_global_seed()
         serialized = self._iterators.save(method)
         position = self._run.cursor.saved_position(self._run.stepper.batch)
         iterators: dict[str, np.ndarray | None] = {}

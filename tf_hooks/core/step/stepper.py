@@ -142,6 +142,7 @@ class Stepper:
         return flat
 
     def begin_step(self) -> None:
+        self._program.streams.follow_the_global_seed()
         self.is_in_step = True
 
     def end_step(self) -> None:

@@ -30,8 +30,9 @@ def _attributes_of(callback: keras.callbacks.Callback) -> PlainAttributes | None
         return None
 
     def is_wanted(name: str, value: object) -> bool:
-        # Keras' callbacks note in private flags what this process has open, such as a profiler.
-        return name != "params" and (is_the_users or not (name.startswith("_") and isinstance(value, bool)))
+        # Keras' callbacks note in private flags what this process has open, and give min_delta its sign in each.
+        is_of_this_process = name == "min_delta" or (name.startswith("_") and isinstance(value, bool))
+        return name != "params" and (is_the_users or not is_of_this_process)
 
     monitor = getattr(callback, "monitor", "")
     judges_by = None if not monitor else VALIDATION if str(monitor).startswith("val_") else DATA
