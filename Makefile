@@ -45,7 +45,7 @@ bench: .venv/tf_keras .venv-estimator/installed
 # The pages link to the README and the examples, so those are copied beside them. A broken link is an error.
 docs: .venv/docs
 	rm -rf build/pages && mkdir -p build/pages
-	cp -R README.md CONTRIBUTING.md docs examples tools/site build/pages
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md docs examples tools/site build/pages
 	rm -f build/pages/examples/bazel_workspace/bazel-*
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 	@echo "Open build/site/index.html"

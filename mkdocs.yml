@@ -46,6 +46,7 @@ nav:
   - docs/tutorial.md
   - Tasks:
       - docs/checkpoints.md
+      - docs/data_position.md
       - docs/running.md
       - docs/numerics.md
       - docs/evaluation.md
@@ -65,6 +66,7 @@ nav:
       - docs/api.md
       - docs/formats.md
       - docs/performance.md
+      - CHANGELOG.md
   - For contributors:
       - docs/architecture.md
       - CONTRIBUTING.md

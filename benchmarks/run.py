@@ -37,11 +37,11 @@ def parts(rounds, estimator):
         "checkpoint": lambda: storage.checkpoint(300, rounds),
         "remap": lambda: storage.remap(few, estimator),
         "resume": lambda: resume.at_any_length(few),
+        "identity": lambda: resume.identity(few),
         "scale": lambda: [
             scale.workers(rounds),
             scale.hooks(few),
             scale.dumps(few),
-            scale.late_resume(few),
             scale.long_run(),
         ],
         "deep": lambda: [steps.guarded(name, rounds) for name in ("30 layers", "300 layers")],

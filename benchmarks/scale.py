@@ -89,25 +89,5 @@ def _long_run():
     print(marks[0][0], marks[-1][0], marks[-1][1] - marks[0][1])
 
 
-def late_resume(rounds):
-    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-    model.compile("sgd", "mse", steps_per_execution=1000)
-    x = np.ones((200_000, 1), "float32")
-    with tempfile.TemporaryDirectory() as folder:
-
-        def resume(step):
-            def run():
-                hooks = [tf_hooks.CheckpointSaverHook(f"{folder}/{step}", 600), tf_hooks.StopAtStepHook(last_step=step)]
-                model.fit(x, x, batch_size=1, verbose=0, callbacks=hooks)
-
-            model.optimizer.iterations.assign(0)
-            run()
-            return _timed(run)
-
-        measure.compare(
-            "Resuming in an epoch", {"at batch 10,000": resume(10_000), "at batch 100,000": resume(100_000)}, rounds
-        )
-
-
 if __name__ == "__main__":
     _long_run()

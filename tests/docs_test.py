@@ -18,7 +18,10 @@ from tests import helpers
 from tests.helpers import ROOT, blocks
 from tf_hooks.cli.main import main
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    *(ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")),
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 FOLDERS = [build.parent.relative_to(ROOT / "tf_hooks").as_posix() for build in ROOT.glob("tf_hooks/*/**/BUILD")]
 
 
