@@ -91,10 +91,12 @@ class RandomOpsTest(parts.TestCase):
             found = self.weights_after(noisy_model(name), [parts.Saver(self.folder, 600), *pause])
         self.assert_same_weights(found, expected)
 
-    @parameterized.parameters(helpers.sample(["on_epoch_begin", "on_epoch_end"], "on_epoch_begin"))
+    @parameterized.parameters("on_epoch_begin", "on_epoch_end")
     def test_setting_the_seed_starts_the_draws_again_as_it_does_without_hooks(self, method):
         reseeding = keras.callbacks.LambdaCallback(**{method: lambda *_: tf.random.set_seed(5)})
-        expected = self.weights_after(noisy_model("several"), [reseeding])
+        # A bare fit traces its step after the first on_epoch_begin, and so with that seed.
+        others = [tf_hooks.Hook()] if method == "on_epoch_begin" else []
+        expected = self.weights_after(noisy_model("several"), [reseeding, *others])
         for pause in ([parts.Pause(8)], [parts.Pause(11)], []):
             found = self.weights_after(noisy_model("several"), [reseeding, parts.Saver(self.folder, 600), *pause])
         self.assert_same_weights(found, expected)

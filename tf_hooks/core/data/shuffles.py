@@ -55,7 +55,10 @@ class Shuffles:
         return shuffles
 
     def _take_in_graph(self, graph: DatasetGraph) -> None:
-        self.generators = graph.generators()
+        if graph.hides_generators:
+            self.copy, self.generators = graph.copy([shuffle.seeds for shuffle in graph.shuffles])
+        else:
+            self.generators = graph.generators()
         with_generators = [shuffle for shuffle in graph.shuffles if shuffle.has_generator]
         self.cached = [shuffle.is_cached for shuffle in with_generators]
         for shuffle, generator in zip(with_generators, self.generators, strict=True):

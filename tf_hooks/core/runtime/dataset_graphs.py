@@ -74,6 +74,8 @@ class Copy(NamedTuple):
 class DatasetGraph:
     def __init__(self, graph: tf.compat.v1.GraphDef, element_spec: Any) -> None:
         self._graph, self._element_spec = graph, element_spec
+        #: Whether a shuffle keeps its generator to itself, so that only that of a copy can be read.
+        self.hides_generators = _give_generators_handles(graph)
         self._nodes = {node.name: node for node in graph.node}
         self.shuffles = self._find_shuffles()
 
@@ -162,6 +164,18 @@ class DatasetGraph:
         with tf.device("CPU:0"):
             variant = tf.raw_ops.DatasetFromGraph(graph_def=self._graph.SerializeToString())
         return Copy(tf.data.experimental.from_variant(variant, self._element_spec), generators)
+
+
+def _give_generators_handles(graph: tf.compat.v1.GraphDef) -> bool:
+    """Turns each op of `shuffle_and_repeat` into its later form. Returns whether there was any."""
+    nodes = [node for node in graph.node if node.op == "ShuffleAndRepeatDataset"]
+    for node in nodes:
+        handle = graph.node.add(name=f"{node.name}/seed_generator", op="Const")
+        handle.attr["dtype"].type = handle.attr["value"].tensor.dtype = tf.resource.as_datatype_enum
+        handle.attr["value"].tensor.resource_handle_val.add(name=handle.name)
+        node.op += "V2"
+        node.input.append(handle.name)
+    return bool(nodes)
 
 
 def _value(constant: _Node) -> Any:
