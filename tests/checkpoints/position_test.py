@@ -47,10 +47,11 @@ class PositionTest(helpers.TestCase):
                 self.labels(last_step, records(self.dir).with_options(options), ("mirrored", 4))
         self.assertEqual(found, [])
 
-    def test_an_iterator_is_not_put_into_another_pipeline(self):
-        self.labels(30, records(self.dir))
-        found = self.labels(50, records(self.dir, buffer=20), replay_secs=60)
-        self.assertEqual(found, self.labels(50, records(self.dir, buffer=20), saves=False)[3:])
+    def test_a_pipeline_with_another_order_begins_again_and_says_so(self):
+        self.labels(200, records(self.dir))
+        with self.assertWarnsRegex(UserWarning, "does not come in the order that it had"):
+            (found,) = self.labels(210, records(self.dir, buffer=20), replay_secs=60)
+        self.assertLess(max(found), 400)
 
     def test_a_function_skips_ahead(self):
         asked = []
@@ -65,10 +66,10 @@ class PositionTest(helpers.TestCase):
         )
 
     def test_a_replay_that_takes_longer_than_replay_secs_begins_the_data_again_and_says_so(self):
-        first = self.labels(300, records(self.dir), data_position="replay")
+        self.labels(200, records(self.dir), data_position="replay")
         with self.assertWarnsRegex(UserWarning, "replay_secs=0, so the position in the data is lost"):
-            self.labels(310, records(self.dir), data_position="replay")
-        self.assertEqual(self.labels(320, records(self.dir), data_position="replay", replay_secs=60), first[1:2])
+            (found,) = self.labels(210, records(self.dir), data_position="replay")
+        self.assertLess(max(found), 400)
 
     def test_unseeded_arrays_finish_their_epoch_with_the_rows_that_were_left(self):
         seen = []

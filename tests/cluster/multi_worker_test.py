@@ -110,7 +110,6 @@ def many_cases(folder):
     run("wait", [tf_hooks.make_stop_at_checkpoint_step_hook(config, last, 0.1)], [Saver(config.model_dir, 600)])
     results["wait"]["found"] = tf_hooks.latest_step(config.model_dir) == last
     run("warm", [Stop(0)], [tf_hooks.WarmStartHook(folder / "timed")])
-    run("disagree", [Saver(folder / ("empty" if chief else "worker_fails"), 600)])
     run("two_chiefs", tf_hooks.select_hooks([Stop(1)], [], tf_hooks.RunConfig(tf_config={})))
 
     on_records = {"steps_per_epoch": 25, "epochs": 9}
@@ -123,6 +122,7 @@ def many_cases(folder):
         results[name]["labels"] = fetch.seen[40]
 
     quiet_cases(run, folder, model)
+    run("disagree", [Saver(folder / ("empty" if chief else "worker_fails"), 600)])
 
     def scaled():
         return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.05, gradient_accumulation_steps=2))

@@ -166,12 +166,12 @@ class PrivatesTest(helpers.TestCase):
         function = tf.function(lambda: written.assign(read)).get_concrete_function()
         self.assertEqual(graphs.written_handles(function), {id(written.handle)})
 
-    def test_an_iterator_is_saved_unless_tensorflow_cannot(self):
+    def test_an_iterator_is_saved_if_it_is_tensorflows(self):
         first, second = iter(tf.data.Dataset.range(9)), iter(tf.data.Dataset.range(9))
         next(first)
         self.assertTrue(iterators.deserialize(second, np.frombuffer(iterators.serialize(first), np.uint8)))
         self.assertEqual(int(next(second)), 1)
-        self.assertIsNone(iterators.serialize(iter(tf.data.Dataset.from_generator(list, tf.int64))))
+        self.assertIsNone(iterators.serialize(iter([1, 2])))
 
     def test_a_localized_model_needs_no_strategy_even_inside_its_scope(self):
         model = shared_model("mirrored")

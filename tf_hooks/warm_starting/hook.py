@@ -47,8 +47,7 @@ class WarmStartHook(Hook):
         self.report: WarmStartReport | None = None
 
     def describe_run(self, description: RunDescription) -> None:
-        paths = [checks.path("ckpt_to_initialize_from", one.ckpt_to_initialize_from) for one in self._settings]
-        description.sources += map(digest_of, paths)
+        description.sources += map(digest_of, self._settings)
 
     def initialize_state(self, session: Session) -> None:
         self._known: list[str] | None = None

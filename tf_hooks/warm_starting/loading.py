@@ -106,7 +106,7 @@ def load(
     _fill_in(report, target, plans, values)
     if dry_run or any(one.dry_run for one in settings):
         return report
-    digests = {plan.source.path: digest_of(plan.source.path) for plan in plans if is_before_a_run}
+    digests = {plan.source.path: digest_of(plan.settings) for plan in plans if is_before_a_run}
 
     def finish() -> None:
         if report.step is not None:

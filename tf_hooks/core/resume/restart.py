@@ -247,10 +247,12 @@ class Restart:
 
     def require_own_result(self, folder: Checkpoints) -> None:
         """For a run that is over and has taken no step, as when a callback's patience was spent already."""
+        has_run_out = self._run.cursor.is_at_the_end or not self._limits.leave_steps_after(self._run.clock.step)
+        if self.resumed is None or not (has_run_out or self.is_earlier or self.resumed.ending == "finished"):
+            return
         if self.differences and not self.is_earlier and not self._is_past_the_end:
-            raise self._refusal(folder, self._scripts[folder.path].fits[-1])
-        if self.resumed is not None:
-            log.info(f"{folder.path} holds the result of this run, at step {self.resumed.step}. Nothing was trained.")
+            raise self._refusal(folder, self.resumed)
+        log.info(f"{folder.path} holds the result of this run, at step {self.resumed.step}. Nothing was trained.")
 
     # The rest of the run.
 

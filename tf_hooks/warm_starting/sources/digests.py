@@ -5,19 +5,20 @@ from __future__ import annotations
 import zipfile
 
 from tf_hooks.checkpoints import reader
-from tf_hooks.common import files
+from tf_hooks.common import checks, files
 from tf_hooks.common.files import gfile
 from tf_hooks.core.data import digests
 from tf_hooks.warm_starting.report import WarmStartError
+from tf_hooks.warm_starting.settings import WarmStartSettings
 from tf_hooks.warm_starting.sources import locating, opening
 from tf_hooks.warm_starting.sources.locating import Kind
 from tf_hooks.warm_starting.sources.source import shards_of
 
 
-def digest_of(path: str) -> str | None:
+def digest_of(settings: WarmStartSettings) -> str | None:
     """Returns None for a source that is not there or cannot be read. A job that has a checkpoint does not need it."""
     try:
-        return _of(*locating.locate(path))
+        return _of(*locating.locate(checks.path("ckpt_to_initialize_from", settings.ckpt_to_initialize_from)))
     except files.StorageError:
         raise
     except (WarmStartError, *opening.READ_ERRORS):
