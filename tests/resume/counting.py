@@ -34,10 +34,10 @@ def paths_in(folder):
     return [f"{folder}/{index}.tfrecord" for index in range(FILES)]
 
 
-def by_function(folder, rank):
+def by_function(numbers):
     def make(context):
-        numbers = Dataset.range(ROWS).shard(context.num_input_pipelines, context.input_pipeline_id)
-        return numbers.map(pair).batch(context.get_per_replica_batch_size(BATCH)).repeat()
+        own = numbers.shard(context.num_input_pipelines, context.input_pipeline_id)
+        return own.map(pair).batch(context.get_per_replica_batch_size(BATCH)).repeat()
 
     return {"x": tf.distribute.get_strategy().distribute_datasets_from_function(make), "steps_per_epoch": ROWS // BATCH}
 
@@ -64,7 +64,8 @@ DATA = {
     "in memory": lambda *_: batched(Dataset.range(ROWS).shuffle(ROWS)),
     "shuffled by numpy": lambda *_: in_memory(np.random.permutation(ROWS)),
     "py_dataset": lambda *_: {"x": Indexed()},
-    "by function": by_function,
+    "by function": lambda *_: by_function(Dataset.range(ROWS)),
+    "shuffled and then sharded": lambda *_: by_function(Dataset.range(ROWS).shuffle(ROWS)),
     "x[rank::2]": lambda _, rank: in_memory(range(rank, ROWS, 2)),
     "files[rank::2]": lambda folder, rank: batched(from_files(Dataset.from_tensor_slices(paths_in(folder)[rank::2]))),
     "shard(2, rank)": lambda _, rank: batched(Dataset.range(ROWS).shard(2, rank)),

@@ -102,13 +102,15 @@ class UnfinishedRunTest(parts.TestCase):
         def unseeded(kind):
             tf.random.set_seed(None)
             order = np.random.default_rng().permutation(48)
+            if kind == "listed":
+                return in_order([paths[index] for index in order if index < 4])
             if kind == "files":
                 return shuffled(self.dir, seed=None)
             rows = tf.data.Dataset.from_tensor_slices(arrays(order)).shuffle(20).batch(6)
             return rows.map(lambda x, y: (x + tf.random.normal(tf.shape(x)), y))
 
-        write_shards(self.dir)
-        for kind in ("files", "rows"):
+        paths = write_shards(self.dir)
+        for kind in ("files", "listed", "rows"):
             self.folder, rows = self.dir / kind, []
             with self.subTest(kind), self.warnings_about("The data") as said:
                 for steps in (3, 11, None):
@@ -152,6 +154,39 @@ class FinishedRunTest(parts.TestCase):
         self.start(lambda: make(range(48)))
         self.assertEqual(self.start(lambda: make(range(48))).rows, [])
         self.assert_refused("data has other values", lambda: make([*range(47), 99]))
+
+    def test_a_number_that_selects_the_data_of_python_code_counts(self):
+        def data(day):
+            def rows():
+                yield from range(100 * day, 100 * day + 12)
+
+            numbers = tf.data.Dataset.from_generator(rows, output_signature=tf.TensorSpec((), tf.int64))
+            return numbers.map(parts.example).batch(6)
+
+        self.start(lambda: data(0))
+        self.assertEqual(self.start(lambda: data(0)).rows, [])
+        self.assert_refused("is given other numbers or names", lambda: data(1))
+        self.assertEqual(self.start(lambda: data(1), saver={"on_new_data": "continue"}).rows, list(range(100, 112)))
+
+    def test_an_order_that_splits_the_data_counts(self):
+        def fold(seed=1, shift=0):
+            rows = tf.data.Dataset.from_tensor_slices(arrays(np.roll(range(48), shift)))
+            return rows.shuffle(48, seed, reshuffle_each_iteration=False).skip(12).batch(6)
+
+        self.start(fold)
+        self.assertEqual(self.start(fold).rows, [])
+        self.assert_refused("is split otherwise", lambda: fold(seed=2))
+        self.assert_refused("is split otherwise", lambda: fold(shift=12))
+
+    def test_a_split_with_no_seed_is_named_before_the_first_step_and_at_a_restart(self):
+        def split():
+            tf.random.set_seed(None)
+            return helpers.dataset().shuffle(8, reshuffle_each_iteration=False).skip(2)
+
+        with self.assertWarnsRegex(UserWarning, "after a shuffle with no seed"):
+            self.start(split, steps=2)
+        with self.assertWarnsRegex(UserWarning, "data has changed.*is split otherwise"):
+            self.start(split)
 
     @parameterized.parameters(True, False)
     def test_another_warm_start_source_is_another_run(self, by_a_hook):
@@ -203,6 +238,11 @@ class FinishedRunTest(parts.TestCase):
         interrupted, rest = day(1, steps=11), day(1)
         self.assertEqual((sorted(interrupted.rows + rest.rows), rest.step), (list(range(100, 148)), 16))
         self.assertEqual(day(1).rows, [])
+
+    def test_continue_gives_a_new_day_all_its_epochs_though_the_last_was_cut_short(self):
+        self.start(lambda: arrays(range(12)), steps=3, epochs=2)
+        second = self.start(lambda: arrays(range(100, 112)), epochs=2, saver={"on_new_data": "continue"})
+        self.assertEqual((second.rows, second.step), (2 * list(range(100, 112)), 7))
 
     def test_train_and_evaluate_reads_the_files_of_the_day(self):
         for day in range(2):

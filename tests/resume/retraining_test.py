@@ -105,6 +105,8 @@ class VocabularyTest(parts.TestCase):
         old, old_lookup, data = words(MONDAY, in_the_model=False)
         helpers.fit(old, [parts.Saver(self.folder, 600)], data)
         new, lookup, data = words(TUESDAY, in_the_model=False)
+        with self.assertWarnsRegex(UserWarning, "table/embeddings is loaded by position"):
+            tf_hooks.warm_start(old, self.folder)
         helpers.fit(new, [tf_hooks.WarmStartHook(self.folder), parts.Stop(0)], data)
         np.testing.assert_array_equal(new(lookup(colours[:, None])), old(old_lookup(colours[:, None])))
 

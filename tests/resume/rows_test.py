@@ -107,6 +107,24 @@ class PositionTest(parts.TestCase):
         between = None if has_iterators else self.delete_the_iterators
         self.assert_resumes_exactly(data, [3, 13], epochs=2, between=between)
 
+    @parameterized.parameters("own generator", "in place", "in a map")
+    def test_python_code_in_a_pipeline_keeps_its_state_from_one_epoch_to_the_next(self, how):
+        def data():
+            generator, order = np.random.default_rng(0), list(range(48))
+
+            def numbers():
+                if how == "in place":
+                    np.random.shuffle(order)
+                yield from generator.permutation(48) if how == "own generator" else order
+
+            def add_noise(number):
+                return tf.numpy_function(lambda one: one + generator.integers(9), [number], tf.int64)
+
+            rows = tf.data.Dataset.from_generator(numbers, output_signature=tf.TensorSpec((), tf.int64))
+            return (rows.map(add_noise) if how == "in a map" else rows).map(parts.example).batch(6)
+
+        self.assert_resumes_exactly(data, [8, 19], epochs=3)
+
     def test_a_parallel_map_that_draws_is_named_once(self):
         def data():
             noise = keras.layers.GaussianNoise(0.1, name="jitter")
@@ -187,6 +205,21 @@ class AttributesTest(parts.TestCase):
         callback.steps = 100
         self.start(helpers.data, hooks=[callback])
         self.assertEqual((callback.steps, len(callback.notes["losses"])), (103, 8))
+
+    def test_those_of_a_plain_object_in_a_callback_carry_on(self):
+        class Schedule:
+            def __init__(self):
+                self.epochs = 0
+
+            def __call__(self, epoch, rate):
+                self.epochs += 1
+                return 0.1 / self.epochs
+
+        expected = parts.start("fit", [keras.callbacks.LearningRateScheduler(Schedule())], helpers.data, epochs=3)
+        for steps in (11, None):
+            hooks = [keras.callbacks.LearningRateScheduler(Schedule())]
+            last = self.start(helpers.data, hooks=hooks, steps=steps, epochs=3)
+        self.assert_same_weights(last.weights, expected.weights)
 
     def test_a_hook_keeps_its_numbers(self):
         class Count(tf_hooks.Hook):

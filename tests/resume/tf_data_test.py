@@ -218,10 +218,13 @@ class TfDataTest(parts.TestCase):
         for has_iterators in helpers.sample([True, False], True):
             self.check(lambda: SOURCES[name](self.dir).shuffle(4, seed=1), [2, 7], has_iterators=has_iterators)
 
-    @parameterized.parameters(helpers.sample(TRANSFORMATIONS, "cache", "map that draws", "sample_from_datasets"))
+    @parameterized.parameters(helpers.sample(TRANSFORMATIONS, "cache", "map that draws", "shuffle_and_repeat"))
     def test_transformation(self, name):
         for has_iterators in helpers.sample([True, False], True):
             self.check(lambda: TRANSFORMATIONS[name](rows()), [2, 7], has_iterators=has_iterators)
+
+    def test_a_mix_of_datasets_of_which_one_has_ended(self):
+        self.check(lambda: Dataset.sample_from_datasets([rows(), Dataset.range(2)], seed=5), [4], has_iterators=True)
 
     @parameterized.parameters(helpers.sample(ON_DISK, "cache"))
     def test_a_copy_on_disk(self, name):

@@ -41,6 +41,7 @@ class WorkersTest(parts.TestCase):
         first = self.on(2, list(DATA), pause=ROWS // BATCH + 7)
         for kind in ("x[rank::2]", "files[rank::2]", "shard(2, rank)"):
             self.assertRegex(first[kind], "^Training would not use each row once.*distribute_datasets_from_function")
+        self.assertRegex(first["shuffled and then sharded"], "another order when it calls shard")
         second = self.on(1, [*SHARED, "by function"])
         self.assertRegex(second.pop("by function"), 'Your own code divides the data.*data_position="restart"')
         self.assert_each_row_twice(second)

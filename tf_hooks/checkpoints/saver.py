@@ -54,8 +54,8 @@ class CheckpointSaverHook(Hook):
         data_position: How a resume finds its place in the data: "auto", "iterator", "replay" or "restart". Or a
             function that takes the steps done and returns the data from there on.
         replay_secs: How long a resume may read past batches that were used already. By default there is no limit.
-        on_new_data: What a finished run does when the script brings other data and no more epochs or steps: "raise",
-            or "continue" to train on from its weights, as for retraining each day.
+        on_new_data: "raise" refuses other data for a finished run that has no more epochs or steps. "continue" trains
+            all epochs on any new data, from the folder's weights, as for retraining each day.
         signals: Each of these saves and then exits; by default SIGTERM and SIGINT. Add "SIGUSR1" for Slurm's warning.
         signal_grace_secs: The process ends this long after a signal, even if it is stuck; 25 by default. None sets
             no limit.

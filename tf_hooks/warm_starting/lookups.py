@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import keras
 import numpy as np
 
+from tf_hooks.common import log
 from tf_hooks.core.api.values import Variable
 from tf_hooks.core.state import naming
 from tf_hooks.frontends.any_keras import vocabularies, vocabulary_tables
+from tf_hooks.frontends.keras_base import kinds
 from tf_hooks.warm_starting.matching.portion import Portion
 from tf_hooks.warm_starting.problems import Problem
 from tf_hooks.warm_starting.sources import tokens
+from tf_hooks.warm_starting.sources.source import Source
 from tf_hooks.warm_starting.targets import Target
 
 
@@ -68,6 +71,17 @@ def doubt_of(name: str, fact: str) -> Problem:
         f"{fact}, and it is not evident where the values of {name} belong.",
         "Give the layer its old vocabulary, or say where with a VocabInfo in var_name_to_vocab_info.",
     )
+
+
+def warn_of_lookups_in_the_input(target: Target, source: Source, loaded: Iterable[str]) -> None:
+    """A model by itself does not lead to the layers in its data."""
+    is_in_the_input = any(name.startswith("input_lookup_") for name in source.vocabularies)
+    tables = [name for name in loaded if kinds.is_a(target.layer_of(name), "layers.Embedding")]
+    if is_in_the_input and tables and not target.lookups:
+        log.warn(
+            f"{min(tables)} is loaded by position, and was trained with a lookup layer in the input. If its tokens "
+            "have changed, pass a WarmStartHook to fit, which sees that layer."
+        )
 
 
 def _paired(own: dict[str, list[str]], saved: dict[str, list[str]], target: Target) -> dict[str, str]:

@@ -104,6 +104,7 @@ class Plan:
             lora.warn_of_an_unknown_alpha(self.source, guessed)
         if len(self._choice.names) == len(self._target.variables):
             lora.warn_of_dropped_factors(self.source, self._used())
+        lookups.warn_of_lookups_in_the_input(self._target, self.source, self.values.keys() - self._remapped)
         vocabularies.warn_of_idf_weights(self._target.layers, self._choice.names)
 
     def _warn_of_a_doubtful_order(self) -> None:

@@ -17,6 +17,7 @@ from tf_hooks.core.api.values import Nest
 from tf_hooks.core.data import digests, paths, python_objects
 from tf_hooks.core.runtime import graphs
 from tf_hooks.core.runtime.pipelines import Pipeline, Role
+from tf_hooks.core.runtime.seed_generators import UNSEEDED, SeedGenerator
 
 #: The ranks of more rows than this would weigh on every checkpoint.
 _MOST_RANKED_ROWS, _FEW_ROWS = 2**21, 2**14
@@ -31,6 +32,8 @@ class DataIdentity:
         files: How many files it names.
         content: Of the rows and the files, in any order.
         selection: Of what decides which rows are used.
+        split: Of the order of the rows, where `take`, `skip` or the like selects by that.
+        arguments: Of the numbers and names that Python code is given. They may select its data, or mean nothing.
         transform: Of what is made of each row.
         order: Of what decides their order, but for `row_order` and any seed.
         row_order: Of the order in which the rows of the longest arrays stand.
@@ -44,6 +47,8 @@ class DataIdentity:
     files: int = 0
     content: str = ""
     selection: str = ""
+    split: str = ""
+    arguments: str = ""
     transform: str = ""
     order: str = ""
     row_order: str = ""
@@ -54,14 +59,14 @@ class DataIdentity:
 
     @property
     def digest(self) -> str:
-        return digests.of_text(self.content, self.selection, self.transform)
+        return digests.of_text(self.content, self.selection, self.split, self.transform)
 
     def _is_unknown_beside(self, other: DataIdentity) -> bool:
         return self.plan == other.plan and not (self.is_complete and other.is_complete)
 
     def has_the_rows_of(self, other: DataIdentity) -> bool:
         same_content = self.content == other.content or self._is_unknown_beside(other)
-        return same_content and self.selection == other.selection
+        return same_content and (self.selection, self.split) == (other.selection, other.split)
 
     def has_the_row_order_of(self, other: DataIdentity) -> bool:
         return self.row_order == other.row_order or self._is_unknown_beside(other)
@@ -84,6 +89,8 @@ class DataIdentity:
             return "has other content in its files" if self.files else "has other values"
         if self.selection != earlier.selection:
             return "is selected otherwise, as by take, skip, shard or filter"
+        if self.split != earlier.split and not self._is_unknown_beside(earlier):
+            return "is split otherwise, since its rows come in another order before take, skip, shard or window"
         if self.transform != earlier.transform:
             return "goes through another map"
         is_in_one_order = (self.order, self.row_order) == (earlier.order, earlier.row_order)
@@ -126,6 +133,7 @@ class _Findings:
         self._rows = 0
         self._can_be_reordered = True
         self._first_batch = ""
+        self._is_split_by_row_order = False
 
     def identity(self) -> DataIdentity:
         tables = [digests.joined(self._tables[length]) for length in sorted(self._tables, reverse=True)]
@@ -139,6 +147,8 @@ class _Findings:
             files=self._files.count,
             content=digests.of_text([digests.of_hashes(np.sort(table)) for table in tables], notes["rows"]),
             selection=digests.of_text(notes["selection"]),
+            split=digests.of_text(notes["split"], self._is_split_by_row_order and digests.of_hashes(longest)),
+            arguments=digests.of_text(notes["arguments"]),
             transform=digests.of_text(notes["transform"]),
             order=digests.of_text(list(map(digests.of_hashes, tables[1:])), notes["order"]),
             row_order=digests.of_hashes(longest),
@@ -194,6 +204,10 @@ class _Findings:
                 self.add_rows(value, may_be_paths=reads_files)
             else:
                 self._add_constant(role, value, may_be_paths=reads_files and role != "tuning")
+        self._is_split_by_row_order, shuffles = pipeline.splits()
+        self._notes["split"] += [
+            SeedGenerator(stage).fixed_seeds() if seeds == UNSEEDED else seeds for stage, seeds in shuffles
+        ]
         functions = pipeline.python_functions()
         if functions:
             self._add_holdings(python_objects.holdings_of(functions))
@@ -223,11 +237,12 @@ class _Findings:
             leaves = [leaf for leaf in tf.nest.flatten(batch, expand_composites=True) if leaf is not None]
             self._first_batch = digests.of_text([digests.of_array(np.asarray(leaf)) for leaf in leaves])
         if not holds_data:
-            self._notes["rows"].append(self._first_batch or holdings.arguments)
+            self._notes["rows"].append(self._first_batch)
 
     def _add_holdings(self, holdings: python_objects.Holdings) -> None:
         self._can_be_reordered &= not holdings.columns
         self._files.look_under(holdings.strings)
+        self._notes["arguments"] += holdings.arguments
         for column in holdings.columns:
             if python_objects.is_permutation(column):
                 self._notes["rows"].append(len(column))

@@ -17,6 +17,7 @@ _ALL_FILES, _SOME_FILES = 10_000, 1000
 _REMOTE_FILES = 32
 _STRINGS_TRIED = 8
 _LONGEST_PATH = 4096
+_LOGS = (".log", ".out", ".err")
 #: A folder with this in it holds a run, whose files are no data.
 _MARK_OF_A_RUN = ".tf_hooks-owner"
 
@@ -96,4 +97,4 @@ def _files_under(folder: str) -> list[str]:
         found += [os.path.join(parent, name) for name in sorted(names) if not name.startswith(".")]
         if len(found) > _ALL_FILES:
             break
-    return found
+    return [path for path in found if not path.endswith(_LOGS)] or found

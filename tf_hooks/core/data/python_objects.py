@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import datetime
 import dis
 import functools
 import gc
 import io
 import itertools
+import numbers
 import os
 import re
+import sys
 import sysconfig
 import types
 from collections.abc import Iterable, Iterator, Mapping
@@ -31,6 +34,7 @@ _WRAPPERS = (
     "tf_keras.src.engine",
 )
 _DRAWS = re.compile(r"random|shuffle|permut|rng|^(rand\w*|choices?|sample|uniform|normal)$", re.IGNORECASE)
+_NO_ARGUMENT = re.compile(r"seed|worker|queue|verbose|^__", re.IGNORECASE)
 _ADDS = ("append", "extend", "add")
 _ITERATORS = ("builtins", "itertools")
 
@@ -44,8 +48,11 @@ class Holdings:
     #: Single strings, any of which may be a path.
     strings: list[str] = dataclasses.field(default_factory=list)
     datasets: list[tf.data.Dataset] = dataclasses.field(default_factory=list)
-    #: The numbers and strings that a generator was called with.
-    arguments: list[object] = dataclasses.field(default_factory=list)
+    #: The numbers, dates and short names that the code reads and never sets, as text.
+    arguments: list[str] = dataclasses.field(default_factory=list)
+    #: Its random generators, and the lists of indices that it may shuffle in place.
+    generators: list[Any] = dataclasses.field(default_factory=list)
+    permutations: list[Any] = dataclasses.field(default_factory=list)
     #: Whether the code seems to draw random numbers, and whether it seems to count or to keep notes.
     draws: bool = False
     keeps_state: bool = False
@@ -60,17 +67,28 @@ def holdings_of(sources: Iterable[object]) -> Holdings:
         named, search.named = search.named, []
         search.run(named)
     search.found.columns = [column for column, name in search.columns[: own or None] if name not in search.logs]
+    search.found.arguments = [text for text, name in search.arguments if name not in search.assigned]
     return search.found
 
 
 def is_permutation(column: Any) -> bool:
     """Returns whether it holds each index below its length once, as the order of a shuffle does."""
-    if not isinstance(column, (list, np.ndarray)) or len(np.shape(column[:2])) != 1 or len(column) < 2:
+    if isinstance(column, list) and all(isinstance(item, (int, np.integer)) for item in column):
+        column = np.array(column)
+    if not isinstance(column, np.ndarray) or column.ndim != 1 or len(column) < 2 or column.dtype.kind not in "iu":
         return False
-    array = np.asarray(column) if np.asarray(column[:2]).dtype.kind in "iu" else None
-    if array is None or array.dtype.kind not in "iu" or array.min() != 0 or array.max() != len(array) - 1:
+    if column.min() != 0 or column.max() != len(column) - 1:
         return False
-    return bool(np.bincount(array.astype(np.int64)).all())
+    return bool(np.bincount(column.astype(np.int64)).all())
+
+
+def is_a_plain_object(thing: object) -> bool:
+    """Returns whether no library has a part in its class."""
+    modules = [sys.modules.get(base.__module__) for base in type(thing).__mro__[:-1]]
+    paths = [getattr(module, "__file__", None) or "" for module in modules]
+    is_built_in = any(base.__module__ in sys.stdlib_module_names for base in type(thing).__mro__[:-1])
+    is_of_a_library = is_built_in or any(path.startswith(_LIBRARIES) for path in paths)
+    return hasattr(thing, "__dict__") and hasattr(thing, "__weakref__") and not is_of_a_library
 
 
 def is_shuffled(column: Any) -> bool:
@@ -84,6 +102,9 @@ class _Search:
         self.columns: list[tuple[Any, str]] = []
         #: The names of lists that the code adds to. Those are logs or caches.
         self.logs: set[str] = set()
+        self.arguments: list[tuple[str, str]] = []
+        #: The names that the code assigns to after its object has been made. Those are counters.
+        self.assigned: set[str] = set()
         #: The closures and globals that the code names.
         self.named: list[Mapping[str, object]] = []
         self._seen: dict[int, object] = {}
@@ -93,6 +114,8 @@ class _Search:
         self._pending.extend(("", source) for source in sources)
         while self._pending and len(self._seen) < _MOST_OBJECTS:
             name, thing = self._pending.popleft()
+            if _is_an_argument(name, thing):
+                self.arguments.append((str(thing), name))
             if id(thing) not in self._seen and not isinstance(thing, (bool, int, float, type(None), types.ModuleType)):
                 self._seen[id(thing)] = thing
                 self._visit(name, thing)
@@ -102,6 +125,8 @@ class _Search:
         self.found.columns.append(column)
 
     def _visit(self, name: str, thing: Any) -> None:
+        if is_permutation(thing):
+            self.found.permutations.append(thing)
         if isinstance(thing, (str, os.PathLike)):
             self.found.strings.append(os.fsdecode(thing))
         elif isinstance(thing, io.IOBase):
@@ -110,6 +135,7 @@ class _Search:
             self.found.datasets.append(thing)
         elif isinstance(thing, randomness.GENERATORS):
             self.found.draws = True
+            self.found.generators.append(thing)
         elif isinstance(thing, tf.Variable):
             self.found.keeps_state = True
         elif _is_array(thing):
@@ -153,7 +179,6 @@ class _Search:
         code, frame = generator.gi_code, generator.gi_frame
         known = frame.f_locals
         arguments = {name: known.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
-        self.found.arguments += [value for value in arguments.values() if isinstance(value, (int, float))]
         self._pending.extend([*arguments.items(), ("", generator.gi_yieldfrom)])
         self.found.draws |= any(isinstance(value, randomness.GENERATORS) for value in known.values())
         self._read(code, {name: known.get(name) for name in code.co_freevars}, frame.f_globals)
@@ -173,10 +198,11 @@ class _Search:
         instructions = list(_instructions_in(code))
         names = [one.argval for one in instructions if isinstance(one.argval, str) and one.opname != "LOAD_CONST"]
         self.found.draws |= any(map(_DRAWS.search, names))
-        self.found.keeps_state |= "next" in names or any(
-            one.opname in ("STORE_GLOBAL", "STORE_ATTR") or (one.opname == "STORE_DEREF" and one.argval in closure)
-            for one in instructions
-        )
+        stores = [one for one in instructions if one.opname in ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")]
+        assigned = {one.argval for one in stores if one.opname != "STORE_DEREF" or one.argval in closure}
+        self.found.keeps_state |= "next" in names or bool(assigned)
+        if code.co_name != "__init__":
+            self.assigned |= assigned
         pairs = itertools.pairwise(instructions)
         self.logs.update(str(owner.argval) for owner, method in pairs if method.argval in _ADDS)
         used = {one.argval: module.get(one.argval) for one in instructions if one.opname == "LOAD_GLOBAL"}
@@ -193,6 +219,15 @@ class _Search:
         self._pending.extend(vars(thing).items())
         self._pending.extend(("", method) for method in own)
         self.found.draws |= not own and not _is_a_wrapper(kind)
+
+
+def _is_an_argument(name: str, thing: object) -> bool:
+    """Data may move, so a path is none."""
+    if isinstance(thing, bool) or _NO_ARGUMENT.search(name):
+        return False
+    if isinstance(thing, str):
+        return "/" not in thing and thing.isprintable() and not os.path.exists(thing)
+    return isinstance(thing, (numbers.Real, datetime.date))
 
 
 def _is_a_wrapper(kind: type) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -64,9 +65,18 @@ def _is_same(first: list[Any], second: list[Any] | None) -> bool:
 
 
 class PythonState:
-    """The global generators, and the generators and counters among the attributes of an object that makes batches."""
+    """The global generators, and what the code that makes batches keeps.
 
-    def __init__(self, owner: object = None) -> None:
+    Args:
+        owner: An object whose attributes may be generators and counters.
+        generators: Any others that the code draws from.
+        permutations: Lists or arrays of indices that it may shuffle in place.
+    """
+
+    def __init__(self, owner: object = None, generators: Iterable[Any] = (), permutations: Iterable[Any] = ()) -> None:
+        own = [one for one in generators if not isinstance(one, random.SystemRandom)]
+        self._generators = {f"generator {index}": one for index, one in enumerate(own)}
+        self._permutations = {f"permutation {index}": one for index, one in enumerate(permutations)}
         self._attributes: dict[str, Any] = getattr(owner, "__dict__", {})
         self._at_first = dict(self._numbers())
 
@@ -74,7 +84,8 @@ class PythonState:
         return {name: value for name, value in list(self._attributes.items()) if type(value) in (int, float, bool)}
 
     def get(self) -> RandomState:
-        state = get_state()
+        state = {**get_state(), **{name: _read(one) for name, one in self._generators.items()}}
+        state.update({name: [np.array(one, np.min_scalar_type(-len(one)))] for name, one in self._permutations.items()})
         for name, value in list(self._attributes.items()):
             if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
                 state[f".{name}"] = _read(value)
@@ -85,8 +96,12 @@ class PythonState:
     def set(self, state: RandomState) -> None:
         set_state(state)
         for key, saved in state.items():
-            present = self._attributes.get(key[1:]) if key.startswith(".") else None
+            present = self._attributes.get(key[1:]) if key.startswith(".") else self._generators.get(key)
             if isinstance(present, GENERATORS):
-                _write(present, saved)
+                # The script may have another kind of generator now.
+                with contextlib.suppress(LookupError, TypeError, ValueError):
+                    _write(present, saved)
+            elif key in self._permutations and len(self._permutations[key]) == len(saved[0]):
+                self._permutations[key][:] = saved[0].tolist()
             elif type(present) in (int, float, bool):
                 self._attributes[key[1:]] = saved[0]

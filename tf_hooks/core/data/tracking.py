@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tf_hooks.core.data import randomness, sources
+from tf_hooks.core.data import python_objects, randomness, sources
 from tf_hooks.core.data.identity import DataIdentity, identify
 from tf_hooks.core.data.input import Input
 from tf_hooks.core.data.position import InputState, Pass
@@ -21,6 +21,7 @@ from tf_hooks.core.runtime.seed_generators import SeedGenerator, Seeds
 _MOST_EDGES = 2000
 # A larger variable that the input only reads is taken for data.
 _LARGEST_READ_VARIABLE = 2**16
+_LONGEST_PERMUTATION = 2**21
 
 
 class _Workers(Protocol):
@@ -39,6 +40,19 @@ class CacheFilling:
     is_futile: bool = False
 
 
+def _python_state_of(source: Input) -> PythonState:
+    """An object that is told of its epochs shuffles there, and can do so again. A function has no such edges."""
+    if source.kind == "python":
+        return PythonState(source.given, python_objects.holdings_of([source.given]).generators)
+    code = python_objects.holdings_of(source.pipeline.python_functions())
+    may_be_shuffled = [one for one in code.permutations if code.draws and len(one) <= _LONGEST_PERMUTATION]
+    return PythonState(None, code.generators, [one for one in may_be_shuffled if _is_writable(one)])
+
+
+def _is_writable(indices: list[int] | np.ndarray) -> bool:
+    return isinstance(indices, list) or indices.flags.writeable
+
+
 class Tracker:
     """
     Attributes:
@@ -52,7 +66,7 @@ class Tracker:
         self._input, pipeline = source, source.pipeline
         self._cleanup = contextlib.ExitStack()
         self._has_python = source.kind == "python" or pipeline.usage.calls_python
-        self._python = PythonState(source.given if source.kind == "python" else None)
+        self._python = _python_state_of(source)
         self.source = sources.source_of(source, self._python, self._cleanup)
         self.permutations = sources.permutations_in(source.given) if source.kind == "python" else {}
         self.earlier_seeds: list[Seeds] | None = None

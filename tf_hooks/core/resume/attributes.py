@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.core.data import digests
+from tf_hooks.core.data import digests, python_objects
 
 _SEQUENCES = (list, tuple, collections.deque)
 _DTYPE = "tf_hooks dtype"
@@ -46,6 +46,14 @@ class PlainAttributes:
             _at_first[id(owner)] = self._digests()
             weakref.finalize(owner, _at_first.pop, id(owner), None)
         self._at_first = _at_first[id(owner)]
+
+    def of_helpers(self) -> list[PlainAttributes]:
+        """Returns the same for each attribute that is an object of a class of the user's, such as a schedule."""
+        helpers = {name: one for name, one in self._attributes.items() if python_objects.is_a_plain_object(one)}
+        return [
+            PlainAttributes(one, f"{self.state_key}/{name}", self._wanted, self.judges_by)
+            for name, one in helpers.items()
+        ]
 
     def _digests(self) -> dict[str, str | None]:
         found = {name: value for name, value in list(self._attributes.items()) if self._wanted(name, value)}

@@ -26,7 +26,7 @@ def for_this_worker(positions: Sequence[Position], rank: int, now: Sharding, rep
         passes = [position.current for position in positions if position.current is not None]
         seeds, counts = [one.seeds or [] for one in passes], [one.start.seed_counts for one in passes]
         current.old_shards = OldShards(old, current.consumed, seeds, counts)
-    log.info(f"The checkpoint is from {old}, and there are {now} now. These share the rows that are left of the data.")
+    log.info(f"The checkpoint is from {old}, and the job has {now} now.")
     return dataclasses.replace(first, current=current)
 
 

@@ -205,7 +205,7 @@ class DataResume:
     def _rest_of_the_old_shards(self, current: Pass) -> Iterable[Nest]:
         old, source, now = current.old_shards, self._tracker.source, self._reader.sharding
         assert old is not None
-        change = f"The checkpoint is from the middle of the data on {old.sharding}, and there are {now} now"
+        change = f"The checkpoint is from the middle of the data on {old.sharding}, and the job has {now} now"
         if "user" in (old.sharding.by, now.by):
             raise ValueError(
                 f"{change}. Your own code divides the data, so the rows that are left are not known. {_RESTART}"
@@ -213,7 +213,10 @@ class DataResume:
         dataset = self._input.pipeline.dataset
         graph = source.shuffles.graph(dataset) if source.shuffles.is_repeatable and self._is_in_order() else None
         if graph is None or graph.caches_to_a_file or not resharding.can_be_cut(source.whole().element_spec):
-            raise ValueError(f"{change}. The rows that are left of this pipeline cannot be found again. {_RESTART}")
+            raise ValueError(
+                f"{change}. The rows that are left cannot be found again in a pipeline that has deterministic=False, "
+                f"a cache in a file, another order than before, or over 512 MiB in memory. {_RESTART}"
+            )
         old = dataclasses.replace(
             old,
             seeds=[seeds if source.shuffles.fits(seeds) else current.seeds or [] for seeds in old.seeds],

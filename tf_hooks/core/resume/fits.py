@@ -56,16 +56,16 @@ class Action(enum.Enum):
 
 def action_for(last: Fit, limits: Limits, differences: Differences, *, continues: bool) -> Action:
     """Returns what to do with the folder's last fit. `continues` is for `on_new_data="continue"`."""
+    if continues and DATA in differences and limits.leave_steps_after(last.step):
+        return Action.TRAIN_AGAIN
     if last.ending != "finished" or not differences:
         return Action.RESUME
     if not limits.leave_steps_after(last.step):
         return Action.REFUSE
     has_epochs_left = limits.epochs > last.epochs_done
     has_more_to_do = limits.exceed(last.limits) and (has_epochs_left or DATA in differences)
-    if continues and (DATA in differences or not has_more_to_do):
-        return Action.TRAIN_AGAIN
     if not has_more_to_do:
-        return Action.REFUSE
+        return Action.TRAIN_AGAIN if continues else Action.REFUSE
     if DATA not in differences:
         return Action.RESUME
     return Action.READ_NEW_DATA if has_epochs_left else Action.TRAIN_AGAIN

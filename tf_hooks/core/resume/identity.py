@@ -50,6 +50,13 @@ class RunIdentity:
             found[SOURCE] = "is another"
         return {part: f"the {part} {how}" for part, how in found.items() if how is not None}
 
+    def doubts_about(self, earlier: RunIdentity) -> Differences:
+        """Returns what may be a difference. That counts only where no batch will be read, which would tell."""
+        pairs = zip(self.data, earlier.data, strict=False)
+        if len(self.data) == len(earlier.data) and any(now.arguments != then.arguments for now, then in pairs):
+            return {DATA: f"the code that makes the {DATA} is given other numbers or names"}
+        return {}
+
     def summary(self, settings: Mapping[str, Setting]) -> Summary:
         is_known = len(self.data) == 1 and self.data[0].is_complete
         return {

@@ -6,6 +6,7 @@ from tf_hooks.common import log
 from tf_hooks.common.names import few_of
 from tf_hooks.core.runtime.pipelines import Pipeline
 from tf_hooks.core.runtime.resources import Usage
+from tf_hooks.core.runtime.seed_generators import UNSEEDED
 from tf_hooks.core.step.program import StepProgram
 
 _INEXACT = "A resume will not give the same bits"
@@ -29,6 +30,11 @@ class InexactResumeWarnings:
                 _warn_about_step(usage)
 
     def _warn_about_input(self) -> None:
+        if any(seeds == UNSEEDED for _, seeds in self._pipeline.splits().shuffles):
+            log.warn(
+                "The data is split by take or skip after a shuffle with no seed. A restart would split it otherwise, "
+                "and validate on rows that it has trained on. Give that shuffle a seed."
+            )
         racing = self._program.state.subject.names_of_owners(self._pipeline.variables_written_in_parallel)
         racing += [f"the tf.random op {op}" for op in self._pipeline.seeded_ops_in_parallel]
         if racing:

@@ -172,7 +172,7 @@ class Restart:
         log.warn(
             f"The weights with which fit {script.done + 1} ended are no longer kept in {folder.path}. Such fits return "
             f"their own History, and until one that is kept the model has the weights of step {script.stand_in}. If "
-            "the script uses them between its fits, raise keep_max."
+            "the script uses them between its fits, start again in a new folder, with keep_max=None."
         )
 
     def _meet_the_last_fit(
@@ -189,6 +189,9 @@ class Restart:
             return
         # Formats 1 and 2 know only the last of a script's fits.
         self._is_past_the_end = is_unknown or (not last.summary and self._limits.epochs < last.epochs_done)
+        saved = latest.progress.get("identity")
+        if saved and last.ending == "finished" and (continues or not self._limits.exceed(last.limits)):
+            self.differences = self._own.doubts_about(records.from_saved(RunIdentity, saved)) | self.differences
         is_new_vocabulary = continues and last.ending == "finished" and self._state.has_other_tokens_than(latest)
         if is_new_vocabulary:
             self.differences.setdefault(DATA, "the training data has another vocabulary")
@@ -211,7 +214,7 @@ class Restart:
         self.data_step = latest.step if is_new else latest.progress.get("data_step", 0)
         if action is not Action.RESUME:
             start = "on all its epochs" if action is Action.TRAIN_AGAIN else "from the start of the data"
-            log.info(f"{folder.path} holds a finished run, and {_listed(self.differences)}. It trains on, {start}.")
+            log.info(f"{folder.path} holds a run, and {_listed(self.differences)}. It trains on, {start}.")
             return
         others = {part: how for part, how in self.differences.items() if part in (VALIDATION, SEED, SOURCE)}
         if others:

@@ -134,7 +134,9 @@ class DatasetGraph:
         if not tensors or any(tensor.dtype == tf.variant.as_datatype_enum for tensor in tensors):
             return False
         for tensor in tensors:
-            tensor.CopyFrom(tf.make_tensor_proto(tf.make_ndarray(tensor)[order], tf.as_dtype(tensor.dtype)))
+            with tf.device("CPU:0"):
+                rows = tf.gather(tf.io.parse_tensor(tensor.SerializeToString(), tensor.dtype), order)
+                tensor.ParseFromString(tf.io.serialize_tensor(rows).numpy())
         return True
 
     def make_deterministic(self) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import dataset_pb2, tensor_pb2
 
+SPENT_INPUT = b"data_input_impl_empty"
 _SEPARATOR = b"@@"
 
 
@@ -42,6 +43,12 @@ class IteratorState:
             for tensor in _tensors(part):
                 if tensor.dtype == tf.string and tensor.shape.rank == 0:
                     yield tensor.numpy()
+
+    def has_a_spent_input(self) -> bool:
+        """Returns whether an input of `sample_from_datasets` or `choose_from_datasets` has ended."""
+        parts = [part for part in self._parts if SPENT_INPUT in part.metadata]
+        entries = [entry for part in parts for entry in zip(_names(part), _tensors(part), strict=True)]
+        return any(SPENT_INPUT.decode() in name and value.numpy() != 0 for name, value in entries)
 
     def _part_with(self, name: str) -> tensor_pb2.VariantTensorDataProto:
         return next(part for part in self._parts if name in _names(part))

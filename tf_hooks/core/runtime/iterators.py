@@ -18,6 +18,7 @@ from tensorflow.python.framework.none_tensor import NoneTensorSpec
 
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.runtime import patches
+from tf_hooks.core.runtime.iterator_states import SPENT_INPUT, IteratorState
 
 
 def _pipelines(dataset: object) -> list[tf.data.Dataset]:
@@ -77,18 +78,24 @@ def serialize(iterator: object) -> np.ndarray | None:
     try:
         with tf.device(resource.device):
             state = tf.raw_ops.SerializeIterator(resource_handle=resource, external_state_policy=1)
-            return np.frombuffer(tf.io.serialize_tensor(state).numpy(), np.uint8)
+            content = tf.io.serialize_tensor(state).numpy()
     except tf.errors.OpError:
         return None
+    return None if _would_hang(content) else np.frombuffer(content, np.uint8)
+
+
+def _would_hang(content: bytes) -> bool:
+    """A restored mix of datasets counts those that had ended as still open, and waits for them for ever."""
+    return SPENT_INPUT in content and IteratorState(np.frombuffer(content, np.uint8)).has_a_spent_input()
 
 
 def deserialize(iterator: object, state: np.ndarray) -> bool:
-    resource = _resource(iterator)
-    if resource is None:
+    resource, content = _resource(iterator), state.tobytes()
+    if resource is None or _would_hang(content):
         return False
     try:
         with tf.device(resource.device):
-            serialized = tf.io.parse_tensor(state.tobytes(), tf.variant)
+            serialized = tf.io.parse_tensor(content, tf.variant)
             tf.raw_ops.DeserializeIterator(resource_handle=resource, serialized=serialized)
     except tf.errors.OpError:
         return False

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.python.ops import script_ops
 
 from tf_hooks.core.runtime import dataset_graphs, graphs, resources
+from tf_hooks.core.runtime.seed_generators import Seeds
 
 #: What a part of a pipeline decides: the rows that there are, which of them are used, what is made of each, their
 #: order, or only how fast they come.
@@ -35,6 +36,13 @@ class Part(NamedTuple):
     role: Role
     #: A tensor, or a name or a number as text.
     value: tf.Tensor | str
+
+
+class Split(NamedTuple):
+    #: Whether the order of the rows in memory counts.
+    by_row_order: bool
+    #: The shuffles, each with the seeds that the script has given it.
+    shuffles: list[tuple[tf.data.Dataset, Seeds]]
 
 
 class _Graph(NamedTuple):
@@ -145,6 +153,16 @@ class Pipeline:
     def reshuffles(self) -> set[int]:
         """The ids of the stages that give another order each time that they are gone through."""
         return {id(stage) for stage in self.stages if vars(stage).get("_reshuffle_each_iteration")}
+
+    def splits(self) -> Split:
+        """Returns what orders the rows that a stage such as `take` then selects by their places, alike in each pass."""
+        selecting = [stage for stage in self.stages if _selects_by_place(stage)]
+        before = _stages_of(selecting, until=lambda stage: _kind(stage) == "Repeat" or id(stage) in self.reshuffles)
+        return _split_of(before)
+
+    def before_shards(self) -> Split:
+        """Returns what orders the rows that `shard` deals out."""
+        return _split_of(_stages_of([stage for stage in self.stages if _kind(stage) == "Shard"]))
 
     @property
     def is_deterministic(self) -> bool:
@@ -265,12 +283,26 @@ def _leaves(argument: Any) -> list[Any]:
     return [argument]
 
 
-def _stages_of(ends: list[Any]) -> list[tf.data.Dataset]:
+def _selects_by_place(stage: tf.data.Dataset) -> bool:
+    if _kind(stage) == "Take":
+        count, length = int(stage._count), int(stage._input_dataset.cardinality())
+        return count >= 0 and not 0 <= length <= count
+    return _kind(stage) in ("Shard", "Window", "TakeWhile") or (_kind(stage) == "Skip" and int(stage._count) != 0)
+
+
+def _split_of(stages: list[tf.data.Dataset]) -> Split:
+    shuffles = [(stage, (int(stage._seed), int(stage._seed2))) for stage in stages if _kind(stage) == "Shuffle"]
+    return Split(any(_kind(stage) == "TensorSlice" for stage in stages), shuffles)
+
+
+def _stages_of(
+    ends: list[Any], until: Callable[[tf.data.Dataset], bool] = lambda stage: False
+) -> list[tf.data.Dataset]:
     found: dict[int, tf.data.Dataset] = {}
     pending = list(ends)
     while pending:
         stage = pending.pop()
-        if isinstance(stage, tf.data.Dataset) and id(stage) not in found:
+        if isinstance(stage, tf.data.Dataset) and id(stage) not in found and not until(stage):
             found[id(stage)] = stage
             # A reader's stage that opens each file is none of its inputs.
             pending += [*stage._inputs(), vars(stage).get("_impl")]

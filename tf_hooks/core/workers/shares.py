@@ -13,6 +13,7 @@ from tf_hooks.core.data.identity import DataIdentity
 from tf_hooks.core.data.input import Input
 from tf_hooks.core.data.reader import Reader
 from tf_hooks.core.runtime import gate
+from tf_hooks.core.runtime.seed_generators import UNSEEDED
 from tf_hooks.core.workers.agreement import Agreement, Payload
 
 _REMEDY = (
@@ -82,6 +83,7 @@ def share_the_data(peers: Agreement, chief: int, reader: Reader, identities: lis
     assert tracker is not None
     if reader.sharding.by == "user":
         _require_own_data(source, identities)
+        _require_one_order_before_shards(peers, source, identities)
         return
     for name, identity in zip(peers.names, identities, strict=True):
         difference = identity.difference_from(chiefs, ("and the chief's is in", "and the chief's has"))
@@ -105,6 +107,19 @@ def _require_own_data(source: Input, identities: list[DataIdentity]) -> None:
             "all workers have the same data, and tf.distribute has been told not to divide it",
             "Give each its own part, as with dataset.shard; or pass the plain dataset, with the default "
             "AutoShardPolicy.",
+        )
+
+
+def _require_one_order_before_shards(peers: Agreement, source: Input, identities: list[DataIdentity]) -> None:
+    by_row_order, shuffles = source.pipeline.before_shards()
+    everyones = peers.exchange([seed for _, seeds in shuffles for seed in seeds])
+    is_unseeded = peers.anyone(any(seeds == UNSEEDED for _, seeds in shuffles))
+    has_the_same_rows = len({identity.content for identity in identities}) == 1
+    is_reordered = peers.anyone(by_row_order) and len({identity.row_order for identity in identities}) > 1
+    if has_the_same_rows and (is_unseeded or is_reordered or _difference(peers, everyones)):
+        raise _refusal(
+            "each worker has the rows in another order when it calls shard",
+            f"Shard before you shuffle, and give list_files shuffle=False. Or: {_SEED_IT}",
         )
 
 

@@ -131,7 +131,9 @@ def stateful_among(callbacks: Iterable[keras.callbacks.Callback]) -> list[Statef
     for callback in {id(callback): callback for callback in callbacks}.values():
         if isinstance(callback, HookBase):
             continue
-        found += filter(None, [_attributes_of(callback)])
+        attributes = _attributes_of(callback)
+        if attributes is not None:
+            found += [attributes, *attributes.of_helpers()]
         if kinds.is_a(callback, "callbacks.History"):
             found.append(_History(callback))
         if kinds.is_a(callback, "callbacks.CSVLogger") and files.is_local(callback.filename):
