@@ -95,7 +95,7 @@ class RandomOpsTest(parts.TestCase):
     def test_setting_the_seed_starts_the_draws_again_as_it_does_without_hooks(self, method):
         reseeding = keras.callbacks.LambdaCallback(**{method: lambda *_: tf.random.set_seed(5)})
         # A bare fit traces its step after the first on_epoch_begin, and so with that seed.
-        others = [tf_hooks.Hook()] if method == "on_epoch_begin" else []
+        others = [parts.Saver(self.dir / "calm", 600)] if method == "on_epoch_begin" else []
         expected = self.weights_after(noisy_model("several"), [reseeding, *others])
         for pause in ([parts.Pause(8)], [parts.Pause(11)], []):
             found = self.weights_after(noisy_model("several"), [reseeding, parts.Saver(self.folder, 600), *pause])
