@@ -11,13 +11,16 @@ BAZEL_TESTS ?= //...
 BAZEL = PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$$(echo "$(CURDIR)"/.venv/lib/python*/site-packages)" bazel
 PYTEST = -m pytest -q -n 2 --dist loadscope $(TESTS)
 
-.PHONY: demo test test-all test-oldest test-newest lint bazel bench docs
+.PHONY: demo test test-long test-all test-oldest test-newest lint bazel bench docs
 
 demo: .venv/installed
 	@TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python examples/demo.py
 
 test: .venv/tf_keras
 	$(BIN)/python $(PYTEST)
+
+test-long: .venv/tf_keras
+	TF_HOOKS_TEST_LONG=1 $(BIN)/python $(PYTEST)
 
 test-all: .venv/tf_keras
 	TF_HOOKS_TEST_ALL=1 $(BIN)/python $(PYTEST)
@@ -68,7 +71,7 @@ docs: .venv/docs
 
 .venv-oldest/installed: setup.py
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python $(PIP) --editable ".[cpu,test]" "tensorflow-cpu==2.18.*" "keras==3.8.*"
+	.venv-oldest/bin/python $(PIP) --editable ".[cpu,test]" "tensorflow-cpu==2.18.*" "keras==3.10.*"
 	touch $@
 
 .venv-newest/installed: setup.py | $(NEWEST_PYTHON)

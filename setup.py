@@ -20,14 +20,15 @@ setuptools.setup(
     python_requires=">=3.10",
     # TensorFlow comes under several names that install the same files, and pip cannot ask for "any of these".
     # So it is an extra, and whichever one is installed is left alone.
-    install_requires=["keras>=3.8", "absl-py", "fasteners>=0.19", "h5py", "numpy"],
+    install_requires=["keras>=3.10,<3.17", "absl-py", "fasteners>=0.19", "h5py", "numpy"],
     extras_require={
         "cpu": [
-            "tensorflow-cpu>=2.18; platform_machine in 'x86_64 AMD64'",
-            "tensorflow>=2.18; platform_machine not in 'x86_64 AMD64'",
+            "tensorflow-cpu>=2.18,<2.23; platform_machine in 'x86_64 AMD64'",
+            "tensorflow>=2.18,<2.23; platform_machine not in 'x86_64 AMD64'",
         ],
-        "tensorflow": ["tensorflow>=2.18"],
-        "tf-keras": ["tf_keras>=2.18"],
+        "tensorflow": ["tensorflow>=2.18,<2.23"],
+        "gpu": ["tensorflow[and-cuda]>=2.18,<2.23"],
+        "tf-keras": ["tf_keras>=2.18,<2.23"],
         "examples": ["scikit-learn", "huggingface_hub", "safetensors"],
         "test": [
             "pytest",

@@ -180,7 +180,11 @@ class ConsistencyTest(helpers.TestCase):
         uses = ast.literal_eval(re.search(r"(?ms)^USES = (.*?^})", (ROOT / "tests/BUILD").read_text())[1])
         for path in (ROOT / "tests").rglob("*.py"):
             name = path.relative_to(ROOT / "tests").with_suffix("").as_posix()
-            if path.name != "__init__.py" and not name.startswith("data/") and uses.get(name) != "all":
+            if (
+                path.name not in ("__init__.py", "conftest.py")
+                and not name.startswith("data/")
+                and uses.get(name) != "all"
+            ):
                 with self.subTest(name):
                     self.assertEqual(uses.get(name), " ".join(sorted(folders_used_by(path))))
 

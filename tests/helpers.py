@@ -34,12 +34,12 @@ DATA = ROOT / "tests" / "data"
 BATCH = 6
 # `make test-all` sets this, and the long matrices then run whole.
 EVERYTHING = bool(os.environ.get("TF_HOOKS_TEST_ALL"))
-# These versions miscount metrics on several replicas, and a bare fit is no measure in some other cases.
-OLD_KERAS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 10)
+# In this version a bare fit is no measure in some cases.
+OLD_KERAS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 11)
 
 
-#: Marks a slow test of what a quicker one covers too.
-long = unittest.skipUnless(EVERYTHING, "make test-all runs it")
+#: Marks a slow test, such as one that kills a cluster.
+long = unittest.skipUnless(EVERYTHING or os.environ.get("TF_HOOKS_TEST_LONG"), "make test-long runs it")
 
 
 def tf_keras():
@@ -241,7 +241,7 @@ class Pause(At):
 
 
 class Clock:
-    """Stands in for time.time and time.sleep."""
+    """Stands in for time.time, time.monotonic and time.sleep."""
 
     def __init__(self):
         self.now, self.sleeps, self.on_sleep = time.time(), [], lambda: None
@@ -281,8 +281,9 @@ class TestCase(parameterized.TestCase):
         self.dir = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory(dir=os.environ.get("TEST_TMPDIR"))))
 
     def fake_clock(self):
-        clock = Clock()
+        clock, offset = Clock(), time.time() - time.monotonic()
         self.enter_context(mock.patch("time.time", lambda: clock.now))
+        self.enter_context(mock.patch("time.monotonic", lambda: clock.now - offset))
         self.enter_context(mock.patch("time.sleep", clock.sleep))
         return clock
 

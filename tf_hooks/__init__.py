@@ -17,7 +17,7 @@ _MODULES = {
     "core.api.activity": ("Whereabouts",),
     "core.api.cadence": ("SecondOrStepTimer",),
     "core.api.faults": ("Fault", "Spike", "StepRecord"),
-    "core.api.finite": ("FiniteCheck",),
+    "core.api.finite": ("FiniteCheck", "NotFiniteError"),
     "core.api.hook": ("RunContext", "RunDescription", "RunValues", "SessionRunArgs", "StopReason"),
     "core.api.monitor": ("Monitor", "Glance", "StallError", "current_monitor"),
     "core.api.replay": ("Replayer",),
@@ -108,6 +108,7 @@ __all__ = [
     "MonitoredTrainingSession",
     "NanLossDuringTrainingError",
     "NanTensorHook",
+    "NotFiniteError",
     "NumericsAlert",
     "NumericsAlertRegistry",
     "NumericsError",
@@ -182,7 +183,7 @@ if TYPE_CHECKING:
     from tf_hooks.core.api.activity import Whereabouts
     from tf_hooks.core.api.cadence import SecondOrStepTimer
     from tf_hooks.core.api.faults import Fault, Spike, StepRecord
-    from tf_hooks.core.api.finite import FiniteCheck
+    from tf_hooks.core.api.finite import FiniteCheck, NotFiniteError
     from tf_hooks.core.api.hook import RunContext, RunDescription, RunValues, SessionRunArgs, StopReason
     from tf_hooks.core.api.monitor import Glance, Monitor, StallError, current_monitor
     from tf_hooks.core.api.replay import Replayer

@@ -189,8 +189,7 @@ class ResumeTest(helpers.TestCase):
                 model := make(strategy), [Saver(self.dir, save_steps=99), Stop(last_step=last_step)], dataset()
             ).history
         self.assert_same_weights(model, straight, atol=1e-5)
-        if not helpers.OLD_KERAS:
-            self.assertAlmostEqual(history["mae"][0], expected["mae"][0], places=5)
+        self.assertAlmostEqual(history["mae"][0], expected["mae"][0], places=5)
 
     def test_another_seed_finishes_the_epoch_with_each_of_its_rows(self):
         seen = []

@@ -196,8 +196,7 @@ class UnevenDataTest(helpers.TestCase):
         for task in uneven(workers):
             mae, predictions = task[case]
             np.testing.assert_allclose(np.sort(predictions, axis=0), np.sort(expected, axis=0), atol=1e-5)
-            if not helpers.OLD_KERAS:
-                self.assertAlmostEqual(mae, np.abs(expected - y).mean(), places=5)
+            self.assertAlmostEqual(mae, np.abs(expected - y).mean(), places=5)
 
     @for_each_size([])
     def test_an_empty_share_adds_no_row(self, workers):

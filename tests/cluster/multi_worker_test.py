@@ -227,7 +227,7 @@ class ClusterTest(helpers.TestCase):
         with self.subTest("two workers equal one process"):
             expected = uneven_run(helpers.make_model("default", sgd, layers=layers))
             for task in (chief, worker):
-                for part in (0, 3) if helpers.OLD_KERAS else range(4):
+                for part in range(4):
                     pairs = zip(tf.nest.flatten(task["uneven"][part]), tf.nest.flatten(expected[part]), strict=True)
                     for found, wanted in pairs:
                         np.testing.assert_allclose(found, wanted, atol=1e-5)

@@ -311,14 +311,8 @@ class OtherCallsTest(helpers.TestCase):
         np.testing.assert_array_equal(hook.seen[6], predictions[30:36])
         hook = Fetch("loss", every_n_steps=5)
         loss, _ = model.evaluate(x, y, batch_size=6, steps=6, verbose=0, callbacks=[hook])
-        if strategy == "default" or not helpers.OLD_KERAS:
-            self.assertAlmostEqual(loss, np.mean((predictions - y)[:36] ** 2), places=5)
+        self.assertAlmostEqual(loss, np.mean((predictions - y)[:36] ** 2), places=5)
         self.assertAlmostEqual(hook.seen[5], np.mean((predictions - y)[24:30] ** 2), places=5)
-
-    def test_a_keras_that_miscounts_metrics_is_pointed_out(self):
-        with self.warnings_about("metrics wrong") as found:
-            make_model("mirrored").evaluate(*helpers.data(1), verbose=0, callbacks=[tf_hooks.Hook()])
-        self.assertLen(found, helpers.OLD_KERAS)
 
     def test_a_training_hook_says_so(self):
         with self.assertRaisesRegex(ValueError, "StopAtStepHook only works in training"):

@@ -143,8 +143,7 @@ class OwnEvaluateTest(helpers.TestCase):
         with self.warnings_about("ran out") as found:
             self.assertEqual(fit(model, [hook], self.text(), shuffle=False).history, expected)
         self.assertEqual((list(hook.results), list(fetch.seen), found), ([0, 5, 8], list(range(1, 9)), []))
-        if strategy == "default" or not helpers.OLD_KERAS:
-            self.assertDictAlmostEqual(hook.results[8], model.evaluate(self.text(), verbose=0, return_dict=True), 5)
+        self.assertDictAlmostEqual(hook.results[8], model.evaluate(self.text(), verbose=0, return_dict=True), 5)
 
     def test_alone_and_as_a_task(self):
         specs, model = (tf_hooks.TrainSpec(self.text, 5), tf_hooks.EvalSpec(self.text, steps=3)), self.make()

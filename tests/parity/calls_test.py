@@ -202,8 +202,6 @@ class CallsTest(harness.ParityTest):
 
     @parameterized.parameters(helpers.sample([("default", 1), ("default", 4), ("mirrored", 1)], ("default", 4)))
     def test_evaluate_and_predict(self, strategy, steps_per_execution):
-        if strategy == "mirrored" and helpers.OLD_KERAS:
-            self.skipTest("this Keras miscounts its metrics on two replicas")
         model, (x, y) = (
             self.make(Case(lambda: compiled(steps_per_execution=steps_per_execution)), strategy),
             harness.rows(),

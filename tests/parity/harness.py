@@ -142,9 +142,7 @@ class ParityTest(helpers.TestCase):
         self.check_resume(case, bare)
         self.check_warm_starts(case, bare)
         self.check_skip(case, bare)
-        # Older versions of Keras miscount their metrics there.
-        miscounts = helpers.OLD_KERAS and self.package is keras
-        if not case.not_on_two_replicas and not miscounts and (helpers.EVERYTHING or case.is_about_replicas):
+        if not case.not_on_two_replicas and (helpers.EVERYTHING or case.is_about_replicas):
             self.check_observers(case, self.fit(case, "bare on two", model=self.make(case, "mirrored")), "mirrored")
 
     def check_observers(self, case, bare, strategy):

@@ -1,4 +1,7 @@
-"""Writes frozen weights once, and makes that file a part of each later checkpoint through a hard link."""
+"""Writes frozen weights twice, and makes those files a part of later checkpoints in turn, through hard links.
+
+So no checkpoint shares a file with the one before it, to which a restart falls back.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +23,8 @@ _LEAST_BYTES = 2**19
 class _Written(NamedTuple):
     fingerprints: dict[str, list[Any]]
     index_file: bytes
-    #: The data file as the latest checkpoint has it, and its length and time of change.
-    path: str
+    #: The latest checkpoint that has the data file, and that file's length and time of change.
+    prefix: str
     signature: tuple[int, int]
 
 
@@ -35,10 +38,12 @@ class Part(NamedTuple):
 
 
 class FrozenWeights:
-    """A callback can assign to a frozen weight, so each save compares fingerprints. Each run writes its own file."""
+    """A callback can assign to a frozen weight, so each save compares fingerprints. Each run writes its own files."""
 
     def __init__(self) -> None:
-        self._written: _Written | None = None
+        #: The latest last.
+        self._written: list[_Written] = []
+        self._linked: _Written | None = None
         self._staged_index = b""
         #: Those that have changed all the same. They are saved with the rest from then on.
         self._restless: set[str] = set()
@@ -52,7 +57,7 @@ class FrozenWeights:
         if sum(_bytes_of(value) for replicas in candidates.values() for value in replicas) < _LEAST_BYTES:
             return None
         fingerprints = {name: self._fingerprints_of(name, replicas) for name, replicas in candidates.items()}
-        before = {} if self._written is None else self._written.fingerprints
+        before = self._written[-1].fingerprints if self._written else {}
         self._restless |= {name for name, now in fingerprints.items() if before.get(name, now) != now}
         kept = {name: now for name, now in fingerprints.items() if name not in self._restless}
         return Part({name: candidates[name] for name in kept}, kept, is_unchanged=kept == before)
@@ -69,12 +74,14 @@ class FrozenWeights:
         self._held[name] = None if name in self._held else (arrays, fingerprints)
         return fingerprints
 
-    def write(self, prefix: str, part: Part, the_rest: dict[str, Any]) -> None:
-        """Writes a checkpoint of two data files."""
+    def write(self, prefix: str, part: Part, the_rest: dict[str, Any], neighbour: str | None) -> None:
+        """Writes a checkpoint of two data files, neither of which the checkpoint `neighbour` has."""
         frozen, changing = f"{prefix}-frozen", f"{prefix}-changing"
         bundles.write(changing, the_rest)
         files.discard(frozen + bundles.DATA)
-        if not (part.is_unchanged and self._link(frozen)):
+        fitting = [one for one in self._written if one.fingerprints == part.fingerprints and one.prefix != neighbour]
+        self._linked = next((one for one in fitting[::-1] if _link(one, frozen)), None)
+        if self._linked is None:
             bundles.write(frozen, {**bundles.by_key(part.values), bundles.FROZEN_END_KEY: 0})
         self._staged_index = files.read(frozen + INDEX)
         with tf.device("CPU:0"):
@@ -82,22 +89,24 @@ class FrozenWeights:
                 checkpoint_prefixes=[changing, frozen], destination_prefix=prefix, delete_old_dirs=False
             )
 
-    def _link(self, prefix: str) -> bool:
-        """Returns False where the file has been touched or removed, or the disk has no hard links."""
-        assert self._written is not None
-        try:
-            if _signature(self._written.path) != self._written.signature:
-                return False
-            os.link(self._written.path, prefix + bundles.DATA)
-        except OSError:
-            return False
-        files.write(prefix + INDEX, self._written.index_file)
-        return True
-
     def note_commit(self, prefix: str, part: Part) -> None:
         """Follows `write`, once that checkpoint is in place under `prefix`."""
-        path = prefix + bundles.TWO_FILES[1]
-        self._written = _Written(part.fingerprints, self._staged_index, path, _signature(path))
+        others = [one for one in self._written if one is not self._linked and one.prefix != prefix]
+        signature = _signature(prefix + bundles.TWO_FILES[1])
+        self._written = [*others[-1:], _Written(part.fingerprints, self._staged_index, prefix, signature)]
+
+
+def _link(written: _Written, prefix: str) -> bool:
+    """Returns False where the file has been touched or removed, or the disk has no hard links."""
+    path = written.prefix + bundles.TWO_FILES[1]
+    try:
+        if _signature(path) != written.signature:
+            return False
+        os.link(path, prefix + bundles.DATA)
+    except OSError:
+        return False
+    files.write(prefix + INDEX, written.index_file)
+    return True
 
 
 def _signature(path: str) -> tuple[int, int]:

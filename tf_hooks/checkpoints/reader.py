@@ -23,6 +23,7 @@ TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 #: How the name of a sharded checkpoint in that format ends. TensorFlow reads it as a pattern.
 ANY_SHARD = re.compile(r"-\?{5}-of-([0-9]{5})$")
 _FOOTER_BYTES = 48
+_MOST_INDEX_BYTES = 2**28
 _LARGE = 2**22
 # A wrong checksum, a file that is too short, and the untyped error of a table that cannot be parsed.
 _SIGNS_OF_DAMAGE = (tf.errors.DataLossError, tf.errors.OutOfRangeError, tf.errors.OpError)
@@ -48,7 +49,9 @@ class Reader:
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
         self._direct: Any = None
-        index = files.read_if_there(prefix + INDEX)
+        index = files.read_if_there(prefix + INDEX, _MOST_INDEX_BYTES + 1)
+        if index is not None and len(index) > _MOST_INDEX_BYTES:
+            raise DamageError(f"{prefix}{INDEX} is over the limit of {_MOST_INDEX_BYTES:,} bytes")
         self._is_one_file = index is None
         table = _open_first_format(prefix) if index is None else _open_index(prefix, index)
         self.shapes: dict[str, list[int]] = table.get_variable_to_shape_map()

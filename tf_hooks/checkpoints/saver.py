@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import os
-import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -16,7 +14,7 @@ from tf_hooks.common import checks, log
 from tf_hooks.core.api import cadence
 from tf_hooks.core.api import signals as signal_names
 from tf_hooks.core.api.faults import Fault
-from tf_hooks.core.api.finite import FiniteCheck
+from tf_hooks.core.api.finite import FiniteCheck, NotFiniteError
 from tf_hooks.core.api.hook import RunContext, RunDescription, RunValues
 from tf_hooks.core.api.monitor import current_monitor
 from tf_hooks.core.api.session import Session
@@ -28,15 +26,11 @@ from tf_hooks.frontends.hook import Hook
 _LOOK_SECS = 1.0
 
 
-class _NotFiniteError(Exception):
-    """Why a snapshot was not written."""
-
-
 class CheckpointSaverHook(Hook):
     """Saves the whole run, and resumes from the latest checkpoint when the script is run again.
 
     It saves at the start, on its cadence, at the end, on a signal and on an error. Only the chief writes. Weights that
-    are not finite are not saved. It takes the place of the saver in `standard_hooks`, if that has the same folder.
+    are not finite end the run unsaved. It takes the place of the saver that `standard_hooks` has for the same folder.
 
     ```python
     model.fit(x, y, epochs=2, callbacks=[tf_hooks.CheckpointSaverHook("runs/a", save_secs=600)])
@@ -65,12 +59,14 @@ class CheckpointSaverHook(Hook):
         ValueError: If an argument is out of range. In `fit`, if the folder holds another model's or another program's
             checkpoints, only damaged ones, or a finished run with other data, settings, seed or warm start.
         RuntimeError: In `fit`, if another job is writing to the folder.
+        NotFiniteError: In `fit`, at a save whose weights or slots are not finite.
         OSError: In `fit`, if a save fails four times. The earlier checkpoints stay.
     """
 
     # After the other hooks, so that a checkpoint holds their state after this step and none follows their error.
     run_order = 40
     training_only = True
+    saves_on_error = True
     #: Whether it leaves its folder to any other saver that the run has for that.
     gives_way = False
 
@@ -180,7 +176,7 @@ class CheckpointSaverHook(Hook):
         session.progress.expect_saves(self._data_position)
         if session.config.is_chief:
             self._store = store.Store(self._directory, self._keep_max, self._keep_every_secs)
-            self._thread = concurrent.futures.ThreadPoolExecutor(1, "tf_hooks-saver", _yield_to_training)
+            self._thread = concurrent.futures.ThreadPoolExecutor(1, "tf_hooks-saver")
             self._finite.accept(session.state)
             for listener in self._listeners:
                 listener.begin()
@@ -278,7 +274,8 @@ class CheckpointSaverHook(Hook):
 
     def on_error(self, error: BaseException) -> None:
         try:
-            self._wait()
+            with contextlib.suppress(NotFiniteError):
+                self._wait()
             if self._started and self._store is not None and not self._write_failed:
                 self._save_last_whole_step()
         finally:
@@ -292,7 +289,8 @@ class CheckpointSaverHook(Hook):
             log.event(f"Nothing more is saved, since the error came inside a step. {self._what_stays()}")
         elif snapshot.step != self._saved_step and not self._session.progress.is_an_earlier_fit:
             self._start_writing(self._session, snapshot)
-            self._finish_writing()
+            with contextlib.suppress(NotFiniteError):
+                self._finish_writing()
 
     def get_state(self) -> dict[str, Any]:
         # A signal or an error leaves the cadence as it was. After any other save, it counts from the step resumed at.
@@ -333,11 +331,11 @@ class CheckpointSaverHook(Hook):
         def vet(values: Values) -> None:
             problem = problem_in(values)
             if problem is not None:
-                raise _NotFiniteError(problem)
+                raise NotFiniteError(problem, snapshot.step)
 
         def write(target: store.Store) -> str:
             started = time.monotonic()
-            session.flush_summaries()
+            session.flush_summaries(wait=False)
             prefix = target.save(snapshot, vet, keep, again=again)
             self._tell_of(prefix, snapshot.step, time.time())
             self._write_secs = time.monotonic() - started
@@ -352,7 +350,7 @@ class CheckpointSaverHook(Hook):
             self._tell_listeners(step)
 
     def _finish_writing(self) -> int | None:
-        """Waits for the write in progress, raises here what went wrong with it, and returns the step if it saved."""
+        """Waits for the write in progress, raises here what went wrong with it, and returns its step."""
         if self._write is None:
             return None
         step, future = self._write
@@ -362,9 +360,10 @@ class CheckpointSaverHook(Hook):
         self._write = None
         try:
             log.info(f"Saved {future.result()}.")
-        except _NotFiniteError as problem:
-            log.event(f"step {step}: not saving a checkpoint, since {problem}. {self._what_stays()}")
-            return None
+        except NotFiniteError as error:
+            self._write_failed = True
+            log.event(f"step {step}: not saving a checkpoint, since {error.args[0]}. {self._what_stays()}")
+            raise
         except Exception as error:
             self._write_failed = True
             if not isinstance(error, OSError):
@@ -405,10 +404,3 @@ class CheckpointSaverHook(Hook):
         self._of_this_run.close()
         self._store = self._session = self._write = self._folder = None
         self._rivals = []
-
-
-def _yield_to_training() -> None:
-    """Lowers this thread's priority. Only on Linux does a thread have one of its own."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            os.nice(10)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import pathlib
 import re
+import socket
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable
@@ -17,7 +19,17 @@ from tf_hooks.common.names import unique
 from tf_hooks.core.api.state import Snapshot, Values
 
 _LOCK, _OWNER, _STAGING = ".tf_hooks-lock", ".tf_hooks-owner", ".tf_hooks-staging-"
+_OWNER_BYTES = 1000
+# One each second. NFS has leases of 90 seconds.
+_LOCK_TRIES = 120
 _OUR_NAME = re.compile(r"(?:model|tf_hooks)\.ckpt-([0-9]+)")
+
+
+def _this_boot() -> str:
+    """Containers on one machine share its locks, and a machine that has started again has none of its old ones."""
+    with contextlib.suppress(OSError):
+        return pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname()
 
 
 def _data_files_among(entries: Iterable[str]) -> dict[str, list[str]]:
@@ -71,7 +83,7 @@ class Store:
         self._directory = directory
         self._keep_max = keep_max
         self._keep_every_secs = keep_every_secs
-        self._token = uuid.uuid4().hex.encode()
+        self._token = f"{uuid.uuid4().hex} {_this_boot()}".encode()
         self._lock = contextlib.ExitStack()
         self.is_local = files.is_local(directory)
         self._frozen = frozen.FrozenWeights()
@@ -81,7 +93,7 @@ class Store:
         files.make_folder(self._directory)
         try:
             if self.is_local:
-                self._lock.enter_context(locks.locked(self._path(_LOCK), wait=False))
+                self._take_the_lock()
             files.write_atomically(self._path(_OWNER), self._token)
             self._recover()
             entries = self._entries()
@@ -98,6 +110,20 @@ class Store:
             if isinstance(error, BlockingIOError):
                 raise self._taken() from None
             raise
+
+    def _take_the_lock(self) -> None:
+        """A network disk keeps the lock of a machine that has died until its lease is over."""
+        for tries in range(_LOCK_TRIES, -1, -1):
+            try:
+                self._lock.enter_context(locks.locked(self._path(_LOCK), wait=False))
+                return
+            except BlockingIOError:
+                holder = (files.read_if_there(self._path(_OWNER), _OWNER_BYTES) or b"").partition(b" ")[2]
+                if not tries or holder in (b"", _this_boot().encode()):
+                    raise
+            if tries == _LOCK_TRIES:
+                log.info(f"Another machine has the lock on {self._directory}. Waiting for up to {_LOCK_TRIES} s.")
+            time.sleep(1)
 
     def was_deleted(self) -> bool:
         """A folder that cannot be looked at has not been deleted."""
@@ -218,7 +244,7 @@ class Store:
         known = part.values if part is not None and part.is_unchanged else {}
         vet({name: replicas for name, replicas in snapshot.values.items() if name not in known})
         # Where there are no locks, the job that started later wins, and this one finds out here.
-        owner = files.read_if_there(self._path(_OWNER))
+        owner = files.read_if_there(self._path(_OWNER), _OWNER_BYTES)
         if owner not in (None, self._token):
             raise self._taken()
         if owner is not None:
@@ -268,12 +294,14 @@ class Store:
         staging = self._new_staging()
         # Only finished, synced files get the names that `_recover` trusts.
         partial = files.join(staging, "partial", name)
+        earlier = (one.prefix for one in reversed(self._good.values()) if one.name != name and self._keep_max != 1)
+        neighbour = next(earlier, None)
 
         def write() -> None:
             if part is None:
                 bundles.write(partial, tensors)
             else:
-                self._frozen.write(partial, part, tensors)
+                self._frozen.write(partial, part, tensors, neighbour)
             for ending in (*endings, INDEX):
                 files.sync(partial + ending)
 

@@ -13,6 +13,9 @@ from tf_hooks.cluster import ranks
 from tf_hooks.cluster import tf_config as parser
 from tf_hooks.common import checks, log
 
+#: EX_TEMPFAIL: the job may well work if it is started again.
+RESTART_EXIT_STATUS = 75
+
 
 class ClusterSpec(dict[str, Any]):
     """Addresses by role, in the form that `tf.train.ClusterSpec` takes."""
@@ -48,6 +51,8 @@ class RunConfig:
         tf_random_seed: A seed that `make_strategy` and `standard_hooks` apply.
         cluster_resolver: A `tf.distribute` resolver, in place of the variable.
         cluster_timeout_secs: How long `make_strategy` waits for a missing task.
+        restart_exit_status: The exit status after a stall or the loss of another worker, on which your scheduler is to
+            restart the job.
 
     Raises:
         TFConfigError: If the role is ambiguous, or TF_CONFIG names another `model_dir`.
@@ -68,6 +73,7 @@ class RunConfig:
         tf_random_seed: int | None = None,
         cluster_resolver: Any = None,
         cluster_timeout_secs: float = 300,
+        restart_exit_status: int = RESTART_EXIT_STATUS,
     ) -> None:
         self._task = _read_task(tf_config, cluster_resolver)
         self.model_dir = checks.optional_path("model_dir", model_dir) or self._task.model_dir
@@ -84,6 +90,7 @@ class RunConfig:
         self.log_step_count_steps = log_step_count_steps
         self.tf_random_seed = tf_random_seed
         self.cluster_timeout_secs = cluster_timeout_secs
+        self.restart_exit_status = restart_exit_status
         self._check_settings()
 
     @classmethod
@@ -209,6 +216,12 @@ def _zero_or_more(name: str, value: Any) -> int | None:
     return checks.optional_integer(name, value, minimum=0)
 
 
+def _exit_status(name: str, value: Any) -> int:
+    if checks.integer(name, value) > 255:
+        raise ValueError(f"{name} must be from 1 to 255. Received: {name}={value!r}.")
+    return int(value)
+
+
 _SETTINGS: dict[str, Any] = {
     "model_dir": checks.optional_path,
     "save_checkpoints_steps": checks.optional_integer,
@@ -219,6 +232,7 @@ _SETTINGS: dict[str, Any] = {
     "log_step_count_steps": _zero_or_more,
     "tf_random_seed": _zero_or_more,
     "cluster_timeout_secs": checks.number,
+    "restart_exit_status": _exit_status,
 }
 
 

@@ -52,6 +52,7 @@ def make_strategy(
             "TF_CONFIG lists 'ps' tasks, and Keras 3 has no ParameterServerStrategy. "
             "Remove them, and the workers will train synchronously."
         )
+    require_a_role_that_trains(config)
     together = config.num_worker_replicas > 1 or (
         config.task_type == "worker" and not config.is_chief and config.master
     )
@@ -64,6 +65,26 @@ def make_strategy(
     strategy = _multi_worker(config, communication_options) if together else _local(config)
     apply_seed(config)
     return strategy
+
+
+def require_a_role_that_trains(config: RunConfig) -> None:
+    if config.task_type not in ("chief", "master", "worker", "evaluator", "ps"):
+        raise TFConfigError(
+            f"TF_CONFIG's task type is {config.task_type!r}, so this task would train alone and save nothing. "
+            "Call the roles 'chief' and 'worker', in the task and in the cluster."
+        )
+
+
+def check_alone(config: RunConfig, *, expects_workers: bool) -> None:
+    """For a task whose strategy joins it to no other. With `expects_workers`, the script means to be joined."""
+    require_a_role_that_trains(config)
+    if not config.cluster_spec or config.num_worker_replicas < 2:
+        return
+    fact = f"TF_CONFIG lists {config.num_worker_replicas} workers, and this one's strategy does not join them"
+    remedy = "Set TF_CONFIG before the call of tf_hooks.make_strategy(), and build the model in that strategy's scope."
+    if expects_workers:
+        raise TFConfigError(f"{fact}. {remedy}")
+    log.event(f"{fact}, so it trains alone unless its step averages the gradients. {remedy}")
 
 
 def _check_options(options: object) -> None:

@@ -47,7 +47,8 @@ def parse(source: str | bytes | Mapping[str, Any] | None) -> Task:
     config = _fields("TF_CONFIG", source if isinstance(source, Mapping) else _decode(source))
     _refuse_misspelt_keys(config)
     sparse = not config.get("cluster") and config.get("sparsecluster") is not None
-    jobs = _jobs(config.get("sparsecluster" if sparse else "cluster"))
+    cluster = config.get("sparsecluster" if sparse else "cluster")
+    jobs, sparse = _jobs(cluster), sparse or _is_sparse(cluster)
     model_dir = config.get("model_dir")
     if model_dir is not None and not (isinstance(model_dir, str) and model_dir):
         raise TFConfigError(f"TF_CONFIG's model_dir must be a path. Received: {model_dir!r}.")
@@ -61,6 +62,12 @@ def parse(source: str | bytes | Mapping[str, Any] | None) -> Task:
         jobs[kind] = {index: jobs[kind][0]}
     _check_member(jobs, kind, index, sparse)
     return Task(jobs, kind, index, _is_chief(jobs, kind, index, sparse), model_dir)
+
+
+def _is_sparse(cluster: Any) -> bool:
+    """From 1.7 on, Kubeflow writes its sparse cluster as `cluster`: at most one worker, by its index, and `ps`."""
+    jobs = _fields("TF_CONFIG's cluster", cluster)
+    return jobs.keys() == {"worker", "ps"} and isinstance(jobs["worker"], Mapping) and len(jobs["worker"]) <= 1
 
 
 def _decode(source: Any) -> Any:
@@ -201,7 +208,7 @@ def _is_chief(jobs: Jobs, kind: str, index: int, sparse: bool) -> bool:
         return kind in CHIEF_TYPES
     if sparse:
         log.warn(
-            "TF_CONFIG has a sparseCluster, in which worker 0 cannot see whether a chief exists, so it is not "
-            "the chief. Give the job a chief task, or nothing will be saved."
+            "TF_CONFIG has a sparseCluster, or a cluster in that form, in which worker 0 cannot see whether a chief "
+            "exists, so it is not the chief. Give the job a chief task, or nothing will be saved."
         )
     return not sparse

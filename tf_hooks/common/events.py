@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 import functools
 import os
+import pathlib
 import socket
+import tempfile
 import threading
 import time
 import uuid
@@ -16,7 +18,7 @@ import tensorflow as tf
 from tensorflow.core.framework.summary_pb2 import Summary
 from tensorflow.core.util.event_pb2 import Event
 
-from tf_hooks.common import files, log, summaries
+from tf_hooks.common import files, log, summaries, threads
 from tf_hooks.common.best_effort import BestEffort
 
 #: Values by name and step.
@@ -24,15 +26,41 @@ Curves = dict[str, dict[int, float]]
 _START = tf.compat.v1.SessionLog.START
 # A store that hangs must not fill the memory.
 _MOST_WAITING = 100_000
+_LONGEST_WAIT_SECS = 10.0
 _LARGEST_UPLOAD = 4 * 2**20
 _writers: weakref.WeakSet[EventWriter] = weakref.WeakSet()
+
+
+class _ClosedBetweenFlushes:
+    """A mounted object store shows a file to other machines only once it is closed."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._records: list[bytes] = []
+
+    def write(self, record: bytes) -> None:
+        self._records.append(record)
+
+    def flush(self) -> None:
+        records, self._records = self._records, []
+        with tempfile.TemporaryDirectory() as scratch:
+            framed = pathlib.Path(scratch, "records")
+            with tf.io.TFRecordWriter(str(framed)) as writer:
+                for record in records:
+                    writer.write(record)
+            with open(self._path, "ab") as file:
+                file.write(framed.read_bytes())
+
+    def close(self) -> None:
+        self._records = []
 
 
 class EventWriter:
     """Appends events to a new file in `directory`. An event that cannot be written is dropped, with one warning.
 
-    Events wait in memory until `flush` or `close`, which any thread may call. On an object store, each flush uploads
-    the whole file again.
+    Events wait in memory until `flush` or `close`, which any thread may call. Those write on a thread of their own, so
+    a folder that hangs holds the caller up only once, and briefly. On an object store, each flush uploads the whole
+    file again.
 
     A run keeps one writer per folder, since TensorBoard follows only the newest file there.
 
@@ -55,14 +83,15 @@ class EventWriter:
         self._publish = publish
         self._path = ""
         self._best_effort = BestEffort(f"summaries to {directory}")
-        self._records: tf.io.TFRecordWriter | None = None
+        self._records: tf.io.TFRecordWriter | _ClosedBetweenFlushes | None = None
         self._restart: Event | None = None
         if resumed_at is not None:
             self._restart = Event(wall_time=started or time.time(), step=resumed_at + 1, session_log={"status": _START})
         self._waiting: collections.deque[bytes] = collections.deque(maxlen=_MOST_WAITING)
         self._flushing = threading.Lock()
         self._bytes_in_the_file = 0
-        self._write([])
+        self._hung: threading.Thread | None = None
+        self._aside(lambda: self._write([]))
         _writers.add(self)
 
     def write_event(self, event: Event) -> None:
@@ -74,16 +103,36 @@ class EventWriter:
         event = Event(wall_time=time.time(), step=step, summary=Summary(value=values))
         self._waiting.append(event.SerializeToString())
 
-    def flush(self) -> None:
-        with self._flushing:
-            events = [self._waiting.popleft() for _ in range(len(self._waiting))]
-            if events:
-                self._write(events)
+    def flush(self, *, wait: bool = True) -> None:
+        """Writes the events that are waiting.
+
+        Args:
+            wait: Whether to wait for that.
+        """
+        if self._waiting or (wait and self._flushing.locked()):
+            self._aside(self._write_what_waits, wait=wait)
 
     def close(self) -> None:
         self.flush()
-        with self._flushing:
-            self._close_the_file()
+        self._aside(self._close_the_file)
+
+    def _aside(self, action: Callable[[], None], *, wait: bool = True) -> None:
+        def act() -> None:
+            with self._flushing:
+                action()
+
+        if (self._hung is not None and self._hung.is_alive()) or (not wait and self._flushing.locked()):
+            return
+        thread = threads.start("summaries", act)
+        thread.join(_LONGEST_WAIT_SECS if wait else 0)
+        if wait and thread.is_alive():
+            self._hung = thread
+            log.event(f"A write of summaries to {self.directory} has hung. Training goes on, and later ones wait.")
+
+    def _write_what_waits(self) -> None:
+        events = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        if events:
+            self._write(events)
 
     def _write(self, events: list[bytes]) -> None:
         with self._best_effort:
@@ -109,7 +158,7 @@ class EventWriter:
         if self._restart is not None:
             head.append(self._restart)
         try:
-            self._records = tf.io.TFRecordWriter(path)
+            self._records = _ClosedBetweenFlushes(path) if files.is_local(path) else tf.io.TFRecordWriter(path)
             self._append([*(event.SerializeToString() for event in head), *events])
         except files.STORAGE_ERRORS:
             self._close_the_file()

@@ -15,6 +15,7 @@ import tensorflow as tf
 from tf_hooks.common import log
 
 T = TypeVar("T")
+_SMALL_BYTES = 2**24
 gfile = tf.io.gfile
 
 #: What a file system raises. The type says little: the client for GCS reports a failed DNS look-up as a failed
@@ -95,7 +96,8 @@ def size(path: str) -> int | None:
 def read_if_there(path: str, limit: int = -1) -> bytes | None:
     def read_once() -> bytes:
         with gfile.GFile(path, "rb") as file:
-            return bytes(file.read(limit))
+            # TensorFlow allocates all that it is asked for.
+            return bytes(file.read(min(limit, file.size()) if limit > _SMALL_BYTES else limit))
 
     return _unless_missing("read", path, read_once)
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import logging
 import re
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 _logger = logging.getLogger("tf_hooks")
 _contexts: list[tuple[str, Callable[[], None]]] = []
@@ -91,5 +91,31 @@ def warn(message: str) -> None:
             _logger.warning("%s", labelled)
         goes_to_the_log_too = getattr(warnings.showwarning, "__module__", None) == "logging"
         if not goes_to_the_log_too:
-            with contextlib.redirect_stderr(io.StringIO()):
+            with _not_shown(labelled):
                 warnings.warn(labelled, stacklevel=3)
+
+
+@contextlib.contextmanager
+def _not_shown(text: str) -> Iterator[None]:
+    """Keeps Python from printing a warning a second time. Those of other threads are printed as ever."""
+    original = warnings.formatwarning
+
+    def format_others(message: Warning | str, *args: Any, **kwargs: Any) -> str:
+        return "" if str(message) == text else original(message, *args, **kwargs)
+
+    warnings.formatwarning = format_others
+    try:
+        yield
+    finally:
+        warnings.formatwarning = original
+
+
+@contextlib.contextmanager
+def root_handlers_kept() -> Iterator[None]:
+    """absl configures the root logger on its first line, which would change the format of all that follow."""
+    was_unconfigured = not logging.root.handlers
+    try:
+        yield
+    finally:
+        for handler in list(logging.root.handlers) if was_unconfigured else ():
+            logging.root.removeHandler(handler)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import io
 import json
 import math
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -120,7 +119,7 @@ class Exporter:
             )
 
     def _write(self, state: RunState, folder: str) -> None:
-        with state.localized(averaged=True, detached=state.is_distributed):
+        with state.localized(averaged=True, detached=state.is_distributed), log.root_handlers_kept():
             self._write_model(state.model, folder)
         if self._as_text:
             binary = files.join(folder, "saved_model.pb")
@@ -143,8 +142,7 @@ class Exporter:
         if not kinds.is_model(model):
             tf.saved_model.save(model, folder, signatures)
             return
-        # Keras lists every endpoint on stdout, and not all versions can be told not to.
-        with contextlib.redirect_stdout(io.StringIO()):
+        with _not_printing(kinds.package_of(model)):
             if not signatures:
                 model.export(folder)
                 return
@@ -156,6 +154,18 @@ class Exporter:
                 specs = getattr(function, "input_signature", None) or function.structured_input_signature[0]
                 archive.add_endpoint(name, fresh, input_signature=list(specs))
             archive.write_out(folder)
+
+
+@contextlib.contextmanager
+def _not_printing(package: Any) -> Iterator[None]:
+    """Keras lists every endpoint on stdout. Each thread has its own switch for that."""
+    was_printing = package.utils.is_interactive_logging_enabled()
+    package.utils.disable_interactive_logging()
+    try:
+        yield
+    finally:
+        if was_printing:
+            package.utils.enable_interactive_logging()
 
 
 def _makes_signatures(given: Any) -> bool:

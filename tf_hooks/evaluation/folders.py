@@ -14,6 +14,7 @@ from tf_hooks.common.versions import check_version
 
 VERSION = 1
 _RECORD = "tf_hooks_export.json"
+_MOST_RECORD_BYTES = 2**20
 _STAGING = ".tf_hooks-staging-"
 _STAGING_OF = _STAGING + "of-"
 # What readers take for the sign of a whole export: TensorFlow Serving the graph, and we the record.
@@ -35,7 +36,7 @@ class ExportFolder:
         for name in filter(str.isdecimal, files.names_in(self._path)):
             if files.is_folder(files.join(self._path, name)):
                 path = files.join(self._path, name, _RECORD)
-                content = files.read_if_there(path)
+                content = files.read_if_there(path, _MOST_RECORD_BYTES)
                 with contextlib.suppress(ValueError):
                     record = json.loads(content or b"")
                     check_version(record["version"], VERSION, path)

@@ -117,7 +117,9 @@ class InMemoryEvaluatorHook(Timed, Hook):
             return
         self.results[step], self._evaluated_at = metrics, step
         self._triggered(step)
-        results.record(self._writer, self._name, step, metrics)
+        results.log_line(self._name, step, metrics)
+        if self._writer is not None:
+            results.write(self._writer, step, metrics)
         results.publish(session.monitor, self._name, step, metrics)
         self._export(session, final=False)
 

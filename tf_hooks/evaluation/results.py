@@ -36,17 +36,20 @@ def read_eval_metrics(eval_dir: checks.PathLike) -> dict[int, dict[str, float]]:
     return events.read_scalars(checks.path("eval_dir", eval_dir))
 
 
-def record(writer: events.EventWriter | None, name: str | None, step: int, metrics: Mapping[str, Any]) -> None:
-    """Logs the results of the evaluation called `name`, and writes them if there is a writer."""
-    scalars = _scalars(metrics)
+def log_line(name: str | None, step: int, metrics: Mapping[str, Any]) -> None:
+    """Logs the results of the evaluation called `name`."""
     label = f"evaluation {name}" if name else "evaluation"
-    log.info(f"step {step}: {label}: " + ", ".join(f"{metric} = {value:.5g}" for metric, value in scalars.items()))
-    if writer is not None:
-        about = {"summary_description": data_of(metrics) and f"Evaluation data: {data_of(metrics)}"}
-        values = [events.Summary.Value(tag=tag, simple_value=value, metadata=about) for tag, value in scalars.items()]
-        writer.write_values(step, values)
-        # Another task's hooks may stop on these.
-        writer.flush()
+    values = ", ".join(f"{metric} = {value:.5g}" for metric, value in _scalars(metrics).items())
+    log.info(f"step {step}: {label}: {values}")
+
+
+def write(writer: events.EventWriter, step: int, metrics: Mapping[str, Any]) -> None:
+    scalars, data = _scalars(metrics), data_of(metrics)
+    about = {"summary_description": data and f"Evaluation data: {data}"}
+    values = [events.Summary.Value(tag=tag, simple_value=value, metadata=about) for tag, value in scalars.items()]
+    writer.write_values(step, values)
+    # Another task's hooks may stop on these.
+    writer.flush()
 
 
 def data_of(metrics: Mapping[str, Any]) -> str:

@@ -33,11 +33,13 @@ class Outcome:
     ) -> None:
         """There is no `writer` in a fit that a restart only passes through, and that must leave the folder as it is."""
         if metrics is not None:
-            self.step, self.metrics, self.time = step, metrics, time.time()
+            self.step, self.metrics, self.time = step, metrics, time.monotonic()
             self.news = results.as_news(step, metrics)
-            results.record(writer, self.spec.name, step, metrics)
+            results.log_line(self.spec.name, step, metrics)
             if writer is not None:
+                # A restart takes a result on disk for the sign that its export is done.
                 self.export(state, final=False)
+                results.write(writer, step, metrics)
 
     def export(self, state: RunState, *, final: bool) -> None:
         if self.step is not None and self.metrics is not None:
@@ -60,7 +62,7 @@ class EvaluateOnSave(CheckpointSaverListener):
             outcome.exporters.start_from(session.state)
         # The first checkpoint is the one started from. It lacks a result only if a kill came before that.
         done = first and (global_step_value == 0 or global_step_value in results.read_eval_metrics(outcome.eval_dir))
-        if not (done or session.interrupted) and time.time() >= outcome.time + outcome.spec.throttle_secs_alone:
+        if not (done or session.interrupted) and time.monotonic() >= outcome.time + outcome.spec.throttle_secs_alone:
             self._evaluate(session)
 
     def end(self, session: Session, global_step_value: int) -> None:

@@ -38,7 +38,7 @@ _POLL_SECS, _REMOTE_POLL_SECS = 0.5, 2.0
 _LIST_SECS, _LIST_WITHOUT_NEWS_SECS = 300.0, 5.0
 _WAITING = "a wait for the next checkpoint"
 _FINISHED = ".tf_hooks-finished"
-_MARK_VERSION = 1
+_MARK_VERSION, _MARK_BYTES = 1, 1000
 # How long a mark that was there before the evaluator must stand: a restarted chief is about to remove it.
 _STALE_MARK_SECS = 20.0
 
@@ -56,7 +56,7 @@ def mark_finished(model_dir: str, step: int | None) -> None:
 
 def _finished_mark(model_dir: str) -> dict[str, Any] | None:
     path = files.join(model_dir, _FINISHED)
-    content = files.read_if_there(path)
+    content = files.read_if_there(path, _MARK_BYTES)
     with contextlib.suppress(ValueError):
         mark = json.loads(content or b"")
         check_version(mark["version"], _MARK_VERSION, path)
@@ -76,8 +76,8 @@ class _Folder:
     def look(self, *, closely: bool = False) -> tuple[dict[str, Any] | None, listing.Checkpoint | None]:
         news = listing.news_in(self._model_dir)
         pause_secs = _LIST_WITHOUT_NEWS_SECS if news is None else _LIST_SECS
-        if closely or news != self._news or time.time() > self._listed_at + pause_secs:
-            self._news, self._listed_at = news, time.time()
+        if closely or news != self._news or time.monotonic() > self._listed_at + pause_secs:
+            self._news, self._listed_at = news, time.monotonic()
             self._found = _finished_mark(self._model_dir), listing.latest(self._model_dir)
         return self._found
 
@@ -104,7 +104,7 @@ def _with_a_status(config: RunConfig, outcome: Outcome, place: Callable[[], str]
     try:
         yield
     except BaseException as error:
-        ending = {"state": "failed", "reason": writing.why_it_failed(error)}
+        ending = dict(zip(("state", "reason"), writing.ending_of(error), strict=True))
         raise
     finally:
         thread.stop()
@@ -118,7 +118,7 @@ class _Follower:
         self._config = config
         self._outcome, self._spec = outcome, outcome.spec
         self._writer = writer
-        self._started = time.time()
+        self._started = time.monotonic()
         self.place = _WAITING
         self._old_mark = _finished_mark(outcome.model_dir)
         self._evaluator = IdentifyingEvaluator(evaluation.ModelEvaluator())
@@ -148,13 +148,13 @@ class _Follower:
         folder = _Folder(outcome.model_dir)
         timeout_secs = math.inf if spec.timeout_secs is None else spec.timeout_secs
         seen_stamp = None
-        idle_since = reminded_at = time.time()
+        idle_since = reminded_at = time.monotonic()
         while True:
-            is_last_look = time.time() > idle_since + timeout_secs
+            is_last_look = time.monotonic() > idle_since + timeout_secs
             mark, latest = folder.look(closely=is_last_look)
             if latest is not None and latest.ours:
                 final = self._is_final(latest, mark, max_steps)
-                may_evaluate = final or time.time() >= outcome.time + spec.throttle_secs
+                may_evaluate = final or time.monotonic() >= outcome.time + spec.throttle_secs
                 if latest.stamp != seen_stamp and may_evaluate:
                     seen_stamp = latest.stamp
                     self.place = f"the evaluation of step {latest.step}"
@@ -164,12 +164,12 @@ class _Follower:
                     outcome.export(self._state, final=True)
                     return
                 if latest.stamp != seen_stamp or outcome.time > idle_since:
-                    idle_since = time.time()
-            if is_last_look and time.time() > idle_since + timeout_secs:
+                    idle_since = time.monotonic()
+            if is_last_look and time.monotonic() > idle_since + timeout_secs:
                 log.event(f"No new checkpoint in {outcome.model_dir} for {timeout_secs:g} s, so the evaluator ends.")
                 return
-            if time.time() > max(idle_since, reminded_at) + lookout.REMINDER_SECS:
-                reminded_at = time.time()
+            if time.monotonic() > max(idle_since, reminded_at) + lookout.REMINDER_SECS:
+                reminded_at = time.monotonic()
                 waited = duration(reminded_at - idle_since)
                 log.info(f"Waiting for a new checkpoint in {outcome.model_dir}, for {waited} now.")
             time.sleep(_POLL_SECS if files.is_local(outcome.model_dir) else _REMOTE_POLL_SECS)
@@ -179,7 +179,7 @@ class _Follower:
             return True
         if mark is None or mark["step"] != checkpoint.step:
             return False
-        return mark != self._old_mark or time.time() > self._started + _STALE_MARK_SECS
+        return mark != self._old_mark or time.monotonic() > self._started + _STALE_MARK_SECS
 
     def _evaluate(self, checkpoint: listing.Checkpoint, *, final: bool) -> None:
         snapshot, spec = _read(checkpoint), self._spec

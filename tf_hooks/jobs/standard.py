@@ -20,6 +20,7 @@ from tf_hooks.frontends.roles import select_hooks
 from tf_hooks.monitoring.logging_tensor import LoggingTensorHook
 from tf_hooks.monitoring.step_counter import StepCounterHook
 from tf_hooks.monitoring.summaries import SummarySaverHook
+from tf_hooks.numerics.finite_weights import FiniteWeightsHook
 from tf_hooks.numerics.nan_hook import NanTensorHook
 from tf_hooks.watching.status_hook import StatusHook
 
@@ -31,9 +32,9 @@ def standard_hooks(
 ) -> list[keras.callbacks.Callback]:
     """Returns the hooks that every long job wants, as Estimator added them by itself.
 
-    They are a NaN check and log lines with the loss and the step rate. With `config.model_dir` there are also
-    summaries, checkpoints and a status. It applies `config.tf_random_seed` too. A `CheckpointSaverHook` of yours for
-    the same folder takes the place of the one here.
+    They are NaN checks of the loss and the weights, and log lines with the loss and the step rate. With
+    `config.model_dir` there are also summaries, checkpoints and a status. It applies `config.tf_random_seed` too. A
+    `CheckpointSaverHook` of yours for the same folder takes the place of the one here.
 
     ```python
     model.fit(x, y, callbacks=tf_hooks.standard_hooks(tf_hooks.RunConfig("runs/a")))
@@ -48,7 +49,7 @@ def standard_hooks(
     """
     config = run_config.resolve(config)
     strategies.apply_seed(config)
-    everywhere: list[Hook] = [NanTensorHook("losses/*")]
+    everywhere: list[Hook] = [NanTensorHook("losses/*"), FiniteWeightsHook(config.log_step_count_steps)]
     on_chief: list[Hook] = []
     if config.log_step_count_steps:
         everywhere.append(LoggingTensorHook(["losses/*"], every_n_iter=config.log_step_count_steps))

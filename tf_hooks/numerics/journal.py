@@ -11,6 +11,7 @@ from tf_hooks.common.versions import check_version
 from tf_hooks.core.api.faults import StepRecord
 
 VERSION = 1
+_LONGEST_LINE = 2**24
 NAME = "history.jsonl"
 # Every step is kept at first and ever fewer later, so that a run of any length fits in about a megabyte.
 _DENSE_STEPS = 1000
@@ -58,7 +59,9 @@ class Contents(NamedTuple):
 def read(path: str) -> Contents:
     steps, faults, damaged_lines = [], [], 0
     with open(path, encoding="utf-8-sig", errors="replace") as file:
-        for line in filter(str.strip, file):
+        for line in filter(str.strip, iter(lambda: file.readline(_LONGEST_LINE), "")):
+            if len(line) == _LONGEST_LINE:
+                raise ValueError(f"{path} is damaged: it has a line of over {_LONGEST_LINE:,} characters. Remove it.")
             try:
                 entry = json.loads(line)
                 check_version(entry["version"], VERSION, path)

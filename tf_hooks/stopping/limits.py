@@ -88,13 +88,13 @@ class StopAtSecsHook(Hook):
         self._secs = checks.number("secs", secs)
 
     def begin(self) -> None:
-        self._deadline = time.time() + self._secs
+        self._deadline = time.monotonic() + self._secs
 
     def after_create_session(self, session: Session, coord: Session) -> None:
         self._session, news = session, session.monitor.news
         news["last_time"] = min(self._deadline, news.get("last_time", self._deadline))
 
     def next_step(self, step: int) -> int | None:
-        if time.time() >= self._deadline:
+        if time.monotonic() >= self._deadline:
             self._session.request_stop(f"ran for {self._secs:g} seconds", by=self)
         return None

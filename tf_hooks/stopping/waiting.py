@@ -19,12 +19,12 @@ _WAITER_POLL_SECS = 0.5
 def _wait_for_checkpoint(
     session: Session, model_dir: str, step: int, poll_secs: float, timeout_secs: float | None
 ) -> None:
-    started, slept, shown = time.time(), 0.0, object()
+    started, slept, shown = time.monotonic(), 0.0, object()
     while not session.interrupted:
         found = latest_step(model_dir)
         if found is not None and found >= step:
             return
-        waited = max(slept, time.time() - started)
+        waited = max(slept, time.monotonic() - started)
         state = "it has none" if found is None else f"its latest is at {found}"
         if timeout_secs is not None and waited >= timeout_secs:
             raise TimeoutError(

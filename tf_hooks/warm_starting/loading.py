@@ -12,7 +12,7 @@ from tf_hooks.common import checks
 from tf_hooks.core.api.values import note_origin, stored
 from tf_hooks.core.runtime import coordination
 from tf_hooks.frontends.any_keras import derived, optimizers
-from tf_hooks.warm_starting import assigning, problems
+from tf_hooks.warm_starting import assigning, lookups, problems
 from tf_hooks.warm_starting.planning import Plan
 from tf_hooks.warm_starting.report import Remapped, WarmStartError, WarmStartReport
 from tf_hooks.warm_starting.settings import Renames, Selection, Transform, WarmStartSettings
@@ -113,6 +113,8 @@ def load(
             optimizers.set_calls(target.optimizer, report.step * optimizers.calls_per_update(target.optimizer))
         for name, value in values.items() if digests else ():
             note_origin(value.variable, digests[report.sources[name]])
+        for path, idf_weights in (item for plan in plans for item in plan.idf_weights.items()):
+            lookups.assign_idf_weights(target.lookups[path], idf_weights)
         derived.refresh(target.layers_around(value.variable for value in values.values()))
 
     assigning.assign_all(values.values(), finish)

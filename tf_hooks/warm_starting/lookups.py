@@ -10,7 +10,7 @@ import numpy as np
 from tf_hooks.common import log
 from tf_hooks.core.api.values import Variable
 from tf_hooks.core.state import naming
-from tf_hooks.frontends.any_keras import vocabularies, vocabulary_tables
+from tf_hooks.frontends.any_keras import derived, vocabularies, vocabulary_tables
 from tf_hooks.frontends.keras_base import kinds
 from tf_hooks.warm_starting.matching.portion import Portion
 from tf_hooks.warm_starting.problems import Problem
@@ -28,6 +28,7 @@ class ChangedVocabularies:
 
     Attributes:
         positions: For each table that follows its tokens, each row's old one, or -1.
+        idf_weights: By the path of a layer of tf_keras, those that it is to get. They are in no ordinary variable.
         doubts: By variable, why its rows may belong to other tokens.
     """
 
@@ -35,6 +36,8 @@ class ChangedVocabularies:
         self._target, self._path, self._saved_shape = target, portion.source.path, saved_shape
         self.positions: dict[str, np.ndarray] = {}
         self.doubts: dict[str, Problem] = {}
+        self.idf_weights: dict[str, np.ndarray] = {}
+        idf_weights = {portion.rest_of(name): read for name, read in portion.source.idf_weights.items()}
         reading = portion.source.vocabularies if target.lookups else {}
         saved = {portion.rest_of(name): read() for name, read in reading.items()}
         own = {path: tokens.as_texts(vocabularies.Vocabulary(one).read()[0]) for path, one in target.lookups.items()}
@@ -42,6 +45,8 @@ class ChangedVocabularies:
         spare = [old for name, old in saved.items() if old and name not in pairs.values()]
         for path, new in own.items():
             old = saved.get(pairs.get(path, ""))
+            if new and old and pairs[path] in idf_weights and has_idf_weights(target.lookups[path]):
+                self.idf_weights[path] = _by_token(idf_weights[pairs[path]](), old, new, target.lookups[path])
             if new and old and new != old:
                 self._follow(path, old, new)
             elif new and old is None and spare and new not in spare:
@@ -63,6 +68,22 @@ class ChangedVocabularies:
             name, shape = str(self._target.variables.find(variable)), self._shape_of(variable)
             if shape and shape[0] >= rows:
                 self.doubts[name] = doubt_of(name, f"{path} has another vocabulary than in {self._path}")
+
+
+def has_idf_weights(layer: keras.Layer) -> bool:
+    return bool(kinds.is_keras2(layer) and layer.output_mode == "tf_idf")
+
+
+def _by_token(saved: np.ndarray, old: list[str], new: list[str], layer: keras.Layer) -> np.ndarray:
+    own = np.asarray(layer.idf_weights_const)
+    positions = vocabulary_tables.positions(old, new, len(own))
+    return np.where(positions >= 0, saved[positions], own).astype(own.dtype)
+
+
+def assign_idf_weights(layer: keras.Layer, idf_weights: np.ndarray) -> None:
+    layer.idf_weights.assign(idf_weights)
+    layer.idf_weights_const = layer.idf_weights.value()
+    derived.note_change([layer])
 
 
 def doubt_of(name: str, fact: str) -> Problem:

@@ -10,7 +10,7 @@ import numpy as np
 from tf_hooks.common import log
 from tf_hooks.core.api.values import copies
 from tf_hooks.core.state.naming import split_number
-from tf_hooks.warm_starting import layouts, lookups, lora, missing, problems, refusals, values, vocabularies
+from tf_hooks.warm_starting import layouts, lookups, lora, missing, problems, refusals, values
 from tf_hooks.warm_starting.choosing import Choice
 from tf_hooks.warm_starting.matching import finding, places
 from tf_hooks.warm_starting.matching.portion import Candidates, Portion
@@ -33,6 +33,7 @@ class Plan:
     Attributes:
         values: What each variable is to get.
         fallbacks: What a variable is to get if no source has a value for it.
+        idf_weights: What each lookup layer of tf_keras is to get.
         skipped: Why each other chosen variable keeps its value.
         missing: The variables that the source lacks. Another source may have them.
         problems: All else that is wrong.
@@ -54,6 +55,7 @@ class Plan:
         changed = lookups.ChangedVocabularies(target, self._portion, self._saved_shape)
         self._positions = changed.positions
         self._remapped = {*self._positions, *self._choice.vocabularies}
+        self.idf_weights = {path: one for path, one in changed.idf_weights.items() if path in self._with_idf_weights()}
         if not self._choice.vocabularies:
             self.problems += changed.doubts.values()
 
@@ -105,7 +107,8 @@ class Plan:
         if len(self._choice.names) == len(self._target.variables):
             lora.warn_of_dropped_factors(self.source, self._used())
         lookups.warn_of_lookups_in_the_input(self._target, self.source, self.values.keys() - self._remapped)
-        vocabularies.warn_of_idf_weights(self._target.layers, self._choice.names)
+        for path in self._with_idf_weights() - self.idf_weights.keys():
+            log.warn(f"{path} keeps its own idf weights, since {self.source.path} has none that we can read.")
 
     def _warn_of_a_doubtful_order(self) -> None:
         """Automatic names go by their order. If a like layer of the source is left over, it may be any that is gone."""
@@ -146,6 +149,12 @@ class Plan:
         shape = self._target.shape_of(name)
         fitting = [tensor for tensor in candidates if self.source.tensors[tensor].shape == shape]
         return fitting or candidates[:1]
+
+    def _with_idf_weights(self) -> set[str]:
+        """Returns the chosen layers that have any. One that was given its tokens has no variable to be chosen by."""
+        paths = [path for path, layer in self._target.lookups.items() if lookups.has_idf_weights(layer)]
+        chosen = {name.rpartition("/")[0] for name in self._choice.names}
+        return {path for path in paths if path in chosen or self._target.lookups[path].input_vocabulary is not None}
 
     def _saved_shape(self, name: str) -> tuple[int, ...] | None:
         candidates = self._candidates(name) if name in self._choice.names else []

@@ -34,8 +34,14 @@ def built_optimizer(target: Target) -> keras.Optimizer:
 def add_slots(plan: Plan, target: Target, optimizer: keras.Optimizer) -> None:
     """Plans the slots of every weight that `plan` loads."""
     source = plan.source
+    steps = {source.steps[value.origin] for value in plan.values.values() if value.origin in source.steps}
+    if len(steps) > 1:
+        fact = f"In {source.path} these weights have several optimizers, at the steps {sorted(steps)}."
+        plan.problems.append(Problem("training_state", fact, "Take over one part with prefix, or the weights alone."))
+        return
+    source.step = steps.pop() if steps else source.step
     if source.step is None:
-        fact = f"training_state=True needs a global step, and {source.path} has none."
+        fact = f"training_state=True needs a global step, and {source.path} has none for these weights."
         plan.problems.append(Problem("training_state", fact, "Use training_state=False for the weights alone."))
         return
     finder = slots.SlotFinder(target, source, optimizer)

@@ -6,16 +6,14 @@ import collections
 import dataclasses
 import os
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.common import checks, log
-from tf_hooks.frontends.any_keras import vocabularies as lookups
-from tf_hooks.frontends.keras_base import kinds
+from tf_hooks.common import checks
 from tf_hooks.warm_starting import vocabulary_files
 from tf_hooks.warm_starting.report import WarmStartError
 
@@ -160,6 +158,13 @@ def old_positions(info: VocabInfo, new_length: int, old_length: int) -> np.ndarr
             f"{old.label} has {len(old_tokens)} tokens, and the old table has {old_length} along axis {info.axis}, "
             f"so line {old_length + 1} has no values. Give the vocabulary that it was trained with, or old_vocab_size."
         )
+    is_whole = old.specials is not None or info.old_vocab_size >= 0
+    if not is_whole and old_length - len(old_tokens) not in (0, info.num_oov_buckets):
+        raise WarmStartError(
+            f"{old.label} has {len(old_tokens)} tokens, and the old table has {old_length} along axis {info.axis}. "
+            "If the first of those are for a mask or for unknown tokens, add them to the vocabulary. If the last are "
+            f"spare, pass old_vocab_size={len(old_tokens)}."
+        )
     new = _load("new_vocab", info.new_vocab)
     size, buckets = info.new_vocab_size, info.num_oov_buckets
     if new.specials is not None and len(new.tokens) == new_length and 0 <= new_length - size <= new.specials:
@@ -174,13 +179,13 @@ def old_positions(info: VocabInfo, new_length: int, old_length: int) -> np.ndarr
         )
     positions = np.full(new_length, -1, np.int64)
     positions[:size] = _Index(old, old_tokens).places_of(_Index(new, tokens))
-    _warn_if_none_is_kept(old._replace(tokens=old_tokens), new._replace(tokens=tokens), positions)
+    _require_a_shared_token(old._replace(tokens=old_tokens), new._replace(tokens=tokens), positions)
     for role in new.roles.keys() & old.roles.keys():
         positions[new.roles[role]] = old.roles[role]
     return positions
 
 
-def _warn_if_none_is_kept(old: _Vocabulary, new: _Vocabulary, positions: np.ndarray) -> None:
+def _require_a_shared_token(old: _Vocabulary, new: _Vocabulary, positions: np.ndarray) -> None:
     """Mask and OOV slots, and the indices that a JSON map leaves out, do not count."""
     specials = new.specials or 0
     kept = specials + np.flatnonzero(positions[specials:] >= 0)
@@ -190,12 +195,4 @@ def _warn_if_none_is_kept(old: _Vocabulary, new: _Vocabulary, positions: np.ndar
     if old.tokens:
         ends = " and ".join(reprlib.repr(vocabulary.tokens[-1]) for vocabulary in (old, new))
         advice = f"They end with {ends}: look for stray spaces or another column."
-    log.warn(f"{old.label} and {new.label} share no token, so no old value is kept. {advice}")
-
-
-def warn_of_idf_weights(layers: Mapping[str, keras.Layer], chosen: Collection[str]) -> None:
-    """In tf_keras they are in a variable of no fixed shape, which a warm start does not fill."""
-    for path, layer in layers.items():
-        is_tf_idf = kinds.is_keras2(layer) and lookups.has_vocabulary(layer) and layer.output_mode == "tf_idf"
-        if is_tf_idf and (layer.input_vocabulary is not None or any(name.startswith(f"{path}/") for name in chosen)):
-            log.warn(f"{path} keeps its own idf weights. Give it the old ones with set_vocabulary.")
+    raise WarmStartError(f"{old.label} and {new.label} share no token, so no old value would be kept. {advice}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import reprlib
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from tf_hooks.warm_starting.report import WarmStartError
 MAX_FILE_BYTES = 2 * 2**30
 MAX_GAPS = 1_000_000
 _FORMS = "Give one token on each line, a JSON list of tokens, or a JSON map from each token to its index."
+_WITH_A_NUMBER = re.compile(r"\S+[ \t,]-?[0-9][0-9.eE+-]*")
 
 
 class Gap(NamedTuple):
@@ -33,8 +35,12 @@ def read_tokens(path: str) -> list[str | Gap]:
         tokens += _of_a_map(path, document)
     elif isinstance(document, list):
         tokens += _of_a_list(path, document)
+    elif isinstance(document, str) and document.lstrip().startswith(("{", "[")):
+        raise WarmStartError(f"{path} is JSON inside a JSON string, as a Keras Tokenizer's is. {_FORMS}")
     elif text.strip():
         tokens += _lines(text)
+        if len(tokens) > 1 and all(map(_WITH_A_NUMBER.fullmatch, map(str, tokens))):
+            raise WarmStartError(f"Each line of {path} ends in a number, as {tokens[0]!r} does. {_FORMS}")
     if not tokens:
         raise WarmStartError(f"The vocabulary {path} is empty. {_FORMS}")
     return tokens

@@ -11,7 +11,7 @@ from tf_hooks.common.tables import duration
 from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.monitor import Glance, Monitor, StallError
 from tf_hooks.watching import account, writing
-from tf_hooks.watching.records import Record
+from tf_hooks.watching.records import ENDINGS, Record
 from tf_hooks.watching.writing import StatusFile
 
 _RUNS_KEPT, _GLANCES_KEPT, _NUMBERS_KEPT = 20, 7, 20
@@ -59,9 +59,7 @@ class History:
     def last_record(self, error: BaseException | None) -> Record:
         glance = self._monitor.glance()
         if error is not None:
-            record = self._record(
-                glance, "failed", writing.why_it_failed(error), is_stuck=isinstance(error, StallError)
-            )
+            record = self._record(glance, *writing.ending_of(error), is_stuck=isinstance(error, StallError))
         else:
             record = self._record(glance, "finished", self._monitor.news.get("stop", "It has been through its data."))
         if not isinstance(error, StallError):
@@ -145,14 +143,14 @@ class History:
         if record.last_step is not None and record.steps_per_sec:
             estimates.append((record.last_step - record.step) / record.steps_per_sec)
         if math.isfinite(news.get("last_time", math.inf)):
-            estimates.append(news["last_time"] - record.time)
+            estimates.append(news["last_time"] - time.monotonic())
         if estimates:
             record.seconds_left = max(0.0, min(estimates))
 
 
 def _closed(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A run that was still going when it last wrote has since vanished."""
-    return [run if run["state"] in ("finished", "failed") else {**run, "state": "gone"} for run in runs]
+    return [run if run["state"] in ENDINGS else {**run, "state": "gone"} for run in runs]
 
 
 def _first_few(numbers: dict[str, float]) -> dict[str, float]:

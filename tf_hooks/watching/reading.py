@@ -35,8 +35,8 @@ def read_status(model_dir: checks.PathLike) -> dict[str, Any]:
         model_dir: The folder of the job's `StatusHook`.
 
     Returns:
-        The fields that "A running job" in the manual lists. "state" is "running", "stalled", "finished", "failed" or
-        "gone", and "reason" says why.
+        The fields that "A running job" in the manual lists. "state" is "running", "stalled", "finished",
+        "interrupted", "failed" or "gone", and "reason" says why.
 
     Raises:
         FileNotFoundError: If the folder has no status.
@@ -99,7 +99,7 @@ def _records_in(directory: str) -> list[Record]:
 
 def _judged(record: Record, now: float) -> _Task:
     as_written = _Task(record, record.state, record.reason)
-    if record.state in ("finished", "failed"):
+    if record.state in records.ENDINGS:
         return as_written
     who, silent_secs = record.task or "The job", max(0.0, now - record.time)
     is_alive = processes.is_alive(record.machine, record.pid)

@@ -11,10 +11,11 @@ from typing import Any
 from tf_hooks.common.tables import strict_json
 from tf_hooks.common.versions import check_version
 
-VERSION = 1
-STATES = ("running", "stalled", "finished", "failed")
+VERSION = 2
+ENDINGS = ("finished", "interrupted", "failed")
+STATES = ("running", "stalled", *ENDINGS)
 _NAME = re.compile(r"tf_hooks_status(\.[^/\\]+-[0-9]+)?\.json")
-_MOST_BYTES = 2**20
+MOST_BYTES = 2**20
 
 
 @dataclasses.dataclass
@@ -103,12 +104,12 @@ def contents_in(directory: str) -> dict[str, bytes]:
         from tf_hooks.common import files
 
         paths = [files.join(directory, name) for name in files.names_in(directory) if _NAME.fullmatch(name)]
-        return {path: files.read(path, _MOST_BYTES) for path in paths}
+        return {path: files.read(path, MOST_BYTES) for path in paths}
     if not os.path.isdir(directory):
         return {}
     contents = {}
     for name in sorted(os.listdir(directory)):
         if _NAME.fullmatch(name):
             with open(os.path.join(directory, name), "rb") as file:
-                contents[file.name] = file.read(_MOST_BYTES)
+                contents[file.name] = file.read(MOST_BYTES)
     return contents

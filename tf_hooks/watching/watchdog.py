@@ -6,14 +6,13 @@ import functools
 import weakref
 from collections.abc import Callable
 
+from tf_hooks.cluster.run_config import RESTART_EXIT_STATUS
 from tf_hooks.common import backstop, checks, log, stacks
 from tf_hooks.common.tables import duration
 from tf_hooks.core.api.monitor import Monitor, current_monitor
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.watching import first_batch
 
-#: EX_TEMPFAIL: the job may well work if it is started again.
-STATUS = 75
 _START_TIMEOUT_SECS = checks.Default(3600)
 _LONGEST_POLL_SECS = 1.0
 _SHORTEST_RESCUE_SECS = 60.0
@@ -27,8 +26,8 @@ class WatchdogHook(Hook):
     """Ends a job that has stopped making progress, so that it can be started again.
 
     It says where the run is, logs the stacks of all threads, lets a `CheckpointSaverHook` save the last whole step,
-    and exits with status 75. In a cluster, all workers do, and one watchdog is enough. The steps of an evaluation
-    count as progress.
+    and exits with the config's `restart_exit_status`, 75 by default. In a cluster, all workers do, and one watchdog is
+    enough. The steps of an evaluation count as progress.
 
     ```python
     model.fit(x, y, callbacks=[tf_hooks.WatchdogHook(timeout_secs=300), tf_hooks.CheckpointSaverHook("runs/a", 600)])
@@ -60,7 +59,9 @@ class WatchdogHook(Hook):
         if isinstance(start_timeout_secs, checks.Default):
             self._start_timeout_secs = max(self._start_timeout_secs, self._timeout_secs)
         self._exits = checks.one_of("on_stall", on_stall, ("exit", "warn")) == "exit"
-        on_stall_before_the_run = functools.partial(_stall_before_the_run, self._start_timeout_secs, exits=self._exits)
+        on_stall_before_the_run = functools.partial(
+            _stall_before_the_run, weakref.ref(self), self._start_timeout_secs, exits=self._exits
+        )
         _early_watches[self] = first_batch.watch(self, self._start_timeout_secs, on_stall_before_the_run)
 
     def begin(self) -> None:
@@ -84,13 +85,15 @@ class WatchdogHook(Hook):
             return
         reason = f"The run has stalled: {holdup}, with no progress for {duration(holdup.idle_secs)} ({name}={limit:g})."
         if self._exits:
-            monitor.abandon(reason, STATUS, max(_SHORTEST_RESCUE_SECS, self._timeout_secs))
+            monitor.abandon(reason, monitor.config.restart_exit_status, max(_SHORTEST_RESCUE_SECS, self._timeout_secs))
         elif not self._has_warned:
             self._has_warned = True
             log.event(f"{reason}\n{stacks.of_all_threads()}")
 
 
-def _stall_before_the_run(limit_secs: float, *, exits: bool) -> None:
+def _stall_before_the_run(hook: weakref.ref[WatchdogHook], limit_secs: float, *, exits: bool) -> None:
+    watchdog = hook()
+    config = None if watchdog is None else watchdog.given_config()
     if exits:
         backstop.arm(_stall_before_the_run, _SHORTEST_RESCUE_SECS)
     log.event(
@@ -98,4 +101,4 @@ def _stall_before_the_run(limit_secs: float, *, exits: bool) -> None:
         f"(start_timeout_secs={limit_secs:g}).\n{stacks.of_all_threads()}"
     )
     if exits:
-        backstop.exit_now(STATUS)
+        backstop.exit_now(RESTART_EXIT_STATUS if config is None else config.restart_exit_status)

@@ -50,7 +50,7 @@ class StatusFile:
         for name in files.names_in(self._directory):
             if files.is_temporary(name, self._name):
                 files.discard(files.join(self._directory, name))
-        content = files.read_if_there(self._path)
+        content = files.read_if_there(self._path, records.MOST_BYTES)
         with contextlib.suppress(ValueError, FormatVersionError):
             return records.parse(content or b"", self._path)
         return None
@@ -68,13 +68,14 @@ class StatusFile:
         threads.within(_LAST_WRITE_SECS, "status", lambda: self.write(make, is_last=True))
 
 
-def why_it_failed(error: BaseException) -> str:
+def ending_of(error: BaseException) -> tuple[str, str]:
+    """Returns the state and the reason."""
     if isinstance(error, StallError):
-        return log.first_line(error) + "."
+        return "failed", log.first_line(error) + "."
     if isinstance(error, KeyboardInterrupt):
-        return "SIGINT has ended it."
+        return "interrupted", "SIGINT has ended it."
     if isinstance(error, SystemExit):
         for number in signal.Signals:
             if error.code == 128 + number:
-                return f"{number.name} has ended it."
-    return f"{type(error).__name__}: {log.first_line(error)}."
+                return "interrupted", f"{number.name} has ended it."
+    return "failed", f"{type(error).__name__}: {log.first_line(error)}."

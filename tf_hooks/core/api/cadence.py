@@ -46,7 +46,7 @@ class SecondOrStepTimer:
             return True
         if self._every_steps is not None:
             return step >= self._last_step + self._every_steps
-        return step != self._last_step and time.time() >= self._last_time + (self._every_secs or 0)
+        return step != self._last_step and time.monotonic() >= self._last_time + (self._every_secs or 0)
 
     def update_last_triggered_step(self, step: int) -> tuple[float | None, int | None]:
         """Records a trigger.
@@ -57,7 +57,7 @@ class SecondOrStepTimer:
         Returns:
             The seconds and the steps since the one before; None twice if there was none.
         """
-        now = time.time()
+        now = time.monotonic()
         elapsed = (None, None) if self._last_step is None else (now - self._last_time, step - self._last_step)
         self._last_step, self._last_time = step, now
         return elapsed

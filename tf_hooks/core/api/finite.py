@@ -10,6 +10,26 @@ import tensorflow as tf
 
 from tf_hooks.common.names import few_of
 from tf_hooks.core.api.state import RunState, Value, Values
+from tf_hooks.core.api.values import HOST
+
+
+class NotFiniteError(RuntimeError):
+    """The weights or the optimizer's variables hold a NaN or an infinity, so the run cannot go on.
+
+    Args:
+        problem: Which of them do.
+        step: The step at which that was found.
+    """
+
+    def __init__(self, problem: str, step: int) -> None:
+        super().__init__(problem, step)
+
+    def __str__(self) -> str:
+        problem, step = self.args
+        return (
+            f"At step {step}, {problem}. No checkpoint holds that. Add a tf_hooks.NumericsGuard, which refuses the bad "
+            "batch and names its cause, and restart."
+        )
 
 
 class FiniteCheck:
@@ -75,6 +95,8 @@ class _Rule(NamedTuple):
     accepted: np.ndarray | np.bool_
 
     def is_broken_by(self, value: Value) -> bool:
+        if _is_finite_on_its_device(value):
+            return False
         array = _floats(value)
         if array is None or np.isfinite(array).all():
             return False
@@ -85,6 +107,14 @@ class _Rule(NamedTuple):
         elif self.may_be_a_mask:
             bad &= array != -np.inf
         return bool((bad & ~self.accepted).any())
+
+
+def _is_finite_on_its_device(value: Value) -> bool:
+    """Spares the copy to the host. A sum is finite only if each of its terms is."""
+    if not isinstance(value, tf.Tensor) or value.backing_device.endswith(HOST) or not value.dtype.is_floating:
+        return False
+    with tf.device(value.backing_device):
+        return bool(tf.math.is_finite(tf.reduce_sum(value)))
 
 
 def _floats(value: Value) -> np.ndarray | None:

@@ -113,6 +113,7 @@ class Traits(NamedTuple):
     config: RunConfig | None = None
     surrounds_input: bool = False
     can_wait: bool = False
+    saves_on_error: bool = False
 
 
 class HookBase:
@@ -124,6 +125,8 @@ class HookBase:
     training_only = False
     #: Whether `before_run` comes before the batch is read. It is then called too where the data turns out to end.
     surrounds_input = False
+    #: Whether its `on_error` comes before those of other hooks, which may block.
+    saves_on_error = False
 
     # Defaults for subclasses that skip __init__, under names that theirs cannot collide with.
     __model: Foreign = None
@@ -301,7 +304,15 @@ class HookBase:
         self.__model = model
         can_wait = self.can_wait is True and not self.__behind_proxy
         config = self.given_config()
-        return Traits(self.run_order, self.training_only, self.state_key, config, self.surrounds_input, can_wait)
+        return Traits(
+            self.run_order,
+            self.training_only,
+            self.state_key,
+            config,
+            self.surrounds_input,
+            can_wait,
+            self.saves_on_error,
+        )
 
     def _behind_any_proxy(self) -> HookBase:
         return self

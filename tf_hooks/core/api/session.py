@@ -172,8 +172,12 @@ class Session(Protocol):
             directory: The folder.
         """
 
-    def flush_summaries(self) -> None:
-        """Writes what waits in those writers. A timer does that too, and so does the end. Any thread may call it."""
+    def flush_summaries(self, *, wait: bool = True) -> None:
+        """Writes what waits in those writers. A timer does that too, and so does the end. Any thread may call it.
+
+        Args:
+            wait: Whether to wait for that, for up to ten seconds for each folder.
+        """
 
     def evaluate(
         self,

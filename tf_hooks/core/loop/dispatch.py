@@ -106,7 +106,7 @@ class HookSet:
             error: What has ended the run.
             last: One that may be stuck, and must not keep the others waiting.
         """
-        self._begun.sort(key=lambda member: member.hook is last)
+        self._begun.sort(key=lambda member: (member.hook is last, not member.traits.saves_on_error))
         while self._begun:
             member = self._begun.pop(0)
             self.current = member.hook

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tf_hooks.cluster import run_config, strategies
 from tf_hooks.cluster.run_config import RunConfig
-from tf_hooks.common import log
+from tf_hooks.common import exit_status, log
 from tf_hooks.core.api.hook import HookBase
 from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.loop import lookout as lookouts
@@ -30,6 +30,7 @@ from tf_hooks.core.loop.signals import Signals
 from tf_hooks.core.loop.stopping import Stopping
 from tf_hooks.core.loop.summaries import EventWriters
 from tf_hooks.core.resume.parts import Saved, Stateful
+from tf_hooks.core.runtime import private_names
 from tf_hooks.core.step.clock import StepClock
 from tf_hooks.core.step.program import StepProgram
 from tf_hooks.core.step.stepper import Stepper
@@ -48,6 +49,8 @@ class Setup:
     cursor: DataCursor | None = None
     #: Any other run has a function that returns the global step.
     global_step: Callable[[], int] = int
+    #: Whether the script has prepared for several workers.
+    expects_workers: bool = False
     #: For errors, as in "evaluate".
     name: str = "training"
     #: By default that of the hooks, the strategy or the environment.
@@ -72,6 +75,7 @@ class Setup:
 @contextlib.contextmanager
 def open_run(setup: Setup) -> Iterator[Run]:
     """Begins the hooks and builds the step. On any error, tells the other workers and the hooks."""
+    private_names.check_tensorflow()
     adapter = setup.program.adapter
     hooks = HookSet(setup.hooks, adapter.subject.model, longest_stretch(adapter), setup.stateful)
     if setup.cursor is None:
@@ -89,6 +93,8 @@ def open_run(setup: Setup) -> Iterator[Run]:
         try:
             hooks.begin()
             chief = teams.find_chief(peers, config.is_chief)
+            if setup.cursor is not None and peers.size == 1:
+                strategies.check_alone(config, expects_workers=setup.expects_workers)
             if setup.cursor is not None:
                 shares.require_a_first_batch(peers, setup.program.knows_its_batches)
             setup.program.build()
@@ -115,6 +121,9 @@ def open_run(setup: Setup) -> Iterator[Run]:
                 # A cluster's error must come in time, however long tf.data takes.
                 cleanup.callback(setup.cursor.reader.drop_iterator_aside)
             _explain_a_stale_lock(error)
+            alarm = lookout.alarm()
+            if alarm is not None and alarm.is_gone:
+                exit_status.use_if_uncaught(error, config.restart_exit_status)
             if error is not raised:
                 raise error from raised
             raise

@@ -76,7 +76,7 @@ class RunProgress(Progress):
         run.program.spike_memory.forget()
         self._snapshotter = Snapshotter(run, self._script, team.peers, self._described)
         self._resumer = Resumer(run, self._script, team)
-        self._rollbacks = Rollbacks(run, team)
+        self._rollbacks = Rollbacks(run, team, self._snapshotter.forget_the_steps_weights)
         self._warnings = InexactResumeWarnings(run.program, run.cursor.input.pipeline)
         self._changes: list[settings.Change] = []
         self._included: dict[str, Foreign] = {}
@@ -223,6 +223,12 @@ class RunProgress(Progress):
         """Makes an error in the block save the run as it was before, so that a restart does the whole block."""
         if self._requests.saves:
             return self._snapshotter.all_or_nothing()
+        return contextlib.nullcontext()
+
+    def with_the_steps_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a turn of hooks or callbacks between two steps."""
+        if self._requests.saves:
+            return self._snapshotter.with_the_steps_weights()
         return contextlib.nullcontext()
 
     def kept_for_a_rescue(self) -> contextlib.AbstractContextManager[None]:

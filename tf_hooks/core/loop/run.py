@@ -176,7 +176,8 @@ class Run:
             return Advance(out_of_data=True)
         if not self._parts.program.is_built:
             self._build_late()
-        self._before_input(stretch, feed)
+        with self._lending_the_weights(stretch.due and self._anyone_surrounds_input):
+            self._before_input(stretch, feed)
         if self._parts.progress is not None and self._parts.progress.follow_recompile():
             stretch = self._next_stretch(plan, feed.position)
         flat = None
@@ -184,20 +185,28 @@ class Run:
             flat = self.stepper.pull(feed)
             if flat is None:
                 return Advance(out_of_data=True)
-        keys = self._before_step() if stretch.due else ()
+        keys: tuple[Key, ...] = ()
+        if stretch.due:
+            with self._lending_the_weights(True):
+                keys = self._before_step()
         started = time.monotonic()
         ran = self._run_stretch(feed, stretch, flat, keys, has_news=has_news)
         if self._is_free:
             self._pace.note(ran.batches, time.monotonic() - started)
             if ran.is_quiet:
                 self._standing = plan.after(ran.batches)
-        if ran.batches and self._listener is not None:
-            self._listener.after_stretch(feed.position - 1, self.stepper.results)
-        fault = None if ran.failure is None else self._fault(ran.failure)
-        hooks_run = stretch.due or fault is not None
-        if hooks_run:
-            self._close_step(plan.deadline, fault)
+        hooks_run = stretch.due or ran.failure is not None
+        with self._lending_the_weights(hooks_run):
+            if ran.batches and self._listener is not None:
+                self._listener.after_stretch(feed.position - 1, self.stepper.results)
+            fault = None if ran.failure is None else self._fault(ran.failure)
+            if hooks_run:
+                self._close_step(plan.deadline, fault)
         return Advance(ran.batches, out_of_data=ran.batches == 0, fault=fault, hooks_ran=hooks_run)
+
+    def _lending_the_weights(self, hooks_run: bool) -> contextlib.AbstractContextManager[None]:
+        progress, listens = self._parts.progress, self._listener is not None and not self._listener.only_shows
+        return progress.with_the_steps_weights() if progress and (hooks_run or listens) else contextlib.nullcontext()
 
     def _plan(self, feed: Feed) -> tuple[Plan, bool]:
         """Returns the plan for the next stretch, and whether this worker has news that must wait for the next gate."""

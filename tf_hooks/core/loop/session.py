@@ -137,8 +137,8 @@ class LiveSession(Session):
             return None
         return self._parts.writers.of(checks.path("directory", directory))
 
-    def flush_summaries(self) -> None:
-        self._parts.writers.flush()
+    def flush_summaries(self, *, wait: bool = True) -> None:
+        self._parts.writers.flush(wait=wait)
 
     def evaluate(
         self,

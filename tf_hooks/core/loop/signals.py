@@ -83,6 +83,7 @@ class Signals:
 
     def deliver(self) -> NoReturn:
         """Calls the user's own handler, and ends the run as the signal would have."""
+        log.info(f"{signal.Signals(self.pending or signal.SIGTERM).name} has ended the run.")
         if self._exit is not None:
             raise self._exit
         if self._received is not None:
@@ -98,13 +99,34 @@ class Signals:
         raise SystemExit(128 + (self.pending or signal.SIGTERM))
 
 
+class _OfThisThread(threading.local):
+    #: The signals that were blocked before a fork.
+    blocked: set[int | signal.Signals] | None = None
+
+
+_this_thread = _OfThisThread()
+
+
+def _block_for_a_fork() -> None:
+    """Until it has let go, a child would report a signal of its own as its parent's."""
+    if _holding:
+        _this_thread.blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {n for one in _holding for n in one._previous})
+
+
+def _unblock() -> None:
+    blocked, _this_thread.blocked = _this_thread.blocked, None
+    if blocked is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
 def _let_go_in_a_child() -> None:
     """A forked data loader must die of SIGTERM as usual, and must not report its signals as its parent's."""
     if _holding:
         signal.set_wakeup_fd(-1)
     for signals in reversed(_holding):
         signals.let_go()
+    _unblock()
 
 
 if os.name == "posix":
-    os.register_at_fork(after_in_child=_let_go_in_a_child)
+    os.register_at_fork(before=_block_for_a_fork, after_in_parent=_unblock, after_in_child=_let_go_in_a_child)

@@ -35,9 +35,9 @@ class EventWriters:
             self._monitor.every(FLUSH_SECS if is_local else REMOTE_FLUSH_SECS, writer.flush)
         return self._writers[key]
 
-    def flush(self) -> None:
+    def flush(self, *, wait: bool = True) -> None:
         for writer in list(self._writers.values()):
-            writer.flush()
+            writer.flush(wait=wait)
 
     def close(self) -> None:
         for writer in self._writers.values():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +19,11 @@ class _Held(NamedTuple):
 
 
 class Rollbacks:
-    """Any one worker can have all of them hold their variables, or go back."""
+    """Any one worker can have all of them hold their variables, or go back. Each then calls `on_return`."""
 
-    def __init__(self, run: Saved, team: Workers) -> None:
+    def __init__(self, run: Saved, team: Workers, on_return: Callable[[], None]) -> None:
         self._run, self._state = run, run.program.state
-        self._team = team
+        self._team, self._on_return = team, on_return
         self._held: dict[str, _Held] = {}
         team.peers.offer("hold", self._hold)
         team.peers.offer("return_to", self._return_to)
@@ -58,6 +59,7 @@ class Rollbacks:
         # The learning rate is a setting: whoever lowered it since, perhaps because of the fault, meant it.
         names = [name for name in held.values if name in self._state.entries and not name.endswith("/learning_rate")]
         self._state.restore({name: held.values[name] for name in names})
+        self._on_return()
         self._team.refresh()
         if held.epoch != self._run.cursor.epoch:
             self._state.subject.reset_metrics()

@@ -65,11 +65,12 @@ class Snapshotter:
         self._iterators = IteratorSaver(run.cursor)
         self._last_whole: _Whole | None = None
         self._raw_weights: Values = {}
+        self._steps_own: Values = {}
         self._has_failed = False
         peers.offer("own part", self._own_part)
 
     def close(self) -> None:
-        self._last_whole, self._raw_weights = None, {}
+        self._last_whole, self._raw_weights, self._steps_own = None, {}, {}
 
     def save_instead(self, raw_weights: Values) -> None:
         self._raw_weights = raw_weights
@@ -132,7 +133,21 @@ class Snapshotter:
     # After an error.
 
     def _whole(self) -> _Whole:
-        return _Whole(self._common_part("running"), self._own_part("replay"), self._read())
+        snapshot, part = self._common_part("running"), self._own_part("replay")
+        own = {name: parts for name, parts in self._steps_own.items() if name in snapshot.values}
+        snapshot.values.update({**own, **self._raw_weights})
+        pairs = zip(per_replica_names(self._state), part.values, strict=True)
+        return _Whole(snapshot, part._replace(values=[own.get(name, now) for name, now in pairs]), self._read())
+
+    @contextlib.contextmanager
+    def with_the_steps_weights(self) -> Iterator[None]:
+        """Has an error or a rescue in the block save the weights from before it. A callback may swap others in."""
+        self._steps_own = self._state.snapshot(["weight"])
+        yield
+        self.forget_the_steps_weights()
+
+    def forget_the_steps_weights(self) -> None:
+        self._steps_own = {}
 
     def _read(self) -> tuple[int, int]:
         return self._run.cursor.reader.iterators_made, self._run.cursor.consumed

@@ -13,7 +13,6 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from tf_hooks.common import threads
-from tf_hooks.core.runtime import patches
 
 # A process answers this from a thread of gRPC's, so only one that is frozen or cut off takes so long.
 _PING_SECS = 15
@@ -25,7 +24,6 @@ def rank_and_size(strategy: tf.distribute.Strategy) -> tuple[int, int]:
     if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
         return 0, 1
     extended = strategy.extended
-    patches.require(extended, "_id_in_cluster", "_num_workers")
     return int(extended._id_in_cluster), int(extended._num_workers)
 
 

@@ -25,7 +25,6 @@ def _pipelines(dataset: object) -> list[tf.data.Dataset]:
     if not isinstance(dataset, tf.distribute.DistributedDataset):
         return []
     name = "_datasets" if hasattr(dataset, "_datasets") else "_cloned_datasets"
-    patches.require(dataset, name)
     return list(getattr(dataset, name))
 
 

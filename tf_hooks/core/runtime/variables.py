@@ -113,3 +113,9 @@ def assign_table(table: Any, keys: tf.Tensor, values: tf.Tensor) -> None:
         keys=tf.convert_to_tensor(keys, table.key_dtype),
         values=tf.convert_to_tensor(values, table.value_dtype),
     )
+
+
+def of_a_v1_optimizer(optimizer: tf.compat.v1.train.Optimizer) -> list[tf.Variable]:
+    """Its own list is sorted by names that depend on what else the process has made."""
+    slots = [slot for by_weight in optimizer._slots.values() for slot in by_weight.values()]
+    return [*optimizer._non_slot_variables(), *slots]

@@ -49,6 +49,29 @@ def paired(ours: Iterable[str], theirs: Iterable[str], stems: Collection[str]) -
     return {name: by_portable[one] for name, one in renumbered(ours, stems).items() if one in by_portable}
 
 
+def family(path: str, stems: Collection[str]) -> str:
+    """Returns a path without the numbers of its automatic names."""
+    return "/".join(split_number(part)[0] if split_number(part)[0] in stems else part for part in path.split("/"))
+
+
+def by_position(pairs: Mapping[str, str], their_order: Iterable[str], stems: Collection[str]) -> dict[str, str]:
+    """Pairs the same names anew, by where they stand in each model. A number says only when a layer was made.
+
+    Args:
+        pairs: Our names, in our model's order, each with theirs.
+        their_order: Their names in their model's order.
+        stems: The names that the framework numbers by itself.
+    """
+    places = {name: place for place, name in enumerate(their_order)}
+    families = collections.defaultdict(list)
+    for name in pairs:
+        families[family(name, stems)].append(name)
+    found: dict[str, str] = {}
+    for names in families.values():
+        found.update(zip(names, sorted((pairs[name] for name in names), key=places.__getitem__), strict=True))
+    return found
+
+
 class Directory(dict[str, T]):
     """Things by name, which also answers to `dense` for `dense_2`, and to the end of a path if that is unique.
 

@@ -103,7 +103,20 @@ def match(state: TrainingState, snapshot: Snapshot, kinds: Collection[str] = KIN
             problems.append(f"{name or saved} is {here} in the model and {there} in the checkpoint")
         elif name is not None and kind not in ("seed", "metric", "vocabulary") and not portable.startswith(idle):
             fresh.append(name)
+    problems += _reordered(state, snapshot, pairs)
     return Match(_with_all_metrics_or_none(state, pairs), problems, fresh)
+
+
+def _reordered(state: TrainingState, snapshot: Snapshot, pairs: Mapping[str, str]) -> list[str]:
+    weights = {name: pairs[name] for name in state.weights if name in pairs and not name.startswith(CAPTURED)}
+    weights = {name: saved for name, saved in weights.items() if name.rpartition("/")[0] in state.layers}
+    placed = naming.by_position(weights, snapshot.values, state.stems)
+    return [
+        f"{name} is {saved} by when its layer was made, and {placed[name]} by its place in the model; make the layers "
+        "in the old order"
+        for name, saved in weights.items()
+        if placed[name] != saved
+    ]
 
 
 def _is_part_of_the_model(kind: str, name: str) -> bool:

@@ -66,9 +66,6 @@ class Adapter(Protocol):
     def build(self, state: TrainingState, spec: Nest) -> bool:
         """Makes the step's variables, if that is cheaper than a trace. Returns whether all of them now exist."""
 
-    def after_build(self) -> None:
-        """Is called once, when the variables exist."""
-
     def has_changed(self) -> bool:
         """Returns whether the user has made the step another since `accept_change`, as `compile` does."""
 

@@ -11,7 +11,7 @@ from tf_hooks.core.api.values import Nest
 
 
 class Reduce(enum.Enum):
-    #: Scalars are averaged, and rows are put one after another.
+    #: Scalar floats are averaged, integers added up and booleans true if any is. Rows are put one after another.
     AUTO = "auto"
     MEAN = "mean"
     SUM = "sum"
@@ -35,6 +35,10 @@ def join(leaves: Sequence[Nest], reduce: Reduce) -> tf.Tensor | None:
     is_scalar = parts[0].shape.rank == 0
     if reduce is Reduce.SUM:
         return tf.add_n(parts)
+    if reduce is Reduce.AUTO and is_scalar and parts[0].dtype.is_integer:
+        return tf.reduce_sum(parts, 0)
+    if reduce is Reduce.AUTO and is_scalar and parts[0].dtype.is_bool:
+        return tf.reduce_any(parts, 0)
     if reduce is Reduce.MEAN or (reduce is Reduce.AUTO and is_scalar and parts[0].dtype != tf.string):
         if not parts[0].dtype.is_floating:
             parts = [tf.cast(part, tf.float64) for part in parts]

@@ -134,7 +134,6 @@ class StepProgram:
             # Workers number their collective ops as they trace, so none may be left to trace by itself later.
             if not self.adapter.settings.eager and not (complete and self._alone):
                 self._trace(_Variant())
-            self.adapter.after_build()
             self._built = True
         self.state.rediscover()
         if self.adapter.mode == "train":

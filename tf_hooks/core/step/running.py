@@ -175,13 +175,17 @@ class _Findings:
                 }
 
     def _add_joined_result(self, name: str) -> Nest:
-        """Returns a float as the whole batch's mean, and anything else as this worker's part of the batch."""
+        """Returns a scalar for the whole batch, and anything else as this worker's part of the batch."""
         key, parts = Key(Kind.RESULT, name), [replica.results[name] for replica in self._replicas]
         first = parts[0]
-        if not (isinstance(first, tf.Tensor) and first.shape.rank == 0 and first.dtype.is_floating):
+        dtype = first.dtype if isinstance(first, tf.Tensor) and first.shape.rank == 0 else tf.string
+        if not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
             self.add(key, parts, Reduce.AUTO)
             return first if len(parts) == 1 else joining.join_nests(parts, Reduce.AUTO)
-        if name == "loss":
+        if not dtype.is_floating:
+            total = tf.add_n([tf.cast(part, tf.int64) for part in parts])
+            whole = tf.cast(collectives.sum_over_workers(self._strategy, total), dtype)
+        elif name == "loss":
             whole = self.outputs[fetches.LOSS]
         else:
             whole = self._over_all_replicas(parts, [replica.portion for replica in self._replicas])

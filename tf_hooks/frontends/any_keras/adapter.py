@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 import keras
 import numpy as np
 
-from tf_hooks.common import log
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step.adapter import Mode, Settings
@@ -123,13 +122,6 @@ class ModelAdapter:
                 models3.build_symbolically(self._model, spec)
                 return True
         return False
-
-    def after_build(self) -> None:
-        if not kinds.is_keras2(self._model) and models3.miscounts_metrics(self._model):
-            log.warn(
-                f"Keras {keras.__version__} gets metrics wrong on several replicas; weights and the fetch "
-                '"loss" are right. Upgrade to Keras 3.10 or later.'
-            )
 
     def counter(
         self, state: TrainingState, applied: Callable[[], list[keras.Optimizer] | None]

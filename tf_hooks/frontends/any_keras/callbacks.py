@@ -16,7 +16,7 @@ from tf_hooks.core.api.hook import HookBase
 from tf_hooks.core.resume.attributes import PlainAttributes
 from tf_hooks.core.resume.identity import DATA, VALIDATION
 from tf_hooks.core.resume.parts import Stateful
-from tf_hooks.frontends.keras_base import kinds
+from tf_hooks.frontends.keras_base import kinds, privates
 
 #: What these keep is of one process, or is saved in a way of its own.
 _WITHOUT_ATTRIBUTES = ("callbacks.History", "callbacks.CSVLogger", "callbacks.ProgbarLogger")
@@ -163,5 +163,5 @@ def swaps_in_averages(callback: keras.callbacks.Callback) -> bool:
 
 def swap_in_averages(callback: keras.callbacks.Callback, epoch: int) -> None:
     """Has such a callback end an epoch again, in a model that holds its raw weights."""
-    callback._ema_weights_in_model = False
+    privates.forget_the_swap(callback)
     callback.on_epoch_end(epoch)

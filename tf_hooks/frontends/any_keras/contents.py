@@ -208,9 +208,7 @@ class _Search:
     def _visit_other_optimizer(self, path: str, optimizer: Foreign) -> None:
         own = getattr(optimizer, "variables", None)
         if isinstance(optimizer, tf.compat.v1.train.Optimizer):
-            # Its own list is sorted by names that depend on what else the process has made.
-            slots = [slot for by_weight in optimizer._slots.values() for slot in by_weight.values()]
-            own = [*optimizer._non_slot_variables(), *slots]
+            own = variables.of_a_v1_optimizer(optimizer)
         elif own is None:
             search = _Search()
             search._visit_attributes("", optimizer)

@@ -122,6 +122,7 @@ def prepare_multi_worker(model: keras.Model) -> keras.Model:
     if not models.is_compiled(model):
         raise ValueError(f"prepare_multi_worker needs a compiled model. Call compile on {model.name!r} first.")
     models.skip_early_build(model)
+    models.note_prepared_for_workers(model)
     for mode in ("train", "test", "predict"):
         calls.after_each_call(model, f"make_{mode}_function", attach)
     return model

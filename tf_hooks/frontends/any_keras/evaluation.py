@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
@@ -102,8 +103,8 @@ def _by_the_model(model: keras.Model, source: Data, steps: int | None, make_setu
     options.update(y=y, sample_weight=sample_weight)
     with (
         patches.patched(model, "make_test_function", stand_in),
-        # Keras 3.8's `evaluate` replaces the History that the running `fit` is to return.
-        patches.patched(model, "history", getattr(model, "history", None)),
+        # An older Keras' `evaluate` replaces the History that the running `fit` is to return.
+        patches.patched(model, "history", model.history) if hasattr(model, "history") else contextlib.nullcontext(),
         warnings.catch_warnings(),
     ):
         # For us `steps` is only a limit.

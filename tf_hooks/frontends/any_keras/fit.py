@@ -73,6 +73,7 @@ def opening(call: calls.FitCall) -> Iterator[Fit]:
         arguments=Arguments(settings.of_the_call(call), validation_data),
         metrics=parts.metrics,
         name="fit",
+        expects_workers=models.is_prepared_for_workers(model),
         end_line=call.end_progress_line,
         read_stack=frames.read_stack,
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+
 import keras
 
 from tf_hooks.core.api.session import Data
@@ -56,3 +58,14 @@ def local_input(model: keras.Model, data: Data) -> Input:
     if kinds.is_keras2(model):
         return data2.local_input(model, *parts_of(data))
     return data3.local_input(model, *parts_of(data))
+
+
+def note_prepared_for_workers(model: keras.Model) -> None:
+    _prepared_for_workers.add(model)
+
+
+def is_prepared_for_workers(model: keras.Model) -> bool:
+    return model in _prepared_for_workers
+
+
+_prepared_for_workers: weakref.WeakSet[keras.Model] = weakref.WeakSet()

@@ -84,7 +84,7 @@ def _inside(layers: Mapping[str, keras.Layer]) -> list[keras.Layer]:
 
 
 def _first_consumers(lookup: keras.Layer, layers: list[keras.Layer]) -> list[Any]:
-    holders = [layer for layer in layers if is_text_vectorization(layer) and layer._lookup_layer is lookup]
+    holders = [layer for layer in layers if is_text_vectorization(layer) and insides.lookup_in(layer) is lookup]
     return [consumer for layer in (lookup, *holders) for consumer in _consumers(layer)]
 
 
@@ -107,7 +107,7 @@ def _is_an_embedding(layer: keras.Layer) -> bool:
 
 
 def _consumers(layer: Any) -> Iterator[Any]:
-    for node in getattr(layer, "_outbound_nodes", ()):
+    for node in insides.nodes_after(layer):
         yield getattr(node, "operation", None) or node.layer
 
 

@@ -12,13 +12,12 @@ from tf_hooks.core.api.hook import HookBase
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.runtime import gate, patches
 from tf_hooks.frontends.keras2 import data, models
-from tf_hooks.frontends.keras_base import calls, kinds, privates
+from tf_hooks.frontends.keras_base import calls, kinds
 
 
 class Call(calls.Call):
     def __init__(self, given: dict[str, Any], wrapped: Sequence[HookBase] = ()) -> None:
         super().__init__(given, wrapped)
-        privates.require(self.model, "_flatten_layers", "_validate_and_get_metrics_result", "_train_counter")
         self.input = data.Input(self._loop, self._given_data(), given.get("class_weight"), self._workers())
         self._is_stopped = False
 

@@ -13,7 +13,7 @@ from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.data.input import Indexed, Kind, Walk
 from tf_hooks.core.runtime.pipelines import Pipeline
 from tf_hooks.frontends.keras2.sequences import SequenceAccess
-from tf_hooks.frontends.keras_base import kinds, privates
+from tf_hooks.frontends.keras_base import kinds
 
 
 class Input:
@@ -26,7 +26,6 @@ class Input:
         class_weight: dict[int, float] | None = None,
         workers: Mapping[str, Any] | None = None,
     ) -> None:
-        privates.require(handler, "_adapter", "_dataset", "_steps_per_epoch", "inferred_steps", "catch_stop_iteration")
         self._handler, self._adapter, self._class_weight = handler, handler._adapter, class_weight
         self.dataset = handler._dataset
         self.kind = _kind_of(self._adapter)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.data.input import BatchListener
-from tf_hooks.frontends.keras_base import kinds, privates, sequences
+from tf_hooks.frontends.keras_base import kinds, sequences
 
 
 @functools.cache
@@ -26,7 +26,6 @@ class SequenceAccess:
     """
 
     def __init__(self, adapter: Any, handle: Callable[[Foreign], Foreign]) -> None:
-        privates.require(adapter, "_standardize_batch", "_keras_sequence", "_shuffle_sequence")
         self._adapter, self._handle = adapter, handle
 
     def reporting(self, listener: BatchListener) -> contextlib.AbstractContextManager[None]:

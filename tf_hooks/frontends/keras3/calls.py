@@ -14,7 +14,7 @@ from tf_hooks.core.api.hook import HookBase
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.runtime import gate, patches
 from tf_hooks.frontends.keras3.data import Input
-from tf_hooks.frontends.keras_base import calls, privates
+from tf_hooks.frontends.keras_base import calls
 
 
 class Call(calls.Call):
@@ -22,7 +22,6 @@ class Call(calls.Call):
 
     def __init__(self, given: dict[str, Any], wrapped: Sequence[HookBase] = ()) -> None:
         super().__init__(given, wrapped)
-        privates.require(self.model, "_flatten_layers", "_symbolic_build", "_get_metrics_result_or_logs")
         self.input = Input(self._loop, self._given_data(), given.get("class_weight"))
 
     @contextlib.contextmanager
@@ -60,10 +59,9 @@ class Call(calls.Call):
 class FitCall(Call, calls.FitCall):
     def __init__(self, given: dict[str, Any], wrapped: Sequence[HookBase]) -> None:
         super().__init__(given, wrapped)
-        privates.require(self.model, "_initial_epoch")
         self.initial_epoch = self.model._initial_epoch or given["initial_epoch"]
         self.steps_per_execution = int(self._loop.steps_per_execution)
-        # Keras 3.8 gives `on_train_batch_end` the first batch of a group.
+        # Keras 3.10 gives `on_train_batch_end` the first batch of a group.
         self._names_a_group_by_its_end = "end_step" in inspect.unwrap(keras.Model.fit).__code__.co_varnames
 
     def number_of_a_group(self, first: int, last: int) -> int:

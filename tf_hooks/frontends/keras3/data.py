@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,8 +14,8 @@ from tf_hooks.core.api.values import Nest
 from tf_hooks.core.data.input import Indexed, Kind, Walk
 from tf_hooks.core.runtime import sharding
 from tf_hooks.core.runtime.pipelines import Pipeline
+from tf_hooks.core.runtime.private_names import version_of
 from tf_hooks.frontends.keras3.sequences import PyDatasetAccess
-from tf_hooks.frontends.keras_base import privates
 
 _KINDS: dict[str, Kind] = {"TFDatasetAdapter": "dataset", "ArrayDataAdapter": "arrays"}
 
@@ -27,7 +26,6 @@ class Input:
     walk: Walk = "epochs"
 
     def __init__(self, epoch_iterator: Any, given: Data = None, class_weight: dict[int, float] | None = None) -> None:
-        privates.require(epoch_iterator, "_get_iterator", "data_adapter", "steps_per_epoch", "catch_stop_iteration")
         self._adapter = epoch_iterator.data_adapter
         self.dataset = epoch_iterator._get_iterator()
         self.given, self.pipeline = given, Pipeline(self.dataset)
@@ -75,7 +73,4 @@ def keras_traces_static_shapes() -> bool:
 
     The two round differently, since TensorFlow turns division by a constant into multiplication.
     """
-    try:
-        return "iterator.get_next()" not in inspect.getsource(keras.Model._make_function)
-    except (OSError, AttributeError):
-        return True
+    return version_of(keras.__version__) >= (3, 16)

@@ -24,7 +24,6 @@ Gradients = list["Gradient | None"]
 
 @contextlib.contextmanager
 def intercepting(optimizer: keras.Optimizer, strategy: tf.distribute.Strategy) -> Iterator[None]:
-    optimizers.check(optimizer)
     # On one worker Keras clips each replica's gradients by themselves, and a run with hooks has to equal one
     # without. Elsewhere Keras fails, and we clip what one process would: the sum.
     stock_works = coordination.rank_and_size(strategy)[1] == 1 and optimizers.calls_per_update(optimizer) == 1

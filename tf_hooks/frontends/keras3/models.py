@@ -10,11 +10,10 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 
-from tf_hooks.core.api.values import Nest, Variable, plain_name, stored
+from tf_hooks.core.api.values import Nest, Variable, plain_name
 from tf_hooks.core.runtime import iterators, patches, variables
 from tf_hooks.core.step.adapter import Settings
 from tf_hooks.frontends.keras3 import data
-from tf_hooks.frontends.keras_base import privates
 from tf_hooks.frontends.keras_base.layers import Wrap, attributes, sums_losses
 
 
@@ -57,16 +56,6 @@ def global_seed() -> keras.Variable | None:
 def has_value(variable: Variable) -> bool:
     """A Keras variable has none while its making is deferred."""
     return not isinstance(variable, keras.Variable) or variable._value is not None
-
-
-def miscounts_metrics(model: keras.Model) -> bool:
-    """Whether Keras adds up the replicas' whole totals on each update of a metric, as it did before 3.10."""
-    totals = (stored(variable) for metric in model.metrics for variable in metric.variables)
-    return model.distribute_strategy.num_replicas_in_sync > 1 and any(
-        variable.aggregation == tf.VariableAggregation.SUM
-        and variable.synchronization != tf.VariableSynchronization.ON_READ
-        for variable in totals
-    )
 
 
 def build_symbolically(model: keras.Model, spec: Nest) -> None:
@@ -144,5 +133,4 @@ def final_logs(model: keras.Model, last_logs: Nest) -> dict[str, Any]:
 
 def skip_early_build(model: keras.Model) -> None:
     """Turns off the build before the callbacks, which fails on a multi-worker batch. The run builds instead."""
-    privates.require(model, "_maybe_symbolic_build")
     vars(model)["_maybe_symbolic_build"] = lambda *args, **kwargs: None

@@ -19,7 +19,6 @@ from tf_hooks.core.api.values import Variable, stored
 from tf_hooks.core.runtime import patches
 from tf_hooks.core.step.gradients import Gradient
 from tf_hooks.frontends.keras3 import models
-from tf_hooks.frontends.keras_base import privates
 
 
 def inner(optimizer: keras.Optimizer) -> keras.Optimizer:
@@ -56,17 +55,6 @@ def is_built(optimizer: keras.Optimizer) -> bool:
 
 def scales_loss(optimizer: keras.Optimizer) -> bool:
     return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-
-
-def check(optimizer: keras.Optimizer) -> None:
-    privates.require(
-        inner(optimizer),
-        "_iterations",
-        "_trainable_variables",
-        "_clip_gradients",
-        "_all_reduce_sum_gradients",
-        "_backend_apply_gradients",
-    )
 
 
 def calls_variable(optimizer: keras.Optimizer) -> tf.Variable:
@@ -200,6 +188,6 @@ def _weights_by_stem(optimizer: keras.Optimizer, weights: Mapping[str, Variable]
 
 def _stems_of(slot: str) -> list[str]:
     """Returns the stems that a slot's name may have, the longest first."""
-    if slot == "accumulator":  # All that Keras 3.8 calls Adagrad's slots.
+    if slot == "accumulator":  # All that older Keras calls Adagrad's slots.
         return [""]
     return [slot[: index + 1] for index in reversed(range(len(slot))) if slot[index] == "_"]

@@ -12,7 +12,7 @@ import keras
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.data.input import BatchListener
 from tf_hooks.core.runtime import patches
-from tf_hooks.frontends.keras_base import privates, sequences
+from tf_hooks.frontends.keras_base import sequences
 
 
 class _Rest(sequences.Rest, keras.utils.PyDataset):
@@ -44,7 +44,6 @@ class PyDatasetAccess:
     """
 
     def __init__(self, adapter: Any, distribute: Callable[[Any], Iterable[Nest]]) -> None:
-        privates.require(adapter, "_standardize_batch", "_finite_generator", "_output_signature", "enqueuer")
         self._adapter, self._distribute = adapter, distribute
 
     def reporting(self, listener: BatchListener) -> contextlib.AbstractContextManager[None]:

@@ -191,7 +191,6 @@ class FitCall(Call):
         for name in _FIT_LOCALS:
             if name not in given:
                 raise privates.unsupported(f"{name} in Model.fit")
-        privates.require(self.model, "_should_eval")
         self.epochs: int = given["epochs"]
         self.watched = _Watched(self.callbacks.callbacks, self.model)
 

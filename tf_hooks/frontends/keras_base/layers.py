@@ -55,3 +55,12 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
 
 def has_stock_step(model: keras.Model) -> bool:
     return getattr(model.train_step, "__func__", None) is kinds.package_of(model).Model.train_step
+
+
+def lookup_in(text_vectorization: keras.Layer) -> keras.Layer:
+    return text_vectorization._lookup_layer
+
+
+def nodes_after(operation: keras.Operation) -> list[Any]:
+    """Returns the calls in a functional model that take its output."""
+    return list(operation._outbound_nodes)

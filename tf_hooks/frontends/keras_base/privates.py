@@ -9,17 +9,12 @@ import keras
 import tensorflow as tf
 
 from tf_hooks.core.runtime import patches
-from tf_hooks.frontends.keras_base import kinds
+from tf_hooks.core.runtime.private_names import check_tensorflow
+from tf_hooks.frontends.keras_base import kinds, private_names
 
 
 def unsupported(missing: str) -> RuntimeError:
     return patches.unsupported(missing, f"Keras {keras.__version__} on TensorFlow {tf.__version__}")
-
-
-def require(owner: object, *names: str) -> None:
-    for name in names:
-        if not hasattr(owner, name):
-            raise unsupported(f"{type(owner).__name__}.{name}")
 
 
 def check_stack(model: Any) -> None:
@@ -29,7 +24,10 @@ def check_stack(model: Any) -> None:
             f"tf_hooks needs a Keras 3 model or one of tf_keras. Received a {type(model).__module__}."
             f"{type(model).__name__}. For anything else, write the step and use tf_hooks.MonitoredSession."
         )
-    if not kinds.is_keras2(model):
+    check_tensorflow()
+    if kinds.is_keras2(model):
+        private_names.check_tf_keras()
+    else:
         check_backend()
     check_strategy(model.distribute_strategy)
 
@@ -40,6 +38,7 @@ def check_backend() -> None:
             f"tf_hooks needs Keras' TensorFlow backend. Received: {keras.backend.backend()!r}. "
             "Set KERAS_BACKEND=tensorflow before importing keras."
         )
+    private_names.check_keras()
 
 
 def check_strategy(strategy: tf.distribute.Strategy) -> None:
@@ -77,3 +76,8 @@ def memo(model: keras.Model, *, create: bool = True) -> dict[str, Any]:
             return {}
         type(model).make_train_function(model)
     return dict.setdefault(vars(model.train_function), "_tf_hooks", {})
+
+
+def forget_the_swap(callback: keras.callbacks.Callback) -> None:
+    """Tells a `SwapEMAWeights` that the model has its raw weights."""
+    callback._ema_weights_in_model = False

@@ -65,9 +65,6 @@ class FunctionAdapter:
         """Only a trace shows what a function makes."""
         return False
 
-    def after_build(self) -> None:
-        """Nothing is left to do."""
-
     def has_changed(self) -> bool:
         return False
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from tf_hooks.core.state.naming import by_position
 from tf_hooks.warm_starting.matching import names, structure
 from tf_hooks.warm_starting.matching.portion import Candidates, Pairs, Portion
-from tf_hooks.warm_starting.sources.source import Naming
+from tf_hooks.warm_starting.sources.source import Format, Naming
 from tf_hooks.warm_starting.targets import Target
 
 
@@ -28,6 +29,7 @@ def find(target: Target, portion: Portion, *, fill_gaps: bool) -> Candidates:
 def _among_weights(target: Target, portion: Portion, *, fill_gaps: bool) -> Candidates:
     naming = portion.source.naming
     named = names.by_name(target, portion)
+    named = _merged(named, _by_position(target, portion, named))
     if naming is Naming.PLAIN:
         return named
     if naming is not Naming.NONE and named.keys() >= target.listed.keys():
@@ -43,6 +45,19 @@ def _among_weights(target: Target, portion: Portion, *, fill_gaps: bool) -> Cand
         gaps = {name: tensor for name, tensor in placed.items() if _was_not_renamed(target, name, tensor)}
         return _merged(named, gaps)
     return named
+
+
+def _by_position(target: Target, portion: Portion, named: Candidates) -> Pairs:
+    """For the formats that list the layers in the model's order. Keras 2's does so only for the outermost model."""
+    source = portion.source
+    if source.format not in (Format.OURS, Format.KERAS_2) or not target.layers:
+        return {}
+    order = source.weights if source.format is Format.OURS else source.order
+    listed = set(order)
+    pairs = {name: named[name][0] for name in target.variables if len(named.get(name, ())) == 1}
+    pairs = {name: tensor for name, tensor in pairs.items() if source.format is Format.OURS or name.count("/") == 1}
+    pairs = {name: tensor for name, tensor in pairs.items() if tensor in listed and target.has_an_automatic_layer(name)}
+    return by_position(pairs, order, target.stems)
 
 
 def _merged(named: Candidates, placed: Pairs) -> Candidates:

@@ -177,7 +177,7 @@ def aligned(ours: Mapping[str, str], theirs: Mapping[str, str], stems: Collectio
     by_order = {portable: path for path, portable in naming.renumbered(their_things, stems).items()}
     found = {}
     for path, portable in naming.renumbered(our_things, stems).items():
-        family = _family(path, stems)
+        family = naming.family(path, stems)
         paths = []
         if portable in by_order:
             paths.append(by_order[portable])
@@ -197,13 +197,8 @@ def _by_path(paths: Mapping[str, str]) -> dict[str, str]:
     return {path: thing for thing, path in paths.items() if counts[path] == 1}
 
 
-def _family(path: str, stems: Collection[str]) -> str:
-    """Returns a path without the numbers of its automatic names."""
-    return "/".join(_stem(part) if _stem(part) in stems else part for part in path.split("/"))
-
-
 def _families(paths: Collection[str], stems: Collection[str]) -> dict[str, set[str]]:
     families = collections.defaultdict(set)
     for path in paths:
-        families[_family(path, stems)].add(path)
+        families[naming.family(path, stems)].add(path)
     return families

@@ -109,6 +109,10 @@ def _open_keras(path: str, archive: zipfile.ZipFile, stack: contextlib.ExitStack
             # A `TextVectorization` and the lookup inside it may each have written the file.
             key = key.removesuffix("/_lookup_layer")
             source.vocabularies[layers.get(key, key)] = functools.partial(_tokens_in, archive, member)
+    for name, key in source.keys.items():
+        if key.endswith("/vars/idf_weights"):
+            key = key.removesuffix("/vars/idf_weights").removesuffix("/_lookup_layer")
+            source.idf_weights[layers.get(key, key)] = source.tensors[name].read
     return source
 
 

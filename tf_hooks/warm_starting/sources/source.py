@@ -84,8 +84,10 @@ class Source:
         layer_keys: For the same: each layer's place by its path of names, where the file has names.
         graph: For an object-based checkpoint: its objects.
         slots: Each weight's optimizer slots, by the slot's name in the source.
+        steps: Where there are several optimizers: by weight, the count of the one that trains it.
         optimizer: The class of the optimizer, where its slots do not tell.
         vocabularies: By the path of each lookup layer, a function that returns its tokens.
+        idf_weights: By the same paths, a function that returns those of a layer of tf_keras.
         lora_alphas: By layer, the `lora_alpha` that the file records.
         is_from_keras1: Whether Keras 1 wrote it.
         is_from_theano: Whether Keras wrote it on the Theano backend.
@@ -103,8 +105,10 @@ class Source:
     layer_keys: dict[str, str] = dataclasses.field(default_factory=dict)
     graph: ObjectGraph | None = None
     slots: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+    steps: dict[str, int] = dataclasses.field(default_factory=dict)
     optimizer: str | None = None
     vocabularies: dict[str, Callable[[], list[str]]] = dataclasses.field(default_factory=dict)
+    idf_weights: dict[str, Callable[[], np.ndarray]] = dataclasses.field(default_factory=dict)
     lora_alphas: dict[str, float] = dataclasses.field(default_factory=dict)
     is_from_keras1: bool = False
     is_from_theano: bool = False

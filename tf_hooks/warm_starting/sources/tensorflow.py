@@ -57,10 +57,13 @@ def _stored(reader: Reader, key: str, *, is_weight: bool, label: str = "") -> St
 def _ours(prefix: str, reader: Reader) -> Source:
     meta = bundles.read_meta(reader, prefix)
     source = Source(prefix, Format.OURS, step=meta["step"], lora_alphas=_lora_alphas(meta))
-    for name, (kind, _) in meta["variables"].items():
+    for name, (kind, count) in meta["variables"].items():
         source.tensors[name] = _stored(reader, bundles.tensor_key(name), is_weight=kind == "weight")
         if kind == "vocabulary":
             source.vocabularies[name.partition("/")[2]] = functools.partial(_tokens_in, source.tensors[name])
+        if kind == "vocabulary" and count > 1:
+            idf_weights = _stored(reader, bundles.tensor_key(name, 1), is_weight=False)
+            source.idf_weights[name.partition("/")[2]] = idf_weights.read
     return source
 
 
@@ -100,8 +103,8 @@ def _object_based(prefix: str, reader: Reader) -> Source:
         source.aliases.update({key: name, path: name})
         graph.tensors[index] = name
     source.order = [name for name in graph.tensors_under(0) if source.tensors[name].is_weight]
-    if optimizers:
-        _add_optimizer_state(source, graph, nodes[optimizers[0]])
+    steps = {_add_optimizer_state(source, graph, index, nodes[index]) for index in optimizers[::-1]} - {None}
+    source.step = steps.pop() if len(steps) == 1 else None
     return source
 
 
@@ -118,12 +121,12 @@ def _is_optimizer(children: Mapping[str, int]) -> bool:
     return has_count and not {"_variables", "_learning_rate", "learning_rate", "decay"}.isdisjoint(children)
 
 
-def _add_optimizer_state(source: Source, graph: ObjectGraph, proto: TrackableObjectGraph.TrackableObject) -> None:
-    """Adds the step and the slots of the first optimizer."""
-    optimizer = graph.optimizers[0]
+def _add_optimizer_state(
+    source: Source, graph: ObjectGraph, optimizer: int, proto: TrackableObjectGraph.TrackableObject
+) -> int | None:
+    """Adds an optimizer's slots, and returns its count."""
     counter = graph.children[optimizer].get("_iterations", graph.children[optimizer].get("iter"))
-    if counter in graph.tensors:
-        source.step = int(source.tensors[graph.tensors[counter]].read())
+    step = int(source.tensors[graph.tensors[counter]].read()) if counter in graph.tensors else None
     for slot in proto.slot_variables:
         weight = graph.tensors.get(slot.original_variable_node_id)
         tensor = graph.tensors.get(slot.slot_variable_node_id)
@@ -133,3 +136,6 @@ def _add_optimizer_state(source: Source, graph: ObjectGraph, proto: TrackableObj
     for attribute, slot_name in _SLOT_LISTS.items():
         for weight, tensor in zip(weights, graph.listed(optimizer, attribute), strict=False):
             source.slots.setdefault(weight, {})[slot_name] = tensor
+    trained = [*weights, *(graph.tensors.get(slot.original_variable_node_id, "") for slot in proto.slot_variables)]
+    source.steps.update({} if step is None else dict.fromkeys(trained, step))
+    return step
