@@ -201,9 +201,9 @@ class ResumeTest(helpers.TestCase):
     def test_checkpoints_pass_between_a_loop_and_fit(self):
         expected = helpers.make_model()
         helpers.fit(expected, source=dataset(3).repeat(3))
-        train(with_keras(), [Saver(self.dir, 600), Stop(3)], dataset(3))
-        helpers.fit(helpers.make_model(seed=1), [Saver(self.dir, 600), Stop(3)], dataset(3))
-        loop = train(with_keras(seed=2), [Saver(self.dir, 600), Stop(3)], dataset(3))
+        train(with_keras(), [Saver(self.dir, 600), Stop(3)], dataset(5))
+        helpers.fit(helpers.make_model(seed=1), [Saver(self.dir, 600), Stop(3)], dataset(5))
+        loop = train(with_keras(seed=2), [Saver(self.dir, 600), Stop(3)], dataset(5))
         self.assertEqual(kept(self.dir), [0, 3, 6, 9])
         self.assert_same_weights(loop.session.model, expected, atol=1e-6)
 

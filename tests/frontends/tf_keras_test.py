@@ -76,18 +76,16 @@ class HooksTest(helpers.TestCase):
 
         self.assert_same_weights(train(lambda: [Fetch("hidden", every_n_steps=3)]), train(list))
 
-    def test_dropout_in_a_tf_function_is_left_alone_and_a_saver_says_so(self):
+    def test_dropout_in_a_tf_function_resumes_with_the_masks_of_a_bare_fit(self):
         class Compiled(tf_keras.layers.Dropout):
             @tf.function
             def call(self, inputs, training=None):
                 return super().call(inputs, training)
 
-        bare, saved = (make_model(middle=lambda layers: [Compiled(0.3)]) for _ in range(2))
-        fit(bare)
-        with self.warnings_about("enable_tf_random_generator") as warned:
-            fit(saved, [Saver(self.dir, 600)])
+        fit(bare := make_model(middle=lambda layers: [Compiled(0.3)]))
+        for steps in (3, 99):
+            fit(saved := make_model(middle=lambda layers: [Compiled(0.3)]), [Saver(self.dir, 600), Stop(steps)])
         self.assert_same_weights(saved, bare)
-        self.assertLen(warned, 1)
 
     def test_with_generators_an_eager_model_of_no_known_shape_resumes_exactly(self):
         def train(folder, last_step):
@@ -102,19 +100,28 @@ class HooksTest(helpers.TestCase):
         train("a", 2)
         self.assert_same_weights(train("a", 4), train("b", 4))
 
-    def test_a_saver_warns_of_noise_in_validation_and_of_inputs_that_it_cannot_follow(self):
-        inputs = tf_keras.Input((4,))
-        model = tf_keras.Model(inputs, tf_keras.layers.Dense(1)(tf_keras.layers.Dropout(0.3)(inputs, training=True)))
-        model.compile("sgd", "mse")
+    def test_noise_in_validation_carries_on_and_a_saver_warns_of_workers_that_shuffle(self):
+        def make():
+            tf_keras.utils.set_random_seed(0)
+            inputs = tf_keras.Input((4,))
+            dropped = tf_keras.layers.Dropout(0.3)(inputs, training=True)
+            model = tf_keras.Model(inputs, tf_keras.layers.Dense(1)(dropped))
+            model.compile("sgd", "mse")
+            return model
+
         x, y = helpers.data()
+        expected = fit(make(), epochs=3, validation_data=HELD_OUT).history
+        for pause in ([helpers.Pause(16)], []):
+            found = fit(make(), [Saver(self.dir / "noise", 600), *pause], epochs=3, validation_data=HELD_OUT).history
+        self.assertEqual(found, expected)
 
         class Rows(tf_keras.preprocessing.image.Iterator):
             def _get_batches_of_transformed_samples(self, rows):
                 return x[rows], y[rows]
 
         with self.warnings_about("A resume") as warned:
-            fit(model, [Saver(self.dir, 600)], Rows(len(x), 6, True, seed=3), validation_data=HELD_OUT, workers=2)
-        self.assertRegex(" ".join(warned), "seeds each batch.*workers shuffle.*validate with other noise")
+            fit(make(), [Saver(self.dir, 600)], Rows(len(x), 6, True, seed=3), validation_data=HELD_OUT, workers=2)
+        self.assertRegex(" ".join(warned), "^[^.]*workers shuffle[^A]*$")
 
     def test_a_fault_is_traced_to_its_layer_and_row_and_replays(self):
         model = tf_keras.Sequential([tf_keras.Input((4,)), Normalize(name="normalize"), tf_keras.layers.Dense(1)])

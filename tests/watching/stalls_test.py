@@ -281,7 +281,7 @@ class NoFalseAlarmTest(helpers.TestCase):
         self.assertEqual(self.alarms_with_a_slow_drop(), [])
 
     def test_a_drop_that_takes_longer_than_tf_data_would_is_a_stall(self):
-        with mock.patch("tf_hooks.core.state.reader._LONGEST_DROP_SECS", 0.2):
+        with mock.patch("tf_hooks.core.data.reader._LONGEST_DROP_SECS", 0.2):
             (alarm,) = self.alarms_with_a_slow_drop()
         self.assertIn("the run is in the input", alarm)
 
