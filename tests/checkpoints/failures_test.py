@@ -34,7 +34,7 @@ class NotFiniteTest(helpers.TestCase):
         evaluator = tf_hooks.InMemoryEvaluatorHook(
             helpers.data(1), every_n_iter=2, output_dir=self.dir, exporters=[exporter]
         )
-        with self.logs_about("not finite") as lines:
+        with self.logs_about("not finite") as lines, self.assertRaises(tf_hooks.NotFiniteError):
             fit(shared_model(), [*others(), evaluator, Saver(self.dir, save_steps=2, keep_max=1)], with_nan())
         self.assertEqual(kept(self.dir), [2])
         (export,) = (self.dir / "export/latest").iterdir()
@@ -52,9 +52,9 @@ class NotFiniteTest(helpers.TestCase):
             copy.assign(tf.fill(copy.shape, value))
 
         hooks = [At(3, spoil), Stop(3), Saver(self.dir, save_steps=2)]
-        with self.logs_about(f"{name} is not finite") as lines:
+        with self.assertRaisesRegex(tf_hooks.NotFiniteError, f"At step 3, {name} is not finite"):
             fit(make_model("mirrored", rich=True), hooks)
-        self.assertEqual((kept(self.dir), len(lines)), ([0, 2], 1))
+        self.assertEqual(kept(self.dir), [0, 2])
 
     def test_a_watched_nan_and_masks_do_not_stop_saving(self):
         class Masked(keras.Layer):

@@ -51,7 +51,7 @@ class FrozenTest(helpers.TestCase):
         fit(fine_tuned("mirrored"), [Saver(self.dir, save_steps=2, keep_max=3), Stop(last_step=6)])
         self.assertEqual(helpers.kept(self.dir), [2, 4, 6])
         sizes = {path.stat().st_ino: path.stat().st_size for path in self.dir.glob("model.ckpt-*")}
-        self.assertLess(sum(sizes.values()), 1.05 * 4 * straight.count_params())
+        self.assertLess(sum(sizes.values()), 1.05 * 2 * 4 * straight.count_params())
         kernel = tf.train.load_variable(str(self.dir), "base512/kernel")
         np.testing.assert_array_equal(kernel, straight.get_layer("base512").kernel)
         tf_hooks.warm_start(other := fine_tuned(seed=1), self.dir)

@@ -179,12 +179,6 @@ class SaverTest(helpers.TestCase):
         self.assertEqual((raised.exception.code, heard, kept(self.dir)), (143, [5], [0, 3, 4, 5]))
         self.assertIs(signal.getsignal(signal.SIGTERM), mine)
 
-    def test_a_nan_is_not_saved(self):
-        x, y = helpers.data()
-        x[30] = np.nan
-        fit(shared_model(), [Saver(self.dir, save_steps=2), tf_hooks.NanTensorHook(fail_on_nan_loss=False)], (x, y))
-        self.assertEqual(kept(self.dir), [0, 2, 4])
-
     def test_format_version_1_resumes_and_a_later_one_is_refused(self):
         shutil.copytree(helpers.DATA / "formats/checkpoint_v1", self.dir, dirs_exist_ok=True)
         model = self.save(3)

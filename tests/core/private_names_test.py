@@ -14,8 +14,11 @@ from tf_hooks.core.runtime import patches, private_names
 from tf_hooks.frontends.keras_base import private_names as of_keras
 
 FOLDERS = ("core/runtime", "frontends/keras2", "frontends/keras3", "frontends/keras_base")
-#: Python's, ours, the prefix of TensorFlow's bookkeeping, and an attribute of a graph's node.
-OF_NO_LIBRARY = {"_getframe", "_behind_any_proxy", "_tf_hooks", "_self_", "_class"}
+#: Python's, ours, parts of names, and an attribute of a graph's node.
+OF_NO_LIBRARY = {
+    *("_getframe", "_replace", "_behind_any_proxy", "_tf_hooks", "_kind"),
+    *("_self_", "_step", "_batch_begin", "_batch_end", "_class"),
+}
 
 
 def private_names_in(path):

@@ -20,7 +20,7 @@ class LoggingTest(helpers.TestCase):
         fetch, hook = Fetch("loss"), tf_hooks.LoggingTensorHook({"l": "loss"}, every_n_iter=4, at_end=True)
         with testing.tf_config("worker", 1), self.assertLogs("tf_hooks") as logs:
             fit(shared_model(), [hook, fetch])
-        lines = [record.getMessage().split(" (")[0] for record in logs.records]
+        lines = [record.getMessage().split(" (")[0] for record in logs.records if record.levelname == "INFO"]
         self.assertEqual(lines, [f"[worker-1] step {step}: l = {fetch.seen[step]!s}" for step in (1, 5, 8)])
 
     def test_only_at_the_end_with_any_fetch(self):

@@ -51,10 +51,9 @@ class OrderTest(helpers.TestCase):
 
     def test_a_like_layer_that_is_left_over(self):
         path = self.saved(stack(3))
-        with self.warnings_about("by the order of automatic names") as warned:
-            tf_hooks.warm_start(stack(3), path, "dense/")
-            tf_hooks.warm_start(stack(2), path)
-        self.assertLen(warned, 1)
+        self.assertLen(tf_hooks.warm_start(stack(3), path, "dense/").loaded, 2)
+        self.assertRaisesRegex(tf_hooks.WarmStartError, "order of automatic names", tf_hooks.warm_start, stack(2), path)
+        self.assertLen(tf_hooks.warm_start(stack(2), path, var_name_to_prev_var_name=lambda name: None).loaded, 4)
 
     def test_a_list_that_is_filled_after_another_layer_was_made(self):
         def make(package, units):

@@ -88,21 +88,15 @@ class VocabulariesTest(helpers.TestCase):
         with self.assertRaisesRegex(tf_hooks.WarmStartError, message):
             self.remap(tf_hooks.VocabInfo(["a", "b"], 2, 0, self.dir / name), 2, 2)
 
-    def test_the_warning_is_short_and_a_shared_oov_slot_does_not_count(self):
+    def test_the_error_is_short_and_a_shared_oov_slot_does_not_count(self):
         new, old = (keras.layers.StringLookup(vocabulary=[letter * 9999]) for letter in "ab")
-        with self.warnings_about("share no token") as found:
+        with self.assertRaisesRegex(tf_hooks.WarmStartError, "^.{,99}share no token.{,200}$"):
             self.remap(tf_hooks.VocabInfo(new, 2, 0, old), 2, 2)
-        self.assertEqual([len(message) < 300 for message in found], [True])
-
-    def test_vocabularies_with_nothing_in_common_get_a_warning(self):
-        with self.warnings_about("share no token") as found:
-            self.assertEqual(self.remap(tf_hooks.VocabInfo(["a ", "b "], 2, 0, ["a", "b"]), 2, 2), [0, 0])
-        self.assertLen(found, 1)
 
     @parameterized.parameters(
-        (["a", "b", "a"], 3, ["a"], "'a' on line 1 and again on line 3"),
-        (["a", "b"], 3, ["a"], "ends at line 2"),
-        (["a", "b"], 2, ["a"], "the variable has 3"),
+        (["a", "b", "a"], 3, ["a", "b"], "'a' on line 1 and again on line 3"),
+        (["a", "b"], 3, ["a", "b"], "ends at line 2"),
+        (["a", "b"], 2, ["a", "b"], "the variable has 3"),
         (["a", "b", "c"], 3, ["a", "b", "c"], "line 3 has no values"),
     )
     def test_errors_give_the_line(self, new, size, old, message):

@@ -11,7 +11,7 @@ import numpy as np
 from tf_hooks.common import log
 from tf_hooks.common.names import few_of
 from tf_hooks.core.state import naming
-from tf_hooks.warm_starting.problems import LayerError
+from tf_hooks.warm_starting.problems import LayerError, Problem
 from tf_hooks.warm_starting.sources import opening
 from tf_hooks.warm_starting.sources.source import Source
 from tf_hooks.warm_starting.targets import Target
@@ -90,11 +90,11 @@ def warn_of_an_unknown_alpha(source: Source, names: list[str]) -> None:
     )
 
 
-def warn_of_dropped_factors(source: Source, used: Collection[str]) -> None:
-    """Warns if the source has factors, and none has been loaded or merged."""
+def dropped_factors(source: Source, used: Collection[str]) -> list[Problem]:
+    """Returns a problem if the source has factors, and none has been loaded or merged."""
     factors = [name for name in source.weights if re.search(r"(^|[./])lora_", source.label_of(name))]
-    if factors and not any(name in used for name in factors):
-        log.warn(
-            f"{source.path} has LoRA factors that nothing took, so its fine-tuning is not loaded: {few_of(factors)}. "
-            "Call enable_lora on the model first, and map their names if they differ."
-        )
+    if not factors or any(name in used for name in factors):
+        return []
+    fact = f"{source.path} has LoRA factors that nothing took, so its fine-tuning would be lost: {few_of(factors)}."
+    remedy = "Call enable_lora on the model first, and map their names if they differ. Or use on_missing='skip'."
+    return [Problem(factors[0], fact, remedy)]

@@ -64,6 +64,10 @@ class Plan:
             by_layer.setdefault(name.rpartition("/")[0], []).append(name)
         for names in by_layer.values():
             self._plan_layer(names)
+        if not callable(settings.var_name_to_prev_var_name):
+            self._refuse_a_doubtful_order()
+        if len(self._choice.names) == len(target.variables) and settings.on_missing == "raise" and not self.problems:
+            self.problems += lora.dropped_factors(source, self._used())
 
     @property
     def unused(self) -> list[str]:
@@ -99,18 +103,15 @@ class Plan:
                 f"{unsaved[0]} keeps its value, since it is not in {self.source.path}. Keras does not save it."
                 + problems.likewise(unsaved[1:])
             )
-        self._warn_of_a_doubtful_order()
         merged = [self.values[name] for name in self._merged if name in self.values]
         guessed = [value.name for value in merged if lora.alpha_of(self._target, self.source, value.origin) is None]
         if guessed:
             lora.warn_of_an_unknown_alpha(self.source, guessed)
-        if len(self._choice.names) == len(self._target.variables):
-            lora.warn_of_dropped_factors(self.source, self._used())
         lookups.warn_of_lookups_in_the_input(self._target, self.source, self.values.keys() - self._remapped)
         for path in self._with_idf_weights() - self.idf_weights.keys():
             log.warn(f"{path} keeps its own idf weights, since {self.source.path} has none that we can read.")
 
-    def _warn_of_a_doubtful_order(self) -> None:
+    def _refuse_a_doubtful_order(self) -> None:
         """Automatic names go by their order. If a like layer of the source is left over, it may be any that is gone."""
         by_order = [name for name in self.values if self._target.has_an_automatic_layer(name)]
         by_order = [name for name in by_order if name not in self._choice.renames]
@@ -122,11 +123,12 @@ class Plan:
             origin = self.values[name].origin
             other = left_over.get(self._kind_of(origin))
             if other is not None:
-                log.warn(
-                    f"{name} gets {origin} by the order of automatic names, and {other} would fit too and is left "
-                    "over. That is right if you have only removed the last layers. Otherwise say which layers you "
-                    "mean with prefix or var_name_to_prev_var_name."
+                fact = f"{name} would get {origin} by the order of automatic names, and {other} fits too."
+                remedy = (
+                    "Say which layers you mean with prefix or var_name_to_prev_var_name. If you have only removed the "
+                    "last layers, pass var_name_to_prev_var_name=lambda name: None."
                 )
+                self.problems.append(Problem(name, fact, remedy))
                 return
 
     def _kind_of(self, tensor: str) -> tuple[str, str, tuple[int, ...]]:

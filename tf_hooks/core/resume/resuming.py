@@ -131,7 +131,7 @@ class Resumer:
         """The callback that had compiled the model anew has had its chance to do so again."""
         recompiling.follow(self._run, self._team)
         if self._resume is not None:
-            settings.warn_of_a_lost_recompile(self._state, self._script, self._resume.snapshot, self._resume.changes)
+            settings.require_the_recompile(self._state, self._script, self._resume.snapshot, self._resume.changes)
             try:
                 self._put_in_place(self._resume, is_final=True)
             except MismatchError as error:

@@ -92,14 +92,14 @@ class Script:
         return [change for change in shared if _differ(change.before, change.now)]
 
 
-def warn_of_a_lost_recompile(state: TrainingState, script: Script, snapshot: Snapshot, changes: list[Change]) -> None:
+def require_the_recompile(state: TrainingState, script: Script, snapshot: Snapshot, changes: list[Change]) -> None:
     """Compares the settings with those that a callback had given the snapshot's run by compiling anew."""
     saved, changed = snapshot.progress["recompiled_settings"], {change.name for change in changes}
     variables = naming.renumbered(state.entries, state.stems).values()
     now = {name: value for name, value in script.current().items() if name not in changed and name not in variables}
     lost = [Change(name, saved[name], value) for name, value in now.items() if _differ(saved.get(name, value), value)]
     if lost:
-        log.warn(
+        raise ValueError(
             f"A callback had compiled the model anew, and has not done so again for the resume: {describe(lost)}. "
             "Have its set_state compile the model as it was; it needs a get_state too."
         )

@@ -18,6 +18,10 @@ _DATA, _DISTRIBUTE = "tensorflow.python.data.ops", "tensorflow.python.distribute
 #: By the class or module that has them.
 TENSORFLOW = {
     f"{_DATA}.dataset_ops:DatasetV2": "_functions _inputs _variant_tensor_attr",
+    f"{_DATA}.dataset_ops": "_OptionsDataset",
+    f"{_DATA}.map_op": "_MapDataset _ParallelMapDataset",
+    f"{_DATA}.prefetch_op": "_PrefetchDataset",
+    f"{_DATA}.zip_op": "_ZipDataset",
     f"{_DATA}.batch_op:_BatchDataset": "_batch_size _input_dataset _name",
     f"{_DATA}.cache_op:CacheDataset": "_filename",
     f"{_DATA}.from_tensor_slices_op:_TensorSliceDataset": "_tensors",
