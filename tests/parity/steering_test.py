@@ -59,7 +59,7 @@ class SteeringTest(helpers.TestCase):
             return list(fetch.seen), tf_hooks.global_step(model), int(model.optimizer.iterations)
 
         self.assertEqual(start(14, recompiles=True), (list(range(1, 15)), 14, 6))
-        with self.assertWarnsRegex(UserWarning, "has not done so again.*optimizer/class was SGD and is Adam"):
+        with self.assertRaisesRegex(ValueError, "has not done so again.*optimizer/class was SGD and is Adam"):
             start(15, recompiles=False)
 
     def test_a_step_that_makes_variables_is_traced_no_more_often_than_by_keras(self):

@@ -202,7 +202,9 @@ class LoraAndQuantizationTest(helpers.TestCase):
     def test_factors_that_nothing_takes_get_a_warning(self):
         arrays = {weight.path.partition("/")[2]: weight.numpy() for weight in adapted().weights}
         np.savez(self.dir / "m.npz", **arrays, **{"proj.lora_A.weight": np.ones((2, 4))})
-        self.assertWarnsRegex(UserWarning, "its fine-tuning is not loaded", warm_start, adapted(), self.dir / "m.npz")
+        self.assertRaisesRegex(
+            tf_hooks.WarmStartError, "fine-tuning would be lost", warm_start, adapted(), self.dir / "m.npz"
+        )
 
     @parameterized.parameters("ours", "keras")
     def test_a_quantized_layer_loads_whole_into_its_like_or_not_at_all(self, writer):
