@@ -8,7 +8,7 @@ USES = {
     "checkpoints/frozen_test": "checkpoints core/api frontends stopping warm_starting",
     "checkpoints/kills_test": "checkpoints core/api stopping",
     "checkpoints/parts": "checkpoints testing",
-    "checkpoints/position_test": "checkpoints stopping",
+    "checkpoints/position_test": "checkpoints numerics stopping",
     "checkpoints/resume_test": "checkpoints frontends/any_keras stopping",
     "checkpoints/saver_test": "all",
     "checkpoints/state_test": "checkpoints evaluation numerics stopping warm_starting",

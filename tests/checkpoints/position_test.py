@@ -65,6 +65,18 @@ class PositionTest(helpers.TestCase):
             ([*itertools.chain(*parts)], asked), (self.labels(80, records(self.dir), saves=False), [33, 50])
         )
 
+    def test_a_function_gets_past_the_batches_that_the_guard_has_refused(self):
+        data = tf.data.Dataset.from_tensor_slices(helpers.overflowing(helpers.data(), 7)).batch(6).repeat()
+
+        def train(folder, last_step):
+            hooks = [tf_hooks.NumericsGuard("skip", report_dir=folder), Stop(last_step=last_step)]
+            saver = Saver(folder, 600, data_position=data.skip)
+            fit(model := shared_model(), [*hooks, saver], data, steps_per_epoch=100)
+            return model.get_weights()
+
+        whole = train(self.dir / "whole", 7)
+        np.testing.assert_equal([train(self.dir, last_step) for last_step in (3, 5, 7)][-1], whole)
+
     def test_a_replay_that_takes_longer_than_replay_secs_begins_the_data_again_and_says_so(self):
         self.labels(200, records(self.dir), data_position="replay")
         with self.assertWarnsRegex(UserWarning, "replay_secs=0, so the position in the data is lost"):

@@ -202,11 +202,11 @@ class CallbacksTest(helpers.TestCase):
         fit(shared_model(), [*second[::-1], Saver(self.dir, 600), Stop(2)])
         self.assertEqual([one.results[0] for one in second], [one.results[0] for one in first])
 
-    def test_a_state_that_cannot_be_saved_is_a_warning(self):
+    def test_a_state_that_cannot_be_saved_is_an_error_before_the_first_step(self):
         callback = keras.callbacks.LambdaCallback(get_state=lambda: pathlib.Path("a"), set_state=print)
-        with self.assertWarnsRegex(UserWarning, "state of LambdaCallback is not saved"):
-            fit(shared_model(), [Saver(self.dir, 600), callback])
-        self.assertEqual(tf_hooks.latest_step(self.dir), 8)
+        with self.assertRaisesRegex(TypeError, "get_state of LambdaCallback returned"):
+            fit(model := shared_model(), [Saver(self.dir, 600), callback])
+        self.assertEqual(tf_hooks.global_step(model), 0)
 
 
 if __name__ == "__main__":

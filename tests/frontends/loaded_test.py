@@ -97,7 +97,7 @@ class RefreshTest(helpers.TestCase):
                 return store.attrs
 
         fit(make(X, Centre), [Saver(self.dir, 600), Stop(0)], (X, Y))
-        with self.assertWarnsRegex(UserWarning, "'scale' could not be refreshed"):
+        with self.assertRaisesRegex(ValueError, "'scale' could not be refreshed"):
             tf_hooks.warm_start(make(None, Fussy), self.dir / "model.ckpt-0")
 
 

@@ -185,10 +185,14 @@ class LoraAndQuantizationTest(helpers.TestCase):
         if helpers.OLD_KERAS:
             self.skipTest("this Keras has no lora_alpha")
         old, new = randomized(adapted(2, lora_alpha=6)), adapted()
-        with self.warnings_about("lora_alpha") as found:
-            warm_start(new, self.ours(old))
+        warm_start(new, self.ours(old))
         np.testing.assert_allclose(predictions(new), predictions(old), atol=1e-5)
-        self.assertEmpty(found)
+
+    def test_factors_are_not_merged_with_an_unknown_alpha(self):
+        old = randomized(adapted(2))
+        np.savez(self.dir / "all.npz", **{weight.path.partition("/")[2]: weight.numpy() for weight in old.weights})
+        with self.assertRaisesRegex(tf_hooks.WarmStartError, "does not record lora_alpha"):
+            warm_start(adapted(), self.dir / "all.npz")
 
     def test_factors_in_a_source_of_their_own(self):
         old = randomized(adapted(2))

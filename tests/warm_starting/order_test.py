@@ -107,9 +107,8 @@ class OrderTest(helpers.TestCase):
         tf_hooks.warm_start(new, self.saved(old))
         np.testing.assert_array_equal(new(text), old(text))
         path = self.saved(make(helpers.tf_keras(), old_texts))
-        with self.warnings_about("keeps its own idf weights") as warned:
+        with self.assertRaisesRegex(tf_hooks.WarmStartError, "needs the old idf weights"):
             tf_hooks.warm_start(make(helpers.tf_keras(), new_texts), path)
-        self.assertLen(warned, 1)
 
 
 if __name__ == "__main__":

@@ -161,6 +161,10 @@ class ReadingTest(helpers.TestCase):
         self.assertRegex(out, r"(?s)finished.*150 of 150.*restarts +1.*worker-0 .*useful steps")
         self.assertLessEqual(out.count("\n"), 24)
 
+    def test_the_sample_of_format_2_opens(self):
+        status = tf_hooks.read_status(helpers.DATA / "formats/status_v2")
+        self.assertEqual((status["state"], status["step"], status["restarts"]), ("interrupted", 14, 1))
+
     def test_a_process_that_has_ended_or_gone_silent(self):
         ended = subprocess.Popen([sys.executable, "-c", ""])
         ended.wait(60)

@@ -239,8 +239,6 @@ class CheckpointSaverHook(Hook):
         self._save(run_context.session)
 
     def after_fault(self, run_context: RunContext, fault: Fault) -> None:
-        if fault.symptoms and callable(self._data_position):
-            log.warn("data_position counts steps, and a refused batch is none. A resume will repeat as many batches.")
         if run_context.step < (self._timer.last_triggered_step() or 0):
             # A rollback: the steps to come have not been saved, whatever their numbers.
             self._wait()

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_hooks.common import log
 from tf_hooks.common.names import few_of
 from tf_hooks.core.state import naming
 from tf_hooks.warm_starting.problems import LayerError, Problem
@@ -83,11 +82,9 @@ def merged(name: str, base: np.ndarray, source: Source, adapter: Adapter, alpha:
     return (base + scale * np.matmul(a, b)).astype(base.dtype)
 
 
-def warn_of_an_unknown_alpha(source: Source, names: list[str]) -> None:
-    log.warn(
-        f"The LoRA factors of {few_of(names)} are merged as if lora_alpha was the rank, its default, since "
-        f"{source.path} does not record it. If it was not, call enable_lora with the same rank and lora_alpha first."
-    )
+def unknown_alpha(source: Source, names: list[str]) -> Problem:
+    fact = f"The LoRA factors of {few_of(names)} cannot be merged, since {source.path} does not record lora_alpha."
+    return Problem(names[0], fact, "Call enable_lora on the model first, with the rank and lora_alpha of the old run.")
 
 
 def dropped_factors(source: Source, used: Collection[str]) -> list[Problem]:

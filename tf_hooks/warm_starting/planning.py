@@ -64,6 +64,7 @@ class Plan:
             by_layer.setdefault(name.rpartition("/")[0], []).append(name)
         for names in by_layer.values():
             self._plan_layer(names)
+        self._refuse_what_the_source_does_not_record()
         if not callable(settings.var_name_to_prev_var_name):
             self._refuse_a_doubtful_order()
         if len(self._choice.names) == len(target.variables) and settings.on_missing == "raise" and not self.problems:
@@ -103,13 +104,18 @@ class Plan:
                 f"{unsaved[0]} keeps its value, since it is not in {self.source.path}. Keras does not save it."
                 + problems.likewise(unsaved[1:])
             )
-        merged = [self.values[name] for name in self._merged if name in self.values]
-        guessed = [value.name for value in merged if lora.alpha_of(self._target, self.source, value.origin) is None]
-        if guessed:
-            lora.warn_of_an_unknown_alpha(self.source, guessed)
         lookups.warn_of_lookups_in_the_input(self._target, self.source, self.values.keys() - self._remapped)
-        for path in self._with_idf_weights() - self.idf_weights.keys():
-            log.warn(f"{path} keeps its own idf weights, since {self.source.path} has none that we can read.")
+
+    def _refuse_what_the_source_does_not_record(self) -> None:
+        merged = [self.values[name] for name in self._merged if name in self.values]
+        unknown = [value.name for value in merged if lora.alpha_of(self._target, self.source, value.origin) is None]
+        if unknown:
+            self.problems.append(lora.unknown_alpha(self.source, unknown))
+        if self.values and self.settings.on_missing == "raise":
+            for path in sorted(self._with_idf_weights() - self.idf_weights.keys()):
+                fact = f"{path} needs the old idf weights, and {self.source.path} has none that we can read."
+                remedy = "Call set_vocabulary with the old tokens and idf weights, and pass on_missing='skip'."
+                self.problems.append(Problem(path, fact, remedy))
 
     def _refuse_a_doubtful_order(self) -> None:
         """Automatic names go by their order. If a like layer of the source is left over, it may be any that is gone."""

@@ -79,7 +79,7 @@ class WatchdogHook(Hook):
         if holdup.may_take_long:
             name, limit = "start_timeout_secs", self._start_timeout_secs
         if self._exits:
-            backstop.arm(self, limit + _BACKSTOP_SECS)
+            backstop.arm(self, limit + _BACKSTOP_SECS, monitor.config.restart_exit_status)
         if holdup.idle_secs < limit:
             self._has_warned = False
             return
@@ -94,11 +94,12 @@ class WatchdogHook(Hook):
 def _stall_before_the_run(hook: weakref.ref[WatchdogHook], limit_secs: float, *, exits: bool) -> None:
     watchdog = hook()
     config = None if watchdog is None else watchdog.given_config()
+    status = RESTART_EXIT_STATUS if config is None else config.restart_exit_status
     if exits:
-        backstop.arm(_stall_before_the_run, _SHORTEST_RESCUE_SECS)
+        backstop.arm(_stall_before_the_run, _SHORTEST_RESCUE_SECS, status)
     log.event(
         f"The run has stalled: it is in the input or in building the model, before its first batch "
         f"(start_timeout_secs={limit_secs:g}).\n{stacks.of_all_threads()}"
     )
     if exits:
-        backstop.exit_now(RESTART_EXIT_STATUS if config is None else config.restart_exit_status)
+        backstop.exit_now(status)

@@ -29,6 +29,8 @@ class DataCursor:
         #: Batches done in this epoch, and whether it has begun.
         self.position = 0
         self.in_epoch = False
+        #: The batches of all steps so far, and those that made none, as when the guard has skipped them.
+        self.used = 0
         #: Whether the iterator has been asked for one more batch than steps have used.
         self.has_read_ahead = False
         #: Where a resume is taking it, until it is there.
@@ -115,6 +117,7 @@ class DataCursor:
         """Counts batches that steps have used, after which the iterator may have ended or raised."""
         assert self.reader.current is not None
         self.position += batches
+        self.used += batches
         self.reader.current.consumed += batches
         self.reader.current.has_ended, self.has_read_ahead = ran_out, failed
 
@@ -188,7 +191,7 @@ class DataCursor:
             current = dataclasses.replace(current, marks=dict(current.marks))
             if last_batch and current.consumed:
                 current.marks[current.consumed] = digests.of_batch(last_batch)
-        position = Position(self.place, reader.state(), current, iterators_made=reader.iterators_made)
+        position = Position(self.place, reader.state(), current, reader.iterators_made, self.used)
         if tracker is None:
             return position
         if current is not None and reader.iterator is not None:

@@ -93,6 +93,8 @@ class Position:
     now: InputState
     current: Pass | None
     iterators_made: int
+    #: The cursor's `used`, if that is known.
+    used: int | None = None
     #: False where the state of the input was not known. Making as many iterators again then comes closest to it.
     is_tracked: bool = False
     #: Those of each shuffle; None where they were not known.

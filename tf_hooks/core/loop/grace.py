@@ -78,7 +78,7 @@ class _Grace:
 
     def _receive(self, number: int) -> None:
         if not self._came_at:
-            backstop.arm(self, self._secs)
+            backstop.arm(self, self._secs, 128 + number)
         if time.monotonic() - self._came_at.setdefault(number, time.monotonic()) < _ECHO_SECS:
             return
         if number == signal.SIGINT and self._signals.second_interrupt.wait(_INTERRUPT_SECS):

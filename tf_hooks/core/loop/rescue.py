@@ -33,7 +33,7 @@ def save_and_exit(runs: Sequence[Rescuable], link: Link | None, alarm: Alarm) ->
     assert alarm.status is not None
     error, deadline = StallError(alarm.reason), time.monotonic() + alarm.within_secs
     short_secs = min(_SHORT_SECS, _SHORT_SHARE * alarm.within_secs)
-    backstop.arm(error, alarm.within_secs + _BACKSTOP_SECS)
+    backstop.arm(error, alarm.within_secs + _BACKSTOP_SECS, alarm.status)
 
     def left_but_for(short_parts: int) -> float:
         return max(0.0, deadline - time.monotonic() - short_parts * short_secs)

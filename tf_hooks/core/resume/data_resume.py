@@ -31,6 +31,8 @@ class Way(NamedTuple):
     method: DataPosition
     #: The steps done.
     step: int
+    #: The batches that were used besides theirs.
+    refused_batches: int
     replay_secs: float | None
     #: Returns whether its argument is true on any worker. All must go the same way.
     anyone: Callable[[bool], bool]
@@ -63,6 +65,7 @@ class DataResume:
         self._has_the_rows = way.difference is None or bool(way.identity and tracker.own.has_the_rows_of(way.identity))
         self._has_the_order = False
         cursor.go_to_epoch(position.place.epoch, position.place.batch, in_epoch=position.place.in_epoch)
+        cursor.used = position.used or cursor.used
         if way.identity is None and position.current is not None:
             # Those of an older format cannot be saved again.
             position = dataclasses.replace(position, current=dataclasses.replace(position.current, marks={}))
@@ -132,6 +135,8 @@ class DataResume:
         current.start, current.seeds = self._reader.state(), tracker.source.shuffles.seeds
         if callable(way.method) and current.consumed:
             self._reader.open(current, self._input.prepare(way.method(way.step)))
+            for _ in range(way.refused_batches):
+                self._cursor.pull()
             return None
         if not current.consumed:
             self._reader.open(current, self._reader.dataset())

@@ -261,6 +261,7 @@ class Restart:
 
     def begin(self) -> None:
         """Follows the resume or the warm start."""
+        self._run.cursor.used = self._run.cursor.used or self._run.clock.exact_calls
         if self._first_step is None:
             self._first_step = self._run.clock.step
 

@@ -160,6 +160,7 @@ class Resumer:
         way = Way(
             resume.data_position,
             snapshot.step,
+            max(0, (position.used or 0) - snapshot.step * (progress.get("calls_per_step") or 1)),
             resume.replay_secs,
             self._peers.anyone,
             self._flatten,

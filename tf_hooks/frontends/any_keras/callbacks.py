@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_hooks.common import codec, files, log
+from tf_hooks.common import codec, files
 from tf_hooks.common.best_effort import BestEffort
 from tf_hooks.core.api.hook import HookBase
 from tf_hooks.core.resume.attributes import PlainAttributes
@@ -56,8 +56,9 @@ class _Own:
         try:
             return {"state": codec.copied(state)}
         except TypeError as error:
-            log.warn(f"The state of {type(self._callback).__name__} is not saved. {str(error).partition(':')[0]}.")
-            return {}
+            raise TypeError(
+                f"The get_state of {type(self._callback).__name__} returned what a checkpoint cannot hold. {error}"
+            ) from None
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._callback.set_state(state["state"])

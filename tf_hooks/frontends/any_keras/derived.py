@@ -79,11 +79,11 @@ def _refresh_layer(layer: keras.Layer) -> bool:
         if hasattr(layer, "finalize_state"):
             layer.finalize_state()
     except Exception as error:
-        log.warn(
+        raise ValueError(
             f"The layer {layer.name!r} could not be refreshed after its weights were loaded "
-            f"({type(error).__name__}: {log.first_line(error)}), so what it derives from them may be out of date. "
+            f"({type(error).__name__}: {log.first_line(error)}), so what it derives from them would be out of date. "
             "Derive those values in a finalize_state method that can be called at any time."
-        )
+        ) from error
     finally:
         for copy, value in weights:
             copy.assign(value, read_value=False)

@@ -39,6 +39,8 @@ scope = either(models3.scope, models2.scope)
 without_strategy = either(models3.without_strategy, models2.without_strategy)
 skip_early_build = either(models3.skip_early_build, models2.skip_early_build)
 
+_prepared_for_workers: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+
 
 def weights_inside(layer: keras.Layer) -> list[Variable]:
     """Returns a layer's own and those of its sublayers, whether or not it counts as built."""
@@ -66,6 +68,3 @@ def note_prepared_for_workers(model: keras.Model) -> None:
 
 def is_prepared_for_workers(model: keras.Model) -> bool:
     return model in _prepared_for_workers
-
-
-_prepared_for_workers: weakref.WeakSet[keras.Model] = weakref.WeakSet()
