@@ -6,7 +6,7 @@ package(default_visibility = ["//visibility:public"])
 py_library(
     name = "tf_hooks",
     imports = ["."],
-    deps = ["//tf_hooks:api"],
+    deps = ["//tf_hooks:package"],
 )
 
 filegroup(

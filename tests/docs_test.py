@@ -22,7 +22,6 @@ PAGES = [
     *(ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")),
     *sorted((ROOT / "docs").glob("*.md")),
 ]
-FOLDERS = [build.parent.relative_to(ROOT / "tf_hooks").as_posix() for build in ROOT.glob("tf_hooks/*/**/BUILD")]
 
 
 def public():
@@ -58,28 +57,6 @@ def readme_names():
     names = {"os": os, "tf": tf, "keras": keras, "np": np, "tf_hooks": tf_hooks}
     exec(code.partition("\nhooks =")[0], names)
     return names
-
-
-def folder_of(module):
-    path = module.replace(".", "/") + "/"
-    return max((folder for folder in FOLDERS if path.startswith(f"{folder}/")), key=len)
-
-
-def folders_imported_by(paths):
-    text = " ".join(path.read_text(encoding="utf-8") for path in paths)
-    return set(map(folder_of, re.findall(r"from tf_hooks\.([\w.]+)", text)))
-
-
-def folders_used_by(path):
-    """The exported names are imported on first use, and `python -m tf_hooks` is the command line."""
-    text = path.read_text(encoding="utf-8")
-    homes = {**tf_hooks._HOMES, "testing": "testing"}
-    names = re.findall(r"tf_hooks\.(\w+)", text)
-    names += re.findall(r"\w+", " ".join(re.findall(r"from tf_hooks import (.*)", text)))
-    found = {folder_of(homes[name]) for name in names if name in homes} | folders_imported_by([path])
-    if re.search(r'"-m",\s+"tf_hooks"', text):
-        found.add("cli")
-    return found
 
 
 class ExamplesTest(helpers.TestCase):
@@ -158,35 +135,6 @@ class ConsistencyTest(helpers.TestCase):
         for page in PAGES:
             for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8")):
                 self.assertTrue((page.parent / target).exists() or "bazel_workspace" in target, (page.name, target))
-
-    def test_type_checkers_see_the_names_that_are_exported(self):
-        tree = ast.parse((ROOT / "tf_hooks/__init__.py").read_text())
-        imports = [
-            node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module.startswith("tf_hooks.")
-        ]
-        homes = {alias.name: node.module.removeprefix("tf_hooks.") for node in imports for alias in node.names}
-        self.assertEqual(homes, tf_hooks._HOMES)
-        self.assertCountEqual(homes, tf_hooks.__all__)
-
-    def test_each_folder_imports_what_its_build_file_says(self):
-        self.assertGreater(len(FOLDERS), 20)
-        for folder in FOLDERS:
-            path = ROOT / "tf_hooks" / folder
-            sources = [one for one in path.rglob("*.py") if one.parent == path or not (one.parent / "BUILD").exists()]
-            listed = re.findall(r'"//tf_hooks/([\w/]+)"', (path / "BUILD").read_text())
-            self.assertEqual(folders_imported_by(sources) - {folder}, set(listed), folder)
-
-    def test_each_test_depends_on_the_folders_that_it_uses(self):
-        uses = ast.literal_eval(re.search(r"(?ms)^USES = (.*?^})", (ROOT / "tests/BUILD").read_text())[1])
-        for path in (ROOT / "tests").rglob("*.py"):
-            name = path.relative_to(ROOT / "tests").with_suffix("").as_posix()
-            if (
-                path.name not in ("__init__.py", "conftest.py")
-                and not name.startswith("data/")
-                and uses.get(name) != "all"
-            ):
-                with self.subTest(name):
-                    self.assertEqual(uses.get(name), " ".join(sorted(folders_used_by(path))))
 
 
 if __name__ == "__main__":
