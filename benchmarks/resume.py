@@ -12,7 +12,7 @@ import tensorflow as tf
 import tf_hooks
 from benchmarks import measure
 from tf_hooks import testing
-from tf_hooks.core.data.identity import identify
+from tf_hooks.core.data.data_identity import identify
 
 EARLY, LATE = 1_000, 100_000
 SHARDS, RECORDS = 8, 200_000

@@ -9,7 +9,7 @@ import numpy as np
 
 import tf_hooks
 from benchmarks import measure, models, steps
-from tf_hooks.dumps.writer import DumpWriter
+from tf_hooks.dumps.dump_writer import DumpWriter
 
 
 def _timed(function):

@@ -17,7 +17,7 @@ import tf_hooks
 from benchmarks import measure, models
 from tf_hooks import testing
 from tf_hooks.core.api.activity import Doing
-from tf_hooks.frontends.keras_base import kinds
+from tf_hooks.frontends.keras.flavors.shared import kinds
 
 # Short runs in many rounds, since the speed of a shared machine drifts within seconds.
 STEPS = {"MLP": 128, "CNN": 20, "Transformer": 20, "30 layers": 40, "300 layers": 10}

@@ -22,10 +22,10 @@ from absl.testing import parameterized
 
 import tf_hooks
 from tf_hooks import testing
-from tf_hooks.core.loop import pacing
+from tf_hooks.core.execution.step_executor import Stepper
+from tf_hooks.core.run import stretch_length
 from tf_hooks.core.state.training_state import TrainingState
-from tf_hooks.core.step.stepper import Stepper
-from tf_hooks.frontends.any_keras.subject import ModelSubject
+from tf_hooks.frontends.keras.model_subject import ModelSubject
 
 testing.set_up_devices()
 
@@ -186,7 +186,7 @@ def early_stretches():
         return ran
 
     with (
-        mock.patch.multiple(pacing, WARM_UP_BATCHES=2, _WORTH_BATCHES=0, STRETCH_SECS=1000),
+        mock.patch.multiple(stretch_length, WARM_UP_BATCHES=2, _WORTH_BATCHES=0, STRETCH_SECS=1000),
         mock.patch.object(Stepper, "run_stretch", noted),
     ):
         yield lengths

@@ -1,99 +1,96 @@
 """The exported names. `__init__.py` imports each on first use, by this list."""
 
 from . import testing as testing
-from .checkpoints.folders import latest_step as latest_step
 from .checkpoints.listeners import CheckpointSaverListener as CheckpointSaverListener
+from .checkpoints.model_folders import latest_step as latest_step
 from .checkpoints.saver import CheckpointSaverHook as CheckpointSaverHook
-from .cluster.run_config import RunConfig as RunConfig
-from .cluster.run_config import is_chief as is_chief
+from .cluster.run_config import RunConfig as RunConfig, is_chief as is_chief
 from .cluster.strategies import make_strategy as make_strategy
 from .cluster.tf_config import TFConfigError as TFConfigError
-from .common.versions import FormatVersionError as FormatVersionError
+from .common.format_versions import FormatVersionError as FormatVersionError
 from .core.api.activity import Whereabouts as Whereabouts
 from .core.api.cadence import SecondOrStepTimer as SecondOrStepTimer
-from .core.api.faults import Fault as Fault
-from .core.api.faults import Spike as Spike
-from .core.api.faults import StepRecord as StepRecord
-from .core.api.finite import FiniteCheck as FiniteCheck
-from .core.api.finite import NotFiniteError as NotFiniteError
-from .core.api.hook import RunContext as RunContext
-from .core.api.hook import RunDescription as RunDescription
-from .core.api.hook import RunValues as RunValues
-from .core.api.hook import SessionRunArgs as SessionRunArgs
-from .core.api.hook import StopReason as StopReason
-from .core.api.monitor import Glance as Glance
-from .core.api.monitor import Monitor as Monitor
-from .core.api.monitor import StallError as StallError
-from .core.api.monitor import current_monitor as current_monitor
-from .core.api.replay import Replayer as Replayer
+from .core.api.faults import Fault as Fault, Spike as Spike, StepRecord as StepRecord
+from .core.api.finite_state import FiniteCheck as FiniteCheck, NotFiniteError as NotFiniteError
+from .core.api.hook_base import (
+    RunContext as RunContext,
+    RunDescription as RunDescription,
+    RunValues as RunValues,
+    SessionRunArgs as SessionRunArgs,
+    StopReason as StopReason,
+)
+from .core.api.monitor import (
+    Glance as Glance,
+    Monitor as Monitor,
+    StallError as StallError,
+    current_monitor as current_monitor,
+)
+from .core.api.replayer import Replayer as Replayer
 from .core.api.session import Session as Session
-from .core.api.state import Checkpoints as Checkpoints
-from .core.api.state import MismatchError as MismatchError
-from .core.api.state import Progress as Progress
-from .core.api.state import RunState as RunState
-from .core.api.state import Snapshot as Snapshot
+from .core.api.state import (
+    Checkpoints as Checkpoints,
+    MismatchError as MismatchError,
+    Progress as Progress,
+    RunState as RunState,
+    Snapshot as Snapshot,
+)
 from .core.step.recording import tap as tap
 from .core.workers.messages import WorkerError as WorkerError
 from .dumps.budget import DumpLimitError as DumpLimitError
-from .dumps.hook import DumpingDebugHook as DumpingDebugHook
-from .dumps.reader import DebugDumpDir as DebugDumpDir
-from .dumps.wrapper import DumpingDebugWrapper as DumpingDebugWrapper
-from .evaluation.exporters import BestExporter as BestExporter
-from .evaluation.exporters import Exporter as Exporter
-from .evaluation.exporters import FinalExporter as FinalExporter
-from .evaluation.exporters import LatestExporter as LatestExporter
+from .dumps.dump_dir import DebugDumpDir as DebugDumpDir
+from .dumps.dumping_hook import DumpingDebugHook as DumpingDebugHook
+from .dumps.dumping_wrapper import DumpingDebugWrapper as DumpingDebugWrapper
+from .evaluation.eval_results import read_eval_metrics as read_eval_metrics
+from .evaluation.exporters import (
+    BestExporter as BestExporter,
+    Exporter as Exporter,
+    FinalExporter as FinalExporter,
+    LatestExporter as LatestExporter,
+)
 from .evaluation.in_memory import InMemoryEvaluatorHook as InMemoryEvaluatorHook
-from .evaluation.results import read_eval_metrics as read_eval_metrics
-from .frontends.custom_loop.session import MonitoredSession as MonitoredSession
-from .frontends.hook import Hook as Hook
-from .frontends.hook import SessionRunHook as SessionRunHook
-from .frontends.any_keras.driver import prepare_multi_worker as prepare_multi_worker
-from .frontends.any_keras.queries import global_step as global_step
-from .frontends.any_keras.queries import stop_reason as stop_reason
-from .frontends.replaying import make_replayer as make_replayer
-from .frontends.roles import chief_only as chief_only
-from .frontends.roles import select_hooks as select_hooks
-from .health.alerts import NumericsAlert as NumericsAlert
-from .health.alerts import NumericsAlertRegistry as NumericsAlertRegistry
-from .health.hook import HealthPillHook as HealthPillHook
-from .health.pills import HealthPill as HealthPill
-from .health.pills import health_pill as health_pill
-from .health.stream import DebuggerDataStreamHandler as DebuggerDataStreamHandler
-from .jobs.specs import EvalSpec as EvalSpec
-from .jobs.specs import TrainSpec as TrainSpec
-from .jobs.standard import MonitoredTrainingSession as MonitoredTrainingSession
-from .jobs.standard import standard_hooks as standard_hooks
+from .frontends.hook import Hook as Hook, SessionRunHook as SessionRunHook
+from .frontends.keras.driver_callback import prepare_multi_worker as prepare_multi_worker
+from .frontends.keras.model_queries import global_step as global_step, stop_reason as stop_reason
+from .frontends.loop.monitored_session import MonitoredSession as MonitoredSession
+from .frontends.make_replayer import make_replayer as make_replayer
+from .frontends.roles import chief_only as chief_only, select_hooks as select_hooks
+from .health.alerts import NumericsAlert as NumericsAlert, NumericsAlertRegistry as NumericsAlertRegistry
+from .health.pill_hook import HealthPillHook as HealthPillHook
+from .health.pill_stream import DebuggerDataStreamHandler as DebuggerDataStreamHandler
+from .health.pills import HealthPill as HealthPill, health_pill as health_pill
+from .jobs.specs import EvalSpec as EvalSpec, TrainSpec as TrainSpec
+from .jobs.standard import MonitoredTrainingSession as MonitoredTrainingSession, standard_hooks as standard_hooks
 from .jobs.train_and_evaluate import train_and_evaluate as train_and_evaluate
-from .monitoring.feed import FeedFnHook as FeedFnHook
+from .monitoring.feed_fn import FeedFnHook as FeedFnHook
 from .monitoring.final_ops import FinalOpsHook as FinalOpsHook
 from .monitoring.logging_tensor import LoggingTensorHook as LoggingTensorHook
 from .monitoring.profiler import ProfilerHook as ProfilerHook
 from .monitoring.step_counter import StepCounterHook as StepCounterHook
-from .monitoring.summaries import SummarySaverHook as SummarySaverHook
+from .monitoring.summary_saver import SummarySaverHook as SummarySaverHook
 from .monitoring.tracker import TrackerHook as TrackerHook
+from .numerics.fault_report import FaultReport as FaultReport, NumericsError as NumericsError
 from .numerics.guard import NumericsGuard as NumericsGuard
-from .numerics.nan_hook import NanLossDuringTrainingError as NanLossDuringTrainingError
-from .numerics.nan_hook import NanTensorHook as NanTensorHook
-from .numerics.report import FaultReport as FaultReport
-from .numerics.report import NumericsError as NumericsError
-from .stopping.early import make_early_stopping_hook as make_early_stopping_hook
-from .stopping.early import stop_if_higher_hook as stop_if_higher_hook
-from .stopping.early import stop_if_lower_hook as stop_if_lower_hook
-from .stopping.early import stop_if_no_decrease_hook as stop_if_no_decrease_hook
-from .stopping.early import stop_if_no_increase_hook as stop_if_no_increase_hook
-from .stopping.limits import StopAtSecsHook as StopAtSecsHook
-from .stopping.limits import StopAtStepHook as StopAtStepHook
-from .stopping.waiting import GlobalStepWaiterHook as GlobalStepWaiterHook
-from .stopping.waiting import StopAtCheckpointStepHook as StopAtCheckpointStepHook
-from .stopping.waiting import make_stop_at_checkpoint_step_hook as make_stop_at_checkpoint_step_hook
-from .warm_starting.hook import WarmStartHook as WarmStartHook
-from .warm_starting.loading import warm_start as warm_start
-from .warm_starting.report import WarmStartError as WarmStartError
-from .warm_starting.report import WarmStartReport as WarmStartReport
-from .warm_starting.settings import WarmStartSettings as WarmStartSettings
-from .warm_starting.vocabularies import VocabInfo as VocabInfo
-from .watching.reading import read_status as read_status
-from .watching.status_hook import StatusHook as StatusHook
-from .watching.watchdog import WatchdogHook as WatchdogHook
+from .numerics.nan_hook import NanLossDuringTrainingError as NanLossDuringTrainingError, NanTensorHook as NanTensorHook
+from .status.status_hook import StatusHook as StatusHook
+from .status.status_reader import read_status as read_status
+from .status.watchdog import WatchdogHook as WatchdogHook
+from .stopping.checkpoint_waiters import (
+    GlobalStepWaiterHook as GlobalStepWaiterHook,
+    StopAtCheckpointStepHook as StopAtCheckpointStepHook,
+    make_stop_at_checkpoint_step_hook as make_stop_at_checkpoint_step_hook,
+)
+from .stopping.early_stopping import (
+    make_early_stopping_hook as make_early_stopping_hook,
+    stop_if_higher_hook as stop_if_higher_hook,
+    stop_if_lower_hook as stop_if_lower_hook,
+    stop_if_no_decrease_hook as stop_if_no_decrease_hook,
+    stop_if_no_increase_hook as stop_if_no_increase_hook,
+)
+from .stopping.limits import StopAtSecsHook as StopAtSecsHook, StopAtStepHook as StopAtStepHook
+from .warm_starting.loader import warm_start as warm_start
+from .warm_starting.vocab_info import VocabInfo as VocabInfo
+from .warm_starting.warm_start_hook import WarmStartHook as WarmStartHook
+from .warm_starting.warm_start_report import WarmStartError as WarmStartError, WarmStartReport as WarmStartReport
+from .warm_starting.warm_start_settings import WarmStartSettings as WarmStartSettings
 
 __version__: str

@@ -10,8 +10,7 @@ import tempfile
 
 import keras
 from absl.testing import absltest, parameterized
-from hypothesis import Phase, example, given, settings
-from hypothesis import strategies as st
+from hypothesis import Phase, example, given, settings, strategies as st
 
 import tf_hooks
 from tests import helpers

@@ -13,10 +13,10 @@ from absl.testing import absltest
 import tf_hooks
 from tests import helpers
 from tests.helpers import At, fit
-from tf_hooks.checkpoints import bundles, store
+from tf_hooks.checkpoints import checkpoint_format, store
 from tf_hooks.core.api.state import Snapshot
 
-Saver, Stop, FROZEN = tf_hooks.CheckpointSaverHook, tf_hooks.StopAtStepHook, bundles.TWO_FILES[1]
+Saver, Stop, FROZEN = tf_hooks.CheckpointSaverHook, tf_hooks.StopAtStepHook, checkpoint_format.TWO_FILES[1]
 TABLE = np.arange(2**18, dtype="float32")
 
 

@@ -16,7 +16,7 @@ from absl.testing import absltest
 
 import tf_hooks
 from tests import helpers
-from tf_hooks.checkpoints import bundles, store
+from tf_hooks.checkpoints import checkpoint_format, store
 from tf_hooks.core.api.state import Snapshot
 
 STEPS = 300
@@ -83,7 +83,7 @@ class KillsTest(helpers.TestCase):
 
             with contextlib.ExitStack() as stack:
                 operations = [(tf.io.gfile, name) for name in ("rename", "remove", "rmtree", "makedirs", "GFile")]
-                for owner, name in (*operations, (bundles, "write"), (os, "fsync")):
+                for owner, name in (*operations, (checkpoint_format, "write"), (os, "fsync")):
                     stack.enter_context(absltest.mock.patch.object(owner, name, after_a_copy(getattr(owner, name))))
                 writer.save(snapshot(step, 20.0))
             writer.close()
@@ -124,7 +124,7 @@ class KillsTest(helpers.TestCase):
             "OSError: Could not write the checkpoint of step 4", helpers.python("-c", code, check=False).stderr
         )
         self.assertEqual(sorted(os.listdir(self.dir)), before)
-        self.assertEqual(bundles.read(str(self.dir / "model.ckpt-2")).step, 2)
+        self.assertEqual(checkpoint_format.read(str(self.dir / "model.ckpt-2")).step, 2)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from absl.testing import absltest, parameterized
 import tf_hooks
 from tests import helpers
 from tests.helpers import At, fit, kept, make_model, shared_model
-from tf_hooks.checkpoints import bundles
+from tf_hooks.checkpoints import checkpoint_format
 
 Saver, Stop = tf_hooks.CheckpointSaverHook, tf_hooks.StopAtStepHook
 
@@ -92,14 +92,14 @@ class SaverTest(helpers.TestCase):
     @parameterized.parameters("cut_data", "cut_index", "flip", "no_data", "no_index")
     def test_a_damaged_newest_falls_back(self, damage):
         expected = self.save(8).get_weights()
-        path = self.dir / ("model.ckpt-8" + (".index" if "index" in damage else bundles.DATA))
+        path = self.dir / ("model.ckpt-8" + (".index" if "index" in damage else checkpoint_format.DATA))
         raw = path.read_bytes()
         path.write_bytes(raw[:20] + bytes([raw[20] ^ 1]) + raw[21:] if damage == "flip" else raw[: len(raw) // 2])
         if damage.startswith("no_"):
             path.unlink()
         with self.assertWarnsRegex(UserWarning, "ckpt-8 is damaged.*Resuming from model.ckpt-6"):
             self.assert_same_weights(self.save(8), expected)
-        self.assertEqual(bundles.read(str(self.dir / "model.ckpt-8")).step, 8)
+        self.assertEqual(checkpoint_format.read(str(self.dir / "model.ckpt-8")).step, 8)
 
     def test_with_nothing_but_damage_it_does_not_start_afresh(self):
         self.save(0)
@@ -151,7 +151,7 @@ class SaverTest(helpers.TestCase):
             fit(shared_model(), [Saver(directory, save_steps=2, async_save=False), other])
 
     def test_training_goes_on_while_a_checkpoint_is_written(self):
-        release, write, on_disk = threading.Event(), bundles.write, []
+        release, write, on_disk = threading.Event(), checkpoint_format.write, []
 
         def slow_write(*arguments):
             self.assertTrue(release.wait(60))
@@ -159,7 +159,7 @@ class SaverTest(helpers.TestCase):
 
         model = shared_model()
         before = model.get_weights()[0]
-        with mock.patch.object(bundles, "write", slow_write):
+        with mock.patch.object(checkpoint_format, "write", slow_write):
             fit(
                 model,
                 [Saver(self.dir, save_steps=99), At(5, lambda _: (on_disk.extend(kept(self.dir)), release.set()))],
@@ -184,7 +184,7 @@ class SaverTest(helpers.TestCase):
         model = self.save(3)
         np.testing.assert_array_equal(model.weights[0], tf.train.load_variable(str(self.dir), "hidden/kernel"))
         self.assertEqual(tf_hooks.global_step(self.save(5)), 5)
-        with mock.patch.object(bundles, "VERSION", 0):
+        with mock.patch.object(checkpoint_format, "VERSION", 0):
             self.assertRaisesRegex(tf_hooks.FormatVersionError, "Upgrade", self.save)
 
     @parameterized.parameters(

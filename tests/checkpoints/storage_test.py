@@ -14,9 +14,9 @@ import tf_hooks
 from tests import helpers
 from tests.failing_store import ERRORS, Outage
 from tests.helpers import fit, shared_model
-from tf_hooks.checkpoints import bundles, store
+from tf_hooks.checkpoints import checkpoint_format, store
 from tf_hooks.core.api.state import Snapshot
-from tf_hooks.evaluation.folders import ExportFolder
+from tf_hooks.evaluation.export_folder import ExportFolder
 
 PASSING, LASTING = ("once", "once it is done"), ("for good", "all that follow")
 CASES = helpers.sample(
@@ -88,7 +88,9 @@ class EachCallTest(helpers.TestCase):
             if not isinstance(outcome, Exception):
                 self.assertEqual(outcome, 2)
             kept = [name for name in files_under(folder) if name.startswith("model")]
-            self.assertEqual(kept, [f"model.ckpt-{step}{end}" for step in (1, 2) for end in (bundles.DATA, ".index")])
+            self.assertEqual(
+                kept, [f"model.ckpt-{step}{end}" for step in (1, 2) for end in (checkpoint_format.DATA, ".index")]
+            )
 
     @parameterized.product(case=CASES, step=(2, 3))
     def test_a_save(self, case, step):
@@ -100,7 +102,7 @@ class EachCallTest(helpers.TestCase):
 
         for folder, outcome in self.outages(*case, self.with_two_checkpoints, save):
             self.assertIn(self.restart(folder), (2, step) if isinstance(outcome, Exception) else (step,))
-            self.assertEqual(bundles.read(f"{folder}/model.ckpt-2").step, 2)
+            self.assertEqual(checkpoint_format.read(f"{folder}/model.ckpt-2").step, 2)
             self.assertEmpty([name for name in files_under(folder) if "damaged" in name or "staging" in name])
 
     @parameterized.parameters(CASES)
@@ -176,7 +178,7 @@ class ThroughFitTest(helpers.TestCase):
 
     def test_any_damage_falls_back(self):
         self.train(4)
-        whole = bundles.read(str(self.dir / "model.ckpt-4"))
+        whole = checkpoint_format.read(str(self.dir / "model.ckpt-4"))
         for path in self.dir.glob("model.ckpt-4.*"):
             raw = path.read_bytes()
             places = [*range(0, len(raw), 1 if helpers.EVERYTHING else 97), *range(len(raw) - 48, len(raw) - 36)]

@@ -3,8 +3,7 @@ import os
 from unittest import mock
 
 from absl.testing import absltest, parameterized
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import tf_hooks
 from tests import helpers

@@ -12,7 +12,7 @@ import tf_hooks
 from tests import helpers
 from tests.helpers import fit, shared_model
 from tf_hooks import testing
-from tf_hooks.dumps import budget, writer
+from tf_hooks.dumps import budget, dump_writer
 
 
 def watch(names, types=None, ops="DebugIdentity"):
@@ -79,7 +79,10 @@ class WrapperTest(helpers.TestCase):
             self.assertRaisesRegex(tf_hooks.DumpLimitError, "nearly full", self.wrapper(), tf.constant(1.0))
 
     def test_tiny_tensors_meet_a_cap_on_overhead(self):
-        dump, empties = writer.DumpWriter(str(self.dir), 10), {f"node{i}:0 Const": np.zeros(0) for i in range(5000)}
+        dump, empties = (
+            dump_writer.DumpWriter(str(self.dir), 10),
+            {f"node{i}:0 Const": np.zeros(0) for i in range(5000)},
+        )
         with self.assertRaisesRegex(tf_hooks.DumpLimitError, "names and files"):
             for step in range(100):
                 dump.write(step, ("DebugIdentity",), empties)
@@ -91,7 +94,7 @@ class WrapperTest(helpers.TestCase):
             "b:0 X": tf.constant([[1.5]], tf.bfloat16),
             "c:1 X": tf.constant(True),
         }
-        writer.DumpWriter(str(self.dir), 999).write(1, ("DebugIdentity",), values)
+        dump_writer.DumpWriter(str(self.dir), 999).write(1, ("DebugIdentity",), values)
         for key, value in values.items():
             np.testing.assert_array_equal(tf_hooks.DebugDumpDir(self.dir).get_tensors(key[:-2])[0], value.numpy())
 

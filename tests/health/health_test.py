@@ -3,14 +3,13 @@ import json
 import numpy as np
 import tensorflow as tf
 from absl.testing import absltest, parameterized
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from hypothesis.extra import numpy as arrays
 
 import tf_hooks
 from tests import helpers
 from tf_hooks.health import pills
-from tf_hooks.health.hook import read_pills
+from tf_hooks.health.pill_hook import read_pills
 
 
 class Writer(list):

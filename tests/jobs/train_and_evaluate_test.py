@@ -7,7 +7,7 @@ import tf_hooks
 from tests import helpers
 from tests.helpers import make_model, shared_model
 from tf_hooks import testing
-from tf_hooks.checkpoints import bundles
+from tf_hooks.checkpoints import checkpoint_format
 
 HELD_OUT = helpers.data(2, seed=9)
 
@@ -45,14 +45,14 @@ class TrainAndEvaluateTest(helpers.TestCase):
         def averaging(**options):
             return make_model(optimizer=lambda: keras.optimizers.Adam(0.05, use_ema=True), **options)
 
-        trainer, clock, targets, read = averaging(), self.fake_clock(), iter([3, 6, 9]), bundles.read
+        trainer, clock, targets, read = averaging(), self.fake_clock(), iter([3, 6, 9]), checkpoint_format.read
 
         def train_on():
             hooks = [
                 tf_hooks.CheckpointSaverHook(self.dir, save_steps=99, keep_max=1),
                 tf_hooks.StopAtStepHook(last_step=next(targets)),
             ]
-            with mock.patch.object(bundles, "read", read):
+            with mock.patch.object(checkpoint_format, "read", read):
                 helpers.fit(trainer, hooks, epochs=9)
 
         def overtaken(prefix):
@@ -62,7 +62,7 @@ class TrainAndEvaluateTest(helpers.TestCase):
             return read(prefix)
 
         clock.on_sleep = train_on
-        with mock.patch.object(bundles, "read", overtaken):
+        with mock.patch.object(checkpoint_format, "read", overtaken):
             metrics, _ = self.run_job("evaluator", 9, averaging(built=False, seed=1), throttle_secs=0)
         self.assertEqual(self.evaluated(), [3, 9])
         self.assertAlmostEqual(metrics["loss"], trainer.evaluate(*HELD_OUT, verbose=0)[0], 5)

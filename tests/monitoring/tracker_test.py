@@ -8,7 +8,7 @@ import tf_hooks
 from tests import helpers
 from tests.helpers import At, fit, shared_model
 from tf_hooks import testing
-from tf_hooks.common import events
+from tf_hooks.storage import event_files
 
 
 class TrackerTest(helpers.TestCase):
@@ -28,7 +28,7 @@ class TrackerTest(helpers.TestCase):
         self.assertEqual({type(value) for _, scalars in calls for value in scalars.values()}, {float})
 
     def test_any_way_of_writing_a_scalar_counts_and_needs_no_folder(self):
-        event = events.Event(step=3, summary={"value": [{"tag": "raw", "simple_value": 3}]})
+        event = event_files.Event(step=3, summary={"value": [{"tag": "raw", "simple_value": 3}]})
         writer = tf.summary.create_file_writer(str(self.dir / "own"))
         hooks = [
             tf_hooks.SummarySaverHook(99, summary_writer=writer, scalars=["learning_rate"], histograms=["out/kernel"]),

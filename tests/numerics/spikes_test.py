@@ -13,7 +13,7 @@ from tests import helpers
 from tests.helpers import fit, make_model, shared_model
 from tests.numerics.parts import MODELS
 from tf_hooks.core.api.faults import SpikeRule
-from tf_hooks.core.step import foresight, spikes
+from tf_hooks.core.guard import pre_update_check, spike_detection
 
 Guard, Saver, layers = tf_hooks.NumericsGuard, tf_hooks.CheckpointSaverHook, keras.layers
 RULE = SpikeRule(6, 128, np.inf, np.inf)
@@ -39,7 +39,7 @@ def skipping(**options):
 
 @functools.cache
 def judging():
-    memory = spikes.SpikeMemory()
+    memory = spike_detection.SpikeMemory()
     memory.start(RULE, None)
     return memory, tf.function(lambda figures, rows: memory.judge(RULE, figures, rows).is_spike)
 
@@ -114,7 +114,7 @@ class RefusalTest(helpers.TestCase):
         self.assert_skips_exactly(MODELS[name])
 
     def test_so_it_does_in_a_large_model(self):
-        with mock.patch.object(foresight, "LEAST_BYTES", 1):
+        with mock.patch.object(pre_update_check, "LEAST_BYTES", 1):
             self.assert_skips_exactly(make_model)
 
     def test_the_same_steps_are_refused_in_any_stretches_and_across_restarts(self):

@@ -13,7 +13,7 @@ from absl.testing import parameterized
 import tf_hooks
 from tests import helpers
 from tf_hooks import testing
-from tf_hooks.frontends.keras_base import kinds
+from tf_hooks.frontends.keras.flavors.shared import kinds
 
 BATCH, ROWS = 4, 22
 SAVED_AT = 8

@@ -10,7 +10,7 @@ from absl.testing import absltest, parameterized
 import tf_hooks
 from tests import helpers
 from tf_hooks import testing
-from tf_hooks.warm_starting import assigning
+from tf_hooks.warm_starting import assignment
 
 SAVER = helpers.DATA / "checkpoints/tf1_saver"
 TOKENS = ["new york", "a\u2028b", "c\x0c", " ", "東京"]
@@ -60,7 +60,7 @@ class VocabulariesTest(helpers.TestCase):
         self.addCleanup(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
         with (
             mock.patch.object(np, "take", interrupted),
-            mock.patch.object(assigning, "_LARGE_TABLE_BYTES", large_bytes),
+            mock.patch.object(assignment, "_LARGE_TABLE_BYTES", large_bytes),
         ):
             self.assertRaises(KeyboardInterrupt, tf_hooks.warm_start, tables, self.dir / "m.npz", None, infos)
         self.assertEqual([table.numpy().tolist() for table in tables.values()], [expected] * 2)

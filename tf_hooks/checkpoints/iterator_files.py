@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from tf_hooks.common import files
+from tf_hooks.storage import files
 
 _PREFIX = ".tf_hooks-iterator-"
 _NAME = re.compile(r"[0-9a-f]+-[0-9a-f]+")

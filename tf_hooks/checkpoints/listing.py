@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from google.protobuf import text_encoding, text_format
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 
-from tf_hooks.checkpoints import bundles
-from tf_hooks.checkpoints.reader import ANY_SHARD, INDEX, open_bundle
-from tf_hooks.common import files, log
+from tf_hooks.checkpoints import checkpoint_format
+from tf_hooks.checkpoints.bundle_reader import ANY_SHARD, INDEX, open_bundle
+from tf_hooks.common import log
+from tf_hooks.storage import files
 
 STATE_FILE = "checkpoint"
 _MAX_STATE_BYTES = 16 * 2**20
@@ -43,9 +44,9 @@ def examine(directory: str, name: str) -> Checkpoint | None:
     step, ours = int(number.group(1)) if number else None, False
     try:
         with open_bundle(prefix) as reader:
-            ours = bundles.META_KEY in reader.shapes
+            ours = checkpoint_format.META_KEY in reader.shapes
             if ours:
-                meta = bundles.read_meta(reader, prefix)
+                meta = checkpoint_format.read_meta(reader, prefix)
                 stamp = {key: meta[key] for key in ("serial", "time", "milestone", "last_milestone")}
                 return Checkpoint(
                     prefix,
@@ -57,14 +58,14 @@ def examine(directory: str, name: str) -> Checkpoint | None:
                     tuple(meta.get("iterators", ())),
                     meta.get("ending") == "finished",
                 )
-            if bundles.STEP_KEY in reader.shapes:
-                step = int(reader.read_all([bundles.STEP_KEY])[0])
+            if checkpoint_format.STEP_KEY in reader.shapes:
+                step = int(reader.read_all([checkpoint_format.STEP_KEY])[0])
             return Checkpoint(prefix, name, step)
     except FileNotFoundError as error:
         if name + INDEX in files.names_in(directory):
             raise files.StorageError(f"{directory} lists {name}, and then cannot find it. Try again.") from error
         return None
-    except bundles.DAMAGE as error:
+    except checkpoint_format.DAMAGE as error:
         return Checkpoint(prefix, name, step, ours, log.first_line(error))
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 
-from tf_hooks.checkpoints import bundles, iterator_files, listing, store
+from tf_hooks.checkpoints import checkpoint_format, iterator_files, listing, store
 from tf_hooks.checkpoints.listing import Checkpoint
-from tf_hooks.common import files
 from tf_hooks.core.api.state import Snapshot
+from tf_hooks.storage import files
 
 #: Holds the serial number of the checkpoint after which a later fit has begun.
 _LATER_FIT = ".tf_hooks-later-fit"
@@ -60,8 +60,8 @@ class RunFolder:
         for checkpoint in self._found():
             if checkpoint.ours and checkpoint.step == step and not checkpoint.damage:
                 try:
-                    snapshot, self.loaded = bundles.read(checkpoint.prefix), checkpoint
-                except bundles.DAMAGE:
+                    snapshot, self.loaded = checkpoint_format.read(checkpoint.prefix), checkpoint
+                except checkpoint_format.DAMAGE:
                     return None
                 return snapshot
         return None

@@ -11,11 +11,10 @@ from typing import Any
 from tf_hooks.checkpoints import run_folder, store
 from tf_hooks.checkpoints.listeners import CheckpointSaverListener, checked_listeners
 from tf_hooks.common import checks, log
-from tf_hooks.core.api import cadence
-from tf_hooks.core.api import signals as signal_names
+from tf_hooks.core.api import cadence, signal_arguments as signal_names
 from tf_hooks.core.api.faults import Fault
-from tf_hooks.core.api.finite import FiniteCheck, NotFiniteError
-from tf_hooks.core.api.hook import RunContext, RunDescription, RunValues
+from tf_hooks.core.api.finite_state import FiniteCheck, NotFiniteError
+from tf_hooks.core.api.hook_base import RunContext, RunDescription, RunValues
 from tf_hooks.core.api.monitor import current_monitor
 from tf_hooks.core.api.session import Session
 from tf_hooks.core.api.state import DATA_POSITIONS, DataPosition, Ending, MismatchError, Snapshot, Values

@@ -11,12 +11,13 @@ import uuid
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from tf_hooks.checkpoints import bundles, frozen, iterator_files, listing
+from tf_hooks.checkpoints import checkpoint_format, frozen_weights, iterator_files, listing
+from tf_hooks.checkpoints.bundle_reader import INDEX
 from tf_hooks.checkpoints.listing import Checkpoint
-from tf_hooks.checkpoints.reader import INDEX
-from tf_hooks.common import files, locks, log
-from tf_hooks.common.names import unique
+from tf_hooks.common import log
+from tf_hooks.common.unique_names import unique
 from tf_hooks.core.api.state import Snapshot, Values
+from tf_hooks.storage import files, locks
 
 _LOCK, _OWNER, _STAGING = ".tf_hooks-lock", ".tf_hooks-owner", ".tf_hooks-staging-"
 _OWNER_BYTES = 1000
@@ -35,7 +36,7 @@ def _this_boot() -> str:
 def _data_files_among(entries: Iterable[str]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for entry in entries:
-        for ending in (*bundles.ONE_FILE, *bundles.TWO_FILES):
+        for ending in (*checkpoint_format.ONE_FILE, *checkpoint_format.TWO_FILES):
             if entry.endswith(ending):
                 found.setdefault(entry.removesuffix(ending), []).append(ending)
     return found
@@ -54,8 +55,8 @@ def load_latest(
     damaged = {one: one.damage for one in found if one.damage and one.step is not None}
     for checkpoint in reversed([one for one in found if one.ours and not one.damage]):
         try:
-            snapshot = bundles.read(checkpoint.prefix)
-        except bundles.DAMAGE as error:
+            snapshot = checkpoint_format.read(checkpoint.prefix)
+        except checkpoint_format.DAMAGE as error:
             damaged[checkpoint] = log.first_line(error)
             continue
         later = [one for one in damaged if one.stamp or (one.step or 0) > snapshot.step]
@@ -86,7 +87,7 @@ class Store:
         self._token = f"{uuid.uuid4().hex} {_this_boot()}".encode()
         self._lock = contextlib.ExitStack()
         self.is_local = files.is_local(directory)
-        self._frozen = frozen.FrozenWeights()
+        self._frozen = frozen_weights.FrozenWeights()
         self._claim()
 
     def _claim(self) -> None:
@@ -188,7 +189,7 @@ class Store:
         """An index without all its data is that of a checkpoint which was being deleted."""
         staged = _data_files_among(files.names_in(staging)).get(name, [])
         moved = _data_files_among(self._entries()).get(name, [])
-        for endings in (bundles.ONE_FILE, bundles.TWO_FILES):
+        for endings in (checkpoint_format.ONE_FILE, checkpoint_format.TWO_FILES):
             if set(staged) <= set(endings) <= {*staged, *moved}:
                 self._commit(staging, name, endings)
                 return
@@ -256,16 +257,18 @@ class Store:
         self._claim_again()
         return self._save(snapshot, part, keep, again)
 
-    def _save(self, snapshot: Snapshot, part: frozen.Part | None, keep: Collection[int], again: bool) -> str:
+    def _save(self, snapshot: Snapshot, part: frozen_weights.Part | None, keep: Collection[int], again: bool) -> str:
         foreign = {name for name, other in self._others.items() if not other.damage}
         name = f"model.ckpt-{snapshot.step}"
         if name in foreign:
             name = f"tf_hooks.ckpt-{snapshot.step}"
         stamp = self._good[name].stamp if again and name in self._good else self._stamp()
-        endings = bundles.ONE_FILE if part is None else bundles.TWO_FILES
+        endings = checkpoint_format.ONE_FILE if part is None else checkpoint_format.TWO_FILES
         self._iterators.update(name for name, content in snapshot.iterators.items() if content is not None)
         iterator_files.write(self._directory, snapshot.iterators)
-        staging = self._stage(name, endings, part, bundles.tensors_of(snapshot, stamp, part.values if part else ()))
+        staging = self._stage(
+            name, endings, part, checkpoint_format.tensors_of(snapshot, stamp, part.values if part else ())
+        )
         if name in self._good:
             self._delete(self._good[name])
         elif name in self._others:
@@ -289,7 +292,9 @@ class Store:
         self._prune_iterators()
         return self._path(name)
 
-    def _stage(self, name: str, endings: Iterable[str], part: frozen.Part | None, tensors: dict[str, Any]) -> str:
+    def _stage(
+        self, name: str, endings: Iterable[str], part: frozen_weights.Part | None, tensors: dict[str, Any]
+    ) -> str:
         """Returns a new staging folder with the checkpoint in it."""
         staging = self._new_staging()
         # Only finished, synced files get the names that `_recover` trusts.
@@ -299,7 +304,7 @@ class Store:
 
         def write() -> None:
             if part is None:
-                bundles.write(partial, tensors)
+                checkpoint_format.write(partial, tensors)
             else:
                 self._frozen.write(partial, part, tensors, neighbour)
             for ending in (*endings, INDEX):

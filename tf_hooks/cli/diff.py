@@ -9,9 +9,9 @@ import numpy as np
 
 from tf_hooks.cli import output
 from tf_hooks.common import checks
-from tf_hooks.common.tables import table
+from tf_hooks.common.formatting import table
 from tf_hooks.health import pills
-from tf_hooks.warm_starting.sources import opening
+from tf_hooks.warm_starting.sources import readers
 from tf_hooks.warm_starting.sources.source import Source
 
 
@@ -22,7 +22,7 @@ def _compare(name: str, first: Source, second: Source) -> dict[str, Any]:
     if (old.shape, old.dtype) != (new.shape, new.dtype):
         kind = "shape" if old.shape != new.shape else "dtype"
         return {"change": kind, "detail": f"{old.dtype}{list(old.shape)} to {new.dtype}{list(new.shape)}"}
-    a, b = opening.read_tensor(first, name), opening.read_tensor(second, name)
+    a, b = readers.read_tensor(first, name), readers.read_tensor(second, name)
     differs = np.asarray((a != b) & ((a == a) | (b == b)))
     if not differs.any():
         return {"change": "same"}
@@ -37,8 +37,8 @@ def _compare(name: str, first: Source, second: Source) -> dict[str, Any]:
 
 def run(arguments: argparse.Namespace) -> int:
     with (
-        opening.open_source(checks.path("A", arguments.first)) as first,
-        opening.open_source(checks.path("B", arguments.second)) as second,
+        readers.open_source(checks.path("A", arguments.first)) as first,
+        readers.open_source(checks.path("B", arguments.second)) as second,
     ):
         names = output.progress({**first.tensors, **second.tensors}, "tensor")
         results = [{"name": name, **_compare(name, first, second)} for name in names]

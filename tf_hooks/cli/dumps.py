@@ -7,9 +7,9 @@ from typing import Any
 
 from tf_hooks.cli import output
 from tf_hooks.common import checks
-from tf_hooks.common.tables import printable, table
-from tf_hooks.dumps import records
-from tf_hooks.dumps.reader import DebugDumpDir
+from tf_hooks.common.formatting import printable, table
+from tf_hooks.dumps import dump_format
+from tf_hooks.dumps.dump_dir import DebugDumpDir
 from tf_hooks.health.pills import HealthPill
 
 
@@ -37,11 +37,11 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _described(tensor: records.Stored) -> dict[str, Any]:
+def _described(tensor: dump_format.Stored) -> dict[str, Any]:
     return {field: getattr(tensor, field) for field in ("step", "name", "op_type", "debug_op", "dtype", "shape")}
 
 
-def _summarize(dumps: DebugDumpDir, tensors: list[records.Stored], as_json: bool) -> None:
+def _summarize(dumps: DebugDumpDir, tensors: list[dump_format.Stored], as_json: bool) -> None:
     nodes: dict[str, dict[str, Any]] = {}
     for tensor in tensors:
         first = {"name": tensor.name, "op_type": tensor.op_type, "dtype": tensor.dtype, "shape": tensor.shape}

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import tf_hooks
-from tf_hooks.common.tables import printable
+from tf_hooks.common.formatting import printable
 
 BAD_INPUT = 2
 _WITHOUT_TENSORFLOW = ("role", "launch", "status")

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
-from tf_hooks.common.tables import strict_json
+from tf_hooks.common.formatting import strict_json
 
 T = TypeVar("T")
 _QUIET_SECS = 1.0

@@ -11,7 +11,7 @@ import sys
 from typing import Any
 
 from tf_hooks.cli import output
-from tf_hooks.numerics import bundles
+from tf_hooks.numerics import fault_bundles
 
 
 def _build(reference: str) -> Any:
@@ -28,9 +28,9 @@ def _build(reference: str) -> Any:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    bundles.load(arguments.bundle)
+    fault_bundles.load(arguments.bundle)
     with contextlib.redirect_stdout(sys.stderr):
-        report = bundles.replay(arguments.bundle, _build(arguments.model))
+        report = fault_bundles.replay(arguments.bundle, _build(arguments.model))
     if arguments.json:
         output.print_json(report.to_json())
     else:

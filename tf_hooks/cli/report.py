@@ -7,23 +7,24 @@ import collections
 import os
 
 from tf_hooks.checkpoints import listing
-from tf_hooks.cli import output, page
-from tf_hooks.common import checks, events, files, log
-from tf_hooks.health.hook import read_pills
-from tf_hooks.numerics import bundles, journal, remedies
-from tf_hooks.numerics.report import FaultReport
-from tf_hooks.watching.reading import read_status
+from tf_hooks.cli import output, report_page
+from tf_hooks.common import checks, log
+from tf_hooks.health.pill_hook import read_pills
+from tf_hooks.numerics import fault_bundles, journal, remedies
+from tf_hooks.numerics.fault_report import FaultReport
+from tf_hooks.status.status_reader import read_status
+from tf_hooks.storage import event_files, files
 
 _RATES = {"global_step/sec": "Steps per second", "examples/sec": "Examples per second"}
 
 
-def _add_faults(run: page.Run, root: str) -> None:
+def _add_faults(run: report_page.Run, root: str) -> None:
     """Adds each fault once, though every worker of a cluster reports it."""
     seen: collections.Counter[tuple[str, str]] = collections.Counter()
     found: dict[tuple[str, int], FaultReport] = {}
-    for folder in bundles.folders_under(root):
+    for folder in fault_bundles.folders_under(root):
         try:
-            report = bundles.load(folder)[0]
+            report = fault_bundles.load(folder)[0]
             # The advice is today's, also for an older bundle.
             report.remedy = remedies.remedy(report)
         except (ValueError, KeyError, TypeError):
@@ -37,7 +38,7 @@ def _add_faults(run: page.Run, root: str) -> None:
     run.faults = sorted(found.values(), key=lambda report: report.step)
 
 
-def _add_history(run: page.Run, path: str) -> None:
+def _add_history(run: report_page.Run, path: str) -> None:
     history = journal.read(path)
     if history.damaged_lines:
         log.event(f"Passing over {history.damaged_lines} damaged lines of {path}.")
@@ -47,12 +48,12 @@ def _add_history(run: page.Run, path: str) -> None:
         run.training["Gradient norm"] = [(record.step, record.gradient_norm) for record in history.steps]
 
 
-def _add_events(run: page.Run, root: str, folder: str) -> None:
+def _add_events(run: report_page.Run, root: str, folder: str) -> None:
     for step, name, pill in read_pills(folder):
         earlier = run.health.setdefault(name, {}).get(step)
         # A step that was tried twice is shown by its bad try.
         run.health[name][step] = pill if earlier is None or earlier.is_finite else earlier
-    summaries, results = events.read_curves(folder)
+    summaries, results = event_files.read_curves(folder)
     for name, curve in sorted(summaries.items(), key=lambda item: item[0] in _RATES):
         if name in _RATES or "loss" in name:
             run.training.setdefault({**_RATES, "loss": "Loss"}.get(name, name), sorted(curve.items()))
@@ -61,7 +62,7 @@ def _add_events(run: page.Run, root: str, folder: str) -> None:
         run.evaluations[where + name] = sorted(curve.items())
 
 
-def _add_status(run: page.Run, root: str) -> None:
+def _add_status(run: report_page.Run, root: str) -> None:
     try:
         run.status = read_status(root)
     except FileNotFoundError:
@@ -70,8 +71,8 @@ def _add_status(run: page.Run, root: str) -> None:
         log.event(str(error))
 
 
-def _gather(root: str) -> page.Run:
-    run = page.Run(os.path.basename(os.path.abspath(root)), checkpoints=listing.scan(root))
+def _gather(root: str) -> report_page.Run:
+    run = report_page.Run(os.path.basename(os.path.abspath(root)), checkpoints=listing.scan(root))
     _add_status(run, root)
     _add_faults(run, root)
     folders = sorted((folder, names) for folder, _, names in os.walk(root))
@@ -93,9 +94,9 @@ def run(arguments: argparse.Namespace) -> int:
     found = _gather(root)
     if found.is_empty:
         raise ValueError(f"{root} holds no run. Train there with standard_hooks, or NumericsGuard(report_dir=...).")
-    files.write_atomically(target, page.render(found).encode(errors="backslashreplace"))
+    files.write_atomically(target, report_page.render(found).encode(errors="backslashreplace"))
     if arguments.json:
         output.print_json({"page": target, "faults": [report.to_json() for report in found.faults]})
     else:
-        print(f"Wrote {target}: {page.headline(found)}")
+        print(f"Wrote {target}: {report_page.headline(found)}")
     return 0

@@ -6,7 +6,7 @@ import argparse
 
 from tf_hooks.cli import output
 from tf_hooks.cluster.run_config import RunConfig
-from tf_hooks.common.tables import table
+from tf_hooks.common.formatting import table
 
 _FIELDS = (
     "is_chief",

@@ -9,9 +9,9 @@ import time
 from typing import Any
 
 from tf_hooks.cli import output
-from tf_hooks.common.tables import duration, printable, table
-from tf_hooks.watching import account
-from tf_hooks.watching.reading import WELL, read_status
+from tf_hooks.common.formatting import duration, printable, table
+from tf_hooks.status import time_account
+from tf_hooks.status.status_reader import WELL, read_status
 
 Status = dict[str, Any]
 _WATCH_SECS = 2.0
@@ -62,7 +62,7 @@ def screen(directory: str, status: Status) -> str:
     facts = [f"  {label:<12}{printable(text)}" for label, text in facts_of(status)]
     parts = ["\n".join([f"{printable(directory)}: {status['state']}", *facts]), _tasks(status)]
     spent = [
-        (label, duration(secs), f"{share:.1%}") for label, secs, share in account.shares(status["seconds"]) if secs
+        (label, duration(secs), f"{share:.1%}") for label, secs, share in time_account.shares(status["seconds"]) if secs
     ]
     if spent:
         parts.append(table(("where the time has gone", "time", "share"), spent))

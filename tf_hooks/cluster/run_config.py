@@ -9,8 +9,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tf_hooks.cluster import ranks
-from tf_hooks.cluster import tf_config as parser
+from tf_hooks.cluster import ranks, tf_config as parser
 from tf_hooks.common import checks, log
 
 #: EX_TEMPFAIL: the job may well work if it is started again.

@@ -1,1 +1,1 @@
-"""Argument checks, logging and files, for every other folder."""
+"""Argument checks, the log, names and threads, for every other folder."""

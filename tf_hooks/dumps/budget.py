@@ -13,8 +13,9 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from tf_hooks.common import checks, files, locks
-from tf_hooks.dumps import records
+from tf_hooks.common import checks
+from tf_hooks.dumps import dump_format
+from tf_hooks.storage import files, locks
 
 LIMIT_VARIABLE = "TFDBG_DISK_BYTES_LIMIT"
 DEFAULT_LIMIT = 100 * 2**30
@@ -51,7 +52,7 @@ def local_folder(name: str, value: Any) -> str:
 
 def files_under(root: str) -> Iterator[str]:
     for folder, _, names in os.walk(root):
-        yield from (os.path.join(folder, name) for name in names if name.endswith(records.SUFFIX))
+        yield from (os.path.join(folder, name) for name in names if name.endswith(dump_format.SUFFIX))
 
 
 def dump_files(root: str) -> list[tuple[int, str]]:
@@ -61,7 +62,7 @@ def dump_files(root: str) -> list[tuple[int, str]]:
 
 
 def _cost(path: str) -> tuple[int, int]:
-    tensor_bytes = records.tensor_bytes_in(path)
+    tensor_bytes = dump_format.tensor_bytes_in(path)
     return tensor_bytes, os.path.getsize(path) - tensor_bytes + _FILE_COST
 
 
@@ -105,9 +106,9 @@ class Budget:
 
     def new_file_name(self) -> str:
         self._last_number += 1
-        return f"dump-{self._last_number:09d}{records.SUFFIX}"
+        return f"dump-{self._last_number:09d}{dump_format.SUFFIX}"
 
-    def write(self, record: records.Record, path: str, *, evict: bool = False, extra: int = 0) -> None:
+    def write(self, record: dump_format.Record, path: str, *, evict: bool = False, extra: int = 0) -> None:
         """Appends a record to `path`, within `held`.
 
         Args:

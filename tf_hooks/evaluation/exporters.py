@@ -17,13 +17,14 @@ import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from tf_hooks.common import checks, files, log
-from tf_hooks.common.files import gfile
+from tf_hooks.common import checks, log
 from tf_hooks.core.api.activity import Doing
 from tf_hooks.core.api.state import RunState
-from tf_hooks.evaluation import results
-from tf_hooks.evaluation.folders import ExportFolder
-from tf_hooks.frontends.keras_base import kinds
+from tf_hooks.evaluation import eval_results
+from tf_hooks.evaluation.export_folder import ExportFolder
+from tf_hooks.frontends.keras.flavors.shared import kinds
+from tf_hooks.storage import files
+from tf_hooks.storage.files import gfile
 
 Metrics = Mapping[str, Any]
 
@@ -92,7 +93,7 @@ class Exporter:
         """
         folder = ExportFolder(files.join(export_dir, self.name))
         earlier = folder.records()
-        data = results.data_of(metrics)
+        data = eval_results.data_of(metrics)
         comparable = [number for number, one in earlier.items() if not data or one.get("data", "") in (data, "")]
         newest = earlier[max(comparable)] if comparable else None
         scalars = {name: value for name, value in metrics.items() if isinstance(value, float)}

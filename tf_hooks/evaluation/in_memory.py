@@ -8,9 +8,9 @@ from typing import Any
 
 from tf_hooks.common import checks
 from tf_hooks.core.api.cadence import SecondOrStepTimer, Timed
-from tf_hooks.core.api.hook import RunContext, RunValues, listed
+from tf_hooks.core.api.hook_base import RunContext, RunValues, listed
 from tf_hooks.core.api.session import BatchFunction, Data, Session, checked_data
-from tf_hooks.evaluation import exporting, results
+from tf_hooks.evaluation import eval_results, exporter_set
 from tf_hooks.evaluation.exporters import Exporter
 from tf_hooks.frontends.hook import Hook
 
@@ -70,7 +70,7 @@ class InMemoryEvaluatorHook(Timed, Hook):
         # Two evaluators keep their own results, whatever their order in the list.
         folder = os.path.basename(os.path.normpath(self._output_dir or ""))
         self.state_key = f"{type(self).__name__}:{self._name or folder}"
-        self._exporters = exporting.ExporterSet(exporting.checked_exporters(exporters))
+        self._exporters = exporter_set.ExporterSet(exporter_set.checked_exporters(exporters))
         self._hooks = listed("hooks", hooks, Hook)
         self._eval_fn = checks.function("eval_fn", eval_fn, optional=True)
         self.results: dict[int, dict[str, Any]] = {}
@@ -80,7 +80,7 @@ class InMemoryEvaluatorHook(Timed, Hook):
         self._export_root = model_dir or self._output_dir
         if self._exporters and self._export_root is None:
             raise ValueError("exporters need a folder. Give InMemoryEvaluatorHook an output_dir.")
-        directory = self._output_dir or (model_dir and results.eval_dir_in(model_dir, self._name))
+        directory = self._output_dir or (model_dir and eval_results.eval_dir_in(model_dir, self._name))
         # Opened now, so that the results of a lost run are gone before a stop can depend on them.
         self._writer = session.event_writer(directory) if directory else None
         self.results = {past: metrics for past, metrics in self.results.items() if past <= step}
@@ -117,10 +117,10 @@ class InMemoryEvaluatorHook(Timed, Hook):
             return
         self.results[step], self._evaluated_at = metrics, step
         self._triggered(step)
-        results.log_line(self._name, step, metrics)
+        eval_results.log_line(self._name, step, metrics)
         if self._writer is not None:
-            results.write(self._writer, step, metrics)
-        results.publish(session.monitor, self._name, step, metrics)
+            eval_results.write(self._writer, step, metrics)
+        eval_results.publish(session.monitor, self._name, step, metrics)
         self._export(session, final=False)
 
     def _export(self, session: Session, *, final: bool) -> None:

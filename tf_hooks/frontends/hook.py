@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 
-from tf_hooks.core.api.hook import HookBase
-from tf_hooks.frontends.any_keras import driver
-from tf_hooks.frontends.keras_base import kinds, privates
+from tf_hooks.core.api.hook_base import HookBase
+from tf_hooks.frontends.keras import driver_callback
+from tf_hooks.frontends.keras.flavors.shared import kinds, support_checks
 
 
 class Hook(HookBase, kinds.Callback):
@@ -41,18 +41,18 @@ class Hook(HookBase, kinds.Callback):
     params: dict[str, Any] | None = None
 
     def set_model(self, model: keras.Model) -> None:
-        privates.check_stack(model)
+        support_checks.check_stack(model)
         self._note_model(model)
-        driver.attach(self)
+        driver_callback.attach(self)
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
-        driver.join_call(self, "fit")
+        driver_callback.join_call(self, "fit")
 
     def on_test_begin(self, logs: dict[str, Any] | None = None) -> None:
-        driver.join_call(self, "evaluate")
+        driver_callback.join_call(self, "evaluate")
 
     def on_predict_begin(self, logs: dict[str, Any] | None = None) -> None:
-        driver.join_call(self, "predict")
+        driver_callback.join_call(self, "predict")
 
 
 SessionRunHook = Hook

@@ -8,8 +8,8 @@ import keras
 
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
-from tf_hooks.core.api.hook import HookBase, listed
-from tf_hooks.frontends.keras_base import kinds
+from tf_hooks.core.api.hook_base import HookBase, listed
+from tf_hooks.frontends.keras.flavors.shared import kinds
 
 
 def select_hooks(

@@ -8,12 +8,12 @@ from typing import Any
 from keras.callbacks import Callback
 
 from tf_hooks.common import checks
-from tf_hooks.core.api.hook import listed
+from tf_hooks.core.api.hook_base import listed
 from tf_hooks.core.api.session import Data, checked_data
+from tf_hooks.evaluation.exporter_set import checked_exporters
 from tf_hooks.evaluation.exporters import Exporter
-from tf_hooks.evaluation.exporting import checked_exporters
 from tf_hooks.frontends.hook import Hook
-from tf_hooks.frontends.keras_base import kinds
+from tf_hooks.frontends.keras.flavors.shared import kinds
 
 _THROTTLE_SECS = checks.Default(600)
 

@@ -10,19 +10,19 @@ import tensorflow as tf
 from tf_hooks.checkpoints.saver import CheckpointSaverHook, CheckpointSaverListener
 from tf_hooks.cluster import run_config, strategies
 from tf_hooks.cluster.run_config import RunConfig
-from tf_hooks.core.api.hook import listed
+from tf_hooks.core.api.hook_base import listed
 from tf_hooks.core.api.session import BatchFunction, Data
 from tf_hooks.core.api.values import Foreign
-from tf_hooks.frontends.custom_loop.session import MonitoredSession
 from tf_hooks.frontends.hook import Hook
-from tf_hooks.frontends.keras_base import kinds
+from tf_hooks.frontends.keras.flavors.shared import kinds
+from tf_hooks.frontends.loop.monitored_session import MonitoredSession
 from tf_hooks.frontends.roles import select_hooks
 from tf_hooks.monitoring.logging_tensor import LoggingTensorHook
 from tf_hooks.monitoring.step_counter import StepCounterHook
-from tf_hooks.monitoring.summaries import SummarySaverHook
+from tf_hooks.monitoring.summary_saver import SummarySaverHook
 from tf_hooks.numerics.finite_weights import FiniteWeightsHook
 from tf_hooks.numerics.nan_hook import NanTensorHook
-from tf_hooks.watching.status_hook import StatusHook
+from tf_hooks.status.status_hook import StatusHook
 
 _SAVE_SECS = 600
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import keras
 
-from tf_hooks.checkpoints.folders import latest_step
+from tf_hooks.checkpoints.model_folders import latest_step
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import log
 from tf_hooks.core.api.session import Session, made
-from tf_hooks.core.runtime import coordination
-from tf_hooks.frontends.any_keras import driver
+from tf_hooks.core.tf_internals import coordination
 from tf_hooks.frontends.hook import Hook
-from tf_hooks.frontends.keras_base import privates
-from tf_hooks.jobs import evaluators, following
+from tf_hooks.frontends.keras import driver_callback
+from tf_hooks.frontends.keras.flavors.shared import support_checks
+from tf_hooks.jobs import evaluator_task, evaluators
 from tf_hooks.jobs.specs import EvalSpec, TrainSpec
 from tf_hooks.jobs.standard import standard_hooks
 from tf_hooks.stopping.limits import StopAtStepHook
@@ -75,7 +75,7 @@ def train_and_evaluate(
         ValueError: If there is no `model_dir`, or this task is a parameter server.
         TypeError: If a spec is of another class.
     """
-    privates.check_stack(model)
+    support_checks.check_stack(model)
     config = run_config.resolve(config)
     for name, spec, kind in (("train_spec", train_spec, TrainSpec), ("eval_spec", eval_spec, EvalSpec)):
         if not isinstance(spec, kind):
@@ -85,7 +85,7 @@ def train_and_evaluate(
     outcome = evaluators.Outcome(run_config.model_dir_of(config, "train_and_evaluate"), eval_spec)
     with log.context(run_config.task_name(config)):
         if config.task_type == "evaluator":
-            following.follow(model, config, outcome, train_spec.max_steps)
+            evaluator_task.follow(model, config, outcome, train_spec.max_steps)
         else:
             _train(model, config, train_spec, outcome)
     if not outcome.metrics:
@@ -105,10 +105,10 @@ def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, outcome: eval
         once = isinstance(source, Iterator) and "steps_per_epoch" not in arguments
         arguments.setdefault("epochs", 1 if once else _ENDLESS_EPOCHS)
     if coordination.rank_and_size(model.distribute_strategy)[1] > 1:
-        driver.prepare_multi_worker(model)
+        driver_callback.prepare_multi_worker(model)
     parts = source if isinstance(source, tuple) else (source,)
     if config.is_chief:
-        following.mark_finished(outcome.model_dir, None)
+        evaluator_task.mark_finished(outcome.model_dir, None)
     model.fit(**dict(zip(("x", "y", "sample_weight"), parts, strict=False)), callbacks=hooks, **arguments)
     if config.is_chief:
-        following.mark_finished(outcome.model_dir, latest_step(outcome.model_dir))
+        evaluator_task.mark_finished(outcome.model_dir, latest_step(outcome.model_dir))

@@ -12,7 +12,7 @@ from tf_hooks.core.api import fetches
 from tf_hooks.core.api.session import Session
 from tf_hooks.core.api.values import Nest, is_layer, is_metric, to_numpy
 from tf_hooks.frontends.hook import Hook
-from tf_hooks.monitoring.feed import variables_to_feed
+from tf_hooks.monitoring.feed_fn import variables_to_feed
 
 
 def _is_function(leaf: Any) -> bool:

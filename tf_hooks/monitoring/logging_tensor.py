@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_hooks.common import checks, log
 from tf_hooks.core.api import cadence, fetches
 from tf_hooks.core.api.cadence import Timed
-from tf_hooks.core.api.hook import RunContext, RunValues, SessionRunArgs
+from tf_hooks.core.api.hook_base import RunContext, RunValues, SessionRunArgs
 from tf_hooks.core.api.session import Session
 from tf_hooks.core.api.values import Nest
 from tf_hooks.frontends.hook import Hook

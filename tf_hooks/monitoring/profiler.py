@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_hooks.common import checks, files, log
-from tf_hooks.common.best_effort import BestEffort
+from tf_hooks.common import checks, log
 from tf_hooks.core.api import cadence
 from tf_hooks.core.api.cadence import Timed
-from tf_hooks.core.api.hook import RunContext, RunValues
+from tf_hooks.core.api.hook_base import RunContext, RunValues
 from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
+from tf_hooks.storage import files
+from tf_hooks.storage.best_effort import BestEffort
 
 
 class ProfilerHook(Timed, Hook):

@@ -6,10 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_hooks.common import checks, events, summaries
-from tf_hooks.common.best_effort import BestEffort
+from tf_hooks.common import checks
 from tf_hooks.core.api.monitor import Monitor
 from tf_hooks.core.api.session import Session
+from tf_hooks.storage import event_files, summary_values
+from tf_hooks.storage.best_effort import BestEffort
 
 
 class Sink:
@@ -30,8 +31,8 @@ class Sink:
         if self._writer is None:
             session.write_summary(name, value, kind=kind, directory=self._directory)
         elif session.writes_summaries:
-            summary = events.Summary(value=summaries.values_of(name, value, kind))
-            session.monitor.publish_scalars(session.global_step, summaries.scalars_among(summary.value))
+            summary = event_files.Summary(value=summary_values.values_of(name, value, kind))
+            session.monitor.publish_scalars(session.global_step, summary_values.scalars_among(summary.value))
             with self._best_effort, self._writer.as_default():
                 tf.summary.experimental.write_raw_pb(summary.SerializeToString(), step=session.global_step)
             if self._flushed_by is not session.monitor:

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tf_hooks.common import checks, log
 from tf_hooks.core.api import cadence
 from tf_hooks.core.api.cadence import Timed
-from tf_hooks.core.api.hook import RunContext, RunValues
+from tf_hooks.core.api.hook_base import RunContext, RunValues
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.monitoring.sinks import Sink
 

@@ -10,14 +10,14 @@ import tensorflow as tf
 
 from tf_hooks.common import log
 from tf_hooks.core.api import values
-from tf_hooks.core.api.replay import Replayer
+from tf_hooks.core.api.replayer import Replayer
 from tf_hooks.core.api.state import RunState, Values
 from tf_hooks.core.api.values import Nest
 from tf_hooks.health import pills
-from tf_hooks.numerics import inputs, spikes
+from tf_hooks.numerics import input_checks, spike_rows
 from tf_hooks.numerics.evidence import Evidence, Scene
+from tf_hooks.numerics.fault_report import FaultReport
 from tf_hooks.numerics.provenance import Origin, Provenance
-from tf_hooks.numerics.report import FaultReport
 
 # What a step shows, in the order in which one can cause another.
 _SYMPTOM_ORDER = ("loss", "state", "gradient", "update")
@@ -27,7 +27,7 @@ def diagnose(replayer: Replayer, evidence: Evidence) -> FaultReport:
     """Replays each replica's share on the replayer's weights, which it leaves as they are."""
     scene = evidence.scene
     if scene.spikes:
-        return spikes.diagnose(replayer, evidence)
+        return spike_rows.diagnose(replayer, evidence)
     symptoms = [symptom for symptom in _SYMPTOM_ORDER if symptom in scene.symptoms]
     shares = [tf.nest.map_structure(values.as_tensor, share) for share in scene.shares]
     sizes = [int(values.rows_in(share)) for share in shares]
@@ -68,7 +68,7 @@ def _report(state: RunState, scene: Scene, symptom: str, found: dict[int, Origin
     report = FaultReport(scene.step, phase, first.layer, first.op_type, rows, first.inputs, first.output, first.source)
     report.detail = detail
     if first.input_name is not None:
-        bad_rows = inputs.not_finite(scene.shares)
+        bad_rows = input_checks.not_finite(scene.shares)
         report.inputs = list(dict.fromkeys([first.input_name, *bad_rows]))
         report.rows = sorted(set(rows).union(*bad_rows.values()))
     return report
@@ -99,7 +99,7 @@ def _label_out_of_range(error: Exception, share: Nest) -> Origin | None:
     match = re.search(r"label value of -?[0-9]+ which is outside the valid range of \[0, ([0-9]+)\)", str(error))
     if match is None:
         return None
-    labels = {name: np.asarray(leaf) for name, leaf in inputs.by_name(share).items() if name.startswith("labels")}
+    labels = {name: np.asarray(leaf) for name, leaf in input_checks.by_name(share).items() if name.startswith("labels")}
     for name, array in labels.items():
         wrong = ~((array >= 0) & (array < int(match.group(1))))
         if wrong.any():

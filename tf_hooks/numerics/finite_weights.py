@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tf_hooks.core.api.cadence import SecondOrStepTimer, Timed
-from tf_hooks.core.api.finite import FiniteCheck, NotFiniteError
-from tf_hooks.core.api.hook import RunContext, RunValues
+from tf_hooks.core.api.finite_state import FiniteCheck, NotFiniteError
+from tf_hooks.core.api.hook_base import RunContext, RunValues
 from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.numerics.nan_hook import CHECK_ORDER

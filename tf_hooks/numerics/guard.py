@@ -10,22 +10,22 @@ from typing import Any
 
 from tf_hooks.cluster import run_config
 from tf_hooks.common import checks
-from tf_hooks.common.best_effort import BestEffort
 from tf_hooks.core.api.cadence import OnMultiples
 from tf_hooks.core.api.faults import Fault, SpikeRule, StepRecord
-from tf_hooks.core.api.hook import RunContext, RunValues
+from tf_hooks.core.api.hook_base import RunContext, RunValues
 from tf_hooks.core.api.session import Session
 from tf_hooks.core.api.state import Snapshot
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.dumps import budget
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.health.alerts import NumericsAlert
-from tf_hooks.health.stream import DEFAULT_DEVICE
-from tf_hooks.numerics import bundles, diagnosis, floods, journal, remedies
+from tf_hooks.health.pill_stream import DEFAULT_DEVICE
+from tf_hooks.numerics import diagnosis, fault_bundles, fault_rate_limit, journal, remedies
 from tf_hooks.numerics.evidence import Scene
+from tf_hooks.numerics.fault_report import FaultReport, NumericsError
 from tf_hooks.numerics.nan_hook import CHECK_ORDER
-from tf_hooks.numerics.report import FaultReport, NumericsError
-from tf_hooks.numerics.rollbacks import Snapshots
+from tf_hooks.numerics.rollback_snapshots import Snapshots
+from tf_hooks.storage.best_effort import BestEffort
 
 _JOURNAL_STEPS = 500
 _RECENT = 8
@@ -113,13 +113,13 @@ class NumericsGuard(Hook):
         Raises:
             ValueError: If the bundle is damaged, or is of another model.
         """
-        return bundles.replay(checks.path("bundle", bundle), model)
+        return fault_bundles.replay(checks.path("bundle", bundle), model)
 
     def begin(self) -> None:
         self._rollbacks = self._skips = self._last_rollback_step = 0
         self._last_good: StepRecord | None = None
         self._journal: journal.Journal | None = None
-        self._repeats, self._log = floods.Repeats(), floods.FaultLog()
+        self._repeats, self._log = fault_rate_limit.Repeats(), fault_rate_limit.FaultLog()
 
     def after_create_session(self, session: Session, coord: Session) -> None:
         self._session = session
@@ -172,7 +172,9 @@ class NumericsGuard(Hook):
         report, snapshot = self._repeats.recognize(scene), None
         if report is None:
             snapshot = session.progress.snapshot("restart")
-            evidence = bundles.evidence_from(session.state, snapshot, {name: name for name in snapshot.values}, scene)
+            evidence = fault_bundles.evidence_from(
+                session.state, snapshot, {name: name for name in snapshot.values}, scene
+            )
             report = diagnosis.diagnose(session.replayer, evidence)
             self._repeats.note_replay(scene, report)
         # A NaN in a good step's record stands for a figure that the step does not have.
@@ -223,7 +225,7 @@ class NumericsGuard(Hook):
                 self._journal.add_fault(report.step, str(report.action), report.phase)
             if snapshot is not None:
                 with self._best_effort:
-                    bundles.write(self._budget, self._folder, report, snapshot, scene)
+                    fault_bundles.write(self._budget, self._folder, report, snapshot, scene)
         if self._on_alert is not None:
             self._on_alert(_alert_of(report))
 

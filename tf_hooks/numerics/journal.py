@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tf_hooks.common.versions import check_version
+from tf_hooks.common.format_versions import check_version
 from tf_hooks.core.api.faults import StepRecord
 
 VERSION = 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tf_hooks.common import log
 from tf_hooks.core.api import fetches
 from tf_hooks.core.api.faults import Fault
-from tf_hooks.core.api.hook import RunContext
+from tf_hooks.core.api.hook_base import RunContext
 from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
 

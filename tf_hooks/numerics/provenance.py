@@ -15,11 +15,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.common import stacks
-from tf_hooks.core.api.replay import Replayer
+from tf_hooks.core.api.replayer import Replayer
 from tf_hooks.core.api.values import Nest
-from tf_hooks.frontends.keras_base import kinds
+from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.health import pills
-from tf_hooks.numerics.inputs import by_name, not_finite
+from tf_hooks.numerics.input_checks import by_name, not_finite
 
 _LIBRARIES = ("keras", "tf_keras", "tensorflow", "numpy", "tf_hooks")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")

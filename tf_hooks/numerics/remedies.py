@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tf_hooks.numerics.report import FaultReport
+from tf_hooks.numerics.fault_report import FaultReport
 
 _BY_OP = {
     ("Log", "Log1p", "Xlogy"): "Keep its argument above 0, as in log(x + 1e-7), or compute the loss from logits.",

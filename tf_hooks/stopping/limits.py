@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from tf_hooks.common import checks
-from tf_hooks.core.api.hook import RunContext, RunDescription, RunValues
+from tf_hooks.core.api.hook_base import RunContext, RunDescription, RunValues
 from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tf_hooks.cluster import strategies as cluster_strategies
 from tf_hooks.common import checks
-from tf_hooks.core.runtime import iterators
+from tf_hooks.core.tf_internals import iterators
 
 _DEVICES = {
     "default": [],

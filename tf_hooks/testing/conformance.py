@@ -18,14 +18,14 @@ import tensorflow as tf
 
 from tf_hooks.checkpoints.saver import CheckpointSaverHook
 from tf_hooks.common import codec
-from tf_hooks.core.api.hook import RunContext, RunValues
+from tf_hooks.core.api.hook_base import RunContext, RunValues
 from tf_hooks.core.api.values import Nest, Variable
-from tf_hooks.core.runtime import graphs
-from tf_hooks.frontends.any_keras import models, naming, optimizers
-from tf_hooks.frontends.any_keras.queries import global_step
-from tf_hooks.frontends.custom_loop.session import MonitoredSession
+from tf_hooks.core.tf_internals import graphs
 from tf_hooks.frontends.hook import Hook
-from tf_hooks.frontends.keras3 import models as models3
+from tf_hooks.frontends.keras import layer_names, models, optimizers
+from tf_hooks.frontends.keras.flavors.keras3 import models as models3
+from tf_hooks.frontends.keras.model_queries import global_step
+from tf_hooks.frontends.loop.monitored_session import MonitoredSession
 from tf_hooks.stopping.limits import StopAtStepHook
 from tf_hooks.testing.combinations import combinations, get_strategy
 
@@ -66,7 +66,7 @@ class _Subject:
         return [*self.model.variables, *optimizers.slots_of(self.model.optimizer, self._weights()).values()]
 
     def _weights(self) -> dict[str, Variable]:
-        return naming.weights_of(naming.layers_of(self.model))
+        return layer_names.weights_of(layer_names.layers_of(self.model))
 
     def reset(self) -> None:
         for variable, value in zip(self._variables(), self._start, strict=True):

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_hooks.common.names import few_of
-from tf_hooks.core.state import naming
+from tf_hooks.common.unique_names import few_of
+from tf_hooks.core.state import stable_names
 from tf_hooks.warm_starting.problems import LayerError, Problem
-from tf_hooks.warm_starting.sources import opening
+from tf_hooks.warm_starting.sources import readers
 from tf_hooks.warm_starting.sources.source import Source
 from tf_hooks.warm_starting.targets import Target
 
@@ -54,7 +54,7 @@ def alpha_of(target: Target, source: Source, tensor: str) -> float | None:
     """Returns the `lora_alpha` of a tensor's layer, if the source records it."""
     if not source.lora_alphas:
         return None
-    portable = naming.renumbered(source.weights, target.stems)[tensor]
+    portable = stable_names.renumbered(source.weights, target.stems)[tensor]
     return source.lora_alphas.get(portable.rpartition("/")[0])
 
 
@@ -77,7 +77,7 @@ def merged(name: str, base: np.ndarray, source: Source, adapter: Adapter, alpha:
             f"{name} is quantized in {source.path} and has LoRA factors, which cannot be merged into it.",
             "Call quantize and then enable_lora on the model first, as for the source.",
         )
-    a, b = (opening.read_tensor(source, factor) for factor in adapter)
+    a, b = (readers.read_tensor(source, factor) for factor in adapter)
     scale = 1.0 if alpha is None else alpha / len(b)
     return (base + scale * np.matmul(a, b)).astype(base.dtype)
 

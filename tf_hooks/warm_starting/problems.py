@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tf_hooks.common.names import few_of
+from tf_hooks.common.unique_names import few_of
 
 
 class Problem(NamedTuple):

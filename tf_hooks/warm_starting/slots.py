@@ -8,9 +8,9 @@ from typing import NamedTuple
 import keras
 
 from tf_hooks.core.api.values import Variable
-from tf_hooks.frontends.any_keras import optimizers
-from tf_hooks.frontends.keras_base import kinds
-from tf_hooks.warm_starting.sources import keras3
+from tf_hooks.frontends.keras import optimizers
+from tf_hooks.frontends.keras.flavors.shared import kinds
+from tf_hooks.warm_starting.sources import keras_files
 from tf_hooks.warm_starting.sources.source import Format, Source
 from tf_hooks.warm_starting.targets import Target
 
@@ -138,7 +138,7 @@ class SlotFinder:
         if saved_class and saved_class not in (type(self._optimizer).__name__, self._family):
             return {}
         variables = self._in_saved_order(slots)
-        for scope in keras3.OPTIMIZER_KEYS:
+        for scope in keras_files.OPTIMIZER_KEYS:
             count = sum(name.startswith(f"{scope}/") for name in self._source.tensors)
             tensors = [f"{scope}/{number}" for number in range(count)]
             shapes = [self._source.tensors[tensor].shape for tensor in tensors if tensor in self._source.tensors]

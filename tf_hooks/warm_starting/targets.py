@@ -9,18 +9,17 @@ from typing import TypeAlias
 import keras
 import tensorflow as tf
 
-from tf_hooks.common.names import unique
+from tf_hooks.common.unique_names import unique
 from tf_hooks.core.api import fetches
 from tf_hooks.core.api.state import RunState
 from tf_hooks.core.api.values import Foreign, Variable, is_variable, stored
-from tf_hooks.core.state.naming import Directory, split_number
-from tf_hooks.frontends.any_keras import models, naming, vocabularies
-from tf_hooks.frontends.any_keras.subject import ModelSubject
-from tf_hooks.frontends.keras2 import saving as saving2
-from tf_hooks.frontends.keras3 import saving as saving3
-from tf_hooks.frontends.keras_base import kinds, privates
-from tf_hooks.frontends.keras_base import layers as insides
-from tf_hooks.warm_starting.report import WarmStartError
+from tf_hooks.core.state.stable_names import Directory, split_number
+from tf_hooks.frontends.keras import layer_names, lookup_vocabularies, models
+from tf_hooks.frontends.keras.flavors.keras2 import file_layout as saving2
+from tf_hooks.frontends.keras.flavors.keras3 import file_layout as saving3
+from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides, support_checks
+from tf_hooks.frontends.keras.model_subject import ModelSubject
+from tf_hooks.warm_starting.warm_start_report import WarmStartError
 
 #: What `warm_start` can fill. A layer may be a model, and of either Keras.
 Fillable: TypeAlias = "keras.Layer | tf.Module | RunState | Variable | Iterable[Variable] | Mapping[str, Variable]"
@@ -62,13 +61,13 @@ class Target:
         self.root, self.layers, self.optimizer = parts.root, parts.layers, parts.optimizer
         self._paths = {id(layer): path for path, layer in self.layers.items()}
         self.root_path = self._paths.get(id(self.root))
-        self.stems = naming.automatic_stems(self.layers.values())
+        self.stems = layer_names.automatic_stems(self.layers.values())
         self.variables = Directory(parts.variables, self.stems)
 
         layers = self.layers.values()
         self.lora_factors = self._names_of(factor for layer in layers for factor in saving3.lora_factors(layer))
         everything = {**parts.layers_in_the_input, **self.layers}
-        self.lookups = {path: layer for path, layer in everything.items() if vocabularies.has_vocabulary(layer)}
+        self.lookups = {path: layer for path, layer in everything.items() if lookup_vocabularies.has_vocabulary(layer)}
         self.scratch = self._names_of(getattr(layer, "num_documents", None) for layer in self.lookups.values())
         unsaved = {*parts.unlisted, *self.lora_factors, *self.scratch}
         self.listed = {name: variable for name, variable in self.variables.items() if name not in unsaved}
@@ -144,7 +143,7 @@ class Target:
         """Returns the layers that hold any of these, outer ones first. Loose variables do not lead to theirs."""
         layers = list(self.layers.values())
         if not layers and isinstance(self.root, tf.Module):
-            layers = [layer for outer in _layers_in(self.root) for layer in naming.layers_of(outer).values()]
+            layers = [layer for outer in _layers_in(self.root) for layer in layer_names.layers_of(outer).values()]
         wanted = {id(stored(variable)) for variable in variables}
         return [layer for layer in layers if any(id(stored(one)) in wanted for one in models.weights_inside(layer))]
 
@@ -173,7 +172,7 @@ def _parts_of_a_run(state: RunState) -> _Parts:
 
 
 def _parts_of_a_model(model: keras.Model) -> _Parts:
-    privates.check_stack(model)
+    support_checks.check_stack(model)
     if not (model.built or models.weights_inside(model)):
         return _Parts(model, {})
     found = ModelSubject(model).discover()
@@ -183,8 +182,8 @@ def _parts_of_a_model(model: keras.Model) -> _Parts:
 
 def _parts_of_a_layer(outer: keras.Layer) -> _Parts:
     """Its weights are `<layer>/<weight>`, as they would be in a model."""
-    layers = {f"{outer.name}/{path}".rstrip("/"): layer for path, layer in naming.layers_of(outer).items()}
-    return _Parts(outer, naming.weights_of(layers), layers, getattr(outer, "optimizer", None))
+    layers = {f"{outer.name}/{path}".rstrip("/"): layer for path, layer in layer_names.layers_of(outer).items()}
+    return _Parts(outer, layer_names.weights_of(layers), layers, getattr(outer, "optimizer", None))
 
 
 def _layers_in(module: tf.Module) -> list[keras.Layer]:

@@ -7,8 +7,8 @@ import re
 import reprlib
 from typing import NamedTuple
 
-from tf_hooks.common import files
-from tf_hooks.warm_starting.report import WarmStartError
+from tf_hooks.storage import files
+from tf_hooks.warm_starting.warm_start_report import WarmStartError
 
 MAX_FILE_BYTES = 2 * 2**30
 MAX_GAPS = 1_000_000

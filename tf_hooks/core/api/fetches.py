@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from tf_hooks.common.names import unique
+from tf_hooks.common.unique_names import unique
 from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Nest
 

@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from tf_hooks.cluster.run_config import RunConfig
-from tf_hooks.common import checks, events
-from tf_hooks.core.api import signals as signal_names
+from tf_hooks.common import checks
+from tf_hooks.core.api import signal_arguments as signal_names
 from tf_hooks.core.api.faults import StepRecord
 from tf_hooks.core.api.fetches import Fetch, Watch
 from tf_hooks.core.api.monitor import Monitor
-from tf_hooks.core.api.replay import Replayer
+from tf_hooks.core.api.replayer import Replayer
 from tf_hooks.core.api.state import Progress, RunState
 from tf_hooks.core.api.values import Foreign, Nest
+from tf_hooks.storage import event_files
 
 #: A dataset, a tuple of arrays, anything else that the front end reads, or a function that returns one of those.
 Data: TypeAlias = Any
@@ -163,7 +164,7 @@ class Session(Protocol):
             directory: By default `config.model_dir`.
         """
 
-    def event_writer(self, directory: checks.PathLike) -> events.EventWriter | None:
+    def event_writer(self, directory: checks.PathLike) -> event_files.EventWriter | None:
         """Returns this run's one writer for a folder; None on a task that writes no summaries.
 
         The writer's `write_event` takes any `Event`.

@@ -10,11 +10,11 @@ import tensorflow as tf
 from tf_hooks.common import log
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.data import digests
-from tf_hooks.core.data.input import Input
+from tf_hooks.core.data.pass_reader import Reader
 from tf_hooks.core.data.position import Place, Position
-from tf_hooks.core.data.reader import Reader
-from tf_hooks.core.runtime import coordination, gate, sharding
+from tf_hooks.core.data.training_input import Input
 from tf_hooks.core.state.training_state import TrainingState
+from tf_hooks.core.tf_internals import batch_barrier, coordination, sharding
 
 
 class DataCursor:
@@ -86,7 +86,9 @@ class DataCursor:
         """The iterator, if a graph can take the next batch from it."""
         iterator = self.reader.iterator
         # The host takes the first where that shows whether every worker has data, or is to be a generator's mark.
-        takes_the_first = gate.is_shared(iterator) or (self.input.kind == "python" and self.reader.tracker is not None)
+        takes_the_first = batch_barrier.is_shared(iterator) or (
+            self.input.kind == "python" and self.reader.tracker is not None
+        )
         if self._peeked is not None or (self.consumed == 0 and takes_the_first):
             return None
         return iterator if hasattr(iterator, "get_next_as_optional") else None
@@ -97,7 +99,7 @@ class DataCursor:
         if self._peeked is None and not self.has_run_out:
             assert reader.iterator is not None and reader.current is not None
             self.has_read_ahead = True
-            self._peeked = gate.next_batch(reader.iterator, all_need_one=self.consumed == 0)
+            self._peeked = batch_barrier.next_batch(reader.iterator, all_need_one=self.consumed == 0)
             if self._peeked is None:
                 reader.current.has_ended, self.has_read_ahead = True, False
             elif self.consumed == 0 and reader.shared is not None:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.common import files
+from tf_hooks.storage import files
 
 #: An array with more bytes or rows than this is known by a sample of its rows.
 _WHOLE_BYTES, _WHOLE_ROWS = 2**28, 2**22

@@ -10,9 +10,9 @@ import dataclasses
 
 import numpy as np
 
-from tf_hooks.core.data.randomness import RandomState
-from tf_hooks.core.runtime.seed_generators import Seeds
-from tf_hooks.core.runtime.sharding import Sharding
+from tf_hooks.core.data.python_random import RandomState
+from tf_hooks.core.tf_internals.seed_generators import Seeds
+from tf_hooks.core.tf_internals.sharding import Sharding
 
 
 @dataclasses.dataclass

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.core.data import randomness
+from tf_hooks.core.data import python_random
 
 _MOST_OBJECTS = 2000
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -133,7 +133,7 @@ class _Search:
             self._pending.append((name, getattr(thing, "name", None)))
         elif isinstance(thing, tf.data.Dataset):
             self.found.datasets.append(thing)
-        elif isinstance(thing, randomness.GENERATORS):
+        elif isinstance(thing, python_random.GENERATORS):
             self.found.draws = True
             self.found.generators.append(thing)
         elif isinstance(thing, tf.Variable):
@@ -180,7 +180,7 @@ class _Search:
         known = frame.f_locals
         arguments = {name: known.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
         self._pending.extend([*arguments.items(), ("", generator.gi_yieldfrom)])
-        self.found.draws |= any(isinstance(value, randomness.GENERATORS) for value in known.values())
+        self.found.draws |= any(isinstance(value, python_random.GENERATORS) for value in known.values())
         self._read(code, {name: known.get(name) for name in code.co_freevars}, frame.f_globals)
 
     def _visit_function(self, function: types.FunctionType) -> None:

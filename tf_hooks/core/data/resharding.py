@@ -10,8 +10,8 @@ from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.data import shuffles
 from tf_hooks.core.data.position import OldShards
-from tf_hooks.core.runtime import sharding
-from tf_hooks.core.runtime.dataset_graphs import Copy, DatasetGraph
+from tf_hooks.core.tf_internals import sharding
+from tf_hooks.core.tf_internals.dataset_graphs import Copy, DatasetGraph
 
 
 def rest_of(graph: DatasetGraph, old: OldShards, on_skip: Callable[[], None]) -> Copy:

@@ -13,8 +13,8 @@ from tf_hooks.core.api.activity import Doing
 from tf_hooks.core.data import digests, python_objects
 from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.data.position import InputState, SavedIterator
-from tf_hooks.core.runtime import iterators
-from tf_hooks.core.runtime.pipelines import Pipeline
+from tf_hooks.core.tf_internals import iterators
+from tf_hooks.core.tf_internals.pipelines import Pipeline
 
 # Up to this many batches a replay is quick, so "auto" saves only an iterator that is cheap.
 _SHORT_REPLAY = 1000

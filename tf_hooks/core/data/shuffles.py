@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.core.runtime.dataset_graphs import DatasetGraph, Shuffle
-from tf_hooks.core.runtime.pipelines import Pipeline
-from tf_hooks.core.runtime.seed_generators import UNSEEDED, SeedGenerator, Seeds
+from tf_hooks.core.tf_internals.dataset_graphs import DatasetGraph, Shuffle
+from tf_hooks.core.tf_internals.pipelines import Pipeline
+from tf_hooks.core.tf_internals.seed_generators import UNSEEDED, SeedGenerator, Seeds
 
 #: Looking into a dataset's graph copies what it holds in memory, and so does giving it other seeds.
 MOST_BYTES = 2**29

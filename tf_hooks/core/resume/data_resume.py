@@ -14,13 +14,13 @@ import tensorflow as tf
 from tf_hooks.common import log
 from tf_hooks.core.api.state import DataPosition
 from tf_hooks.core.api.values import Nest
-from tf_hooks.core.data import digests, python_objects, randomness, resharding, saved_iterators, sources
+from tf_hooks.core.data import data_sources, digests, python_objects, python_random, resharding, saved_iterators
+from tf_hooks.core.data.batch_replay import Likeness, Replay, Replayed, ReplayLog, varying
 from tf_hooks.core.data.cursor import DataCursor
-from tf_hooks.core.data.identity import DataIdentity
+from tf_hooks.core.data.data_identity import DataIdentity
 from tf_hooks.core.data.position import Pass, Position
-from tf_hooks.core.data.replay import Likeness, Replay, Replayed, ReplayLog, varying
 from tf_hooks.core.resume import upgrade
-from tf_hooks.core.runtime import iterators
+from tf_hooks.core.tf_internals import iterators
 
 _RESTART = 'To begin the epoch again, give the CheckpointSaverHook data_position="restart" for one start.'
 
@@ -74,7 +74,7 @@ class DataResume:
     def go(self, *, will_train: bool) -> None:
         """A run that takes no step needs no batch, and leaves the input as the saved run did for the next."""
         self._take_up_what_lasts()
-        kept = {**self._position.now.python, **randomness.get_state()}
+        kept = {**self._position.now.python, **python_random.get_state()}
         current, outcome = self._current, "goes on from its place"
         if current is not None and will_train and self._has_more_to_give(current):
             outcome = self._go_into(current) or outcome
@@ -82,9 +82,9 @@ class DataResume:
             self._pass_edges(self._position.now.edges)
             self._tracker.restore(self._position.now)
             self._reader.current = current
-        where_the_input_is = randomness.get_state()
+        where_the_input_is = python_random.get_state()
         self._pass_edges(self._position.now.edges)
-        randomness.set_state(where_the_input_is)
+        python_random.set_state(where_the_input_is)
         self._tracker.set_python({name: state for name, state in kept.items() if name not in self.drawn_from})
         if will_train or self._position.is_tracked:
             self._cursor.destination = None
@@ -162,7 +162,7 @@ class DataResume:
         source, old = self._tracker.source, current.old_shards
         if old is None and source.can_jump and self._has_the_rows:
             return self._jump(current)
-        if isinstance(source, sources.IndexedSource):
+        if isinstance(source, data_sources.IndexedSource):
             source.count_from(0)
         dataset = self._reader.dataset() if old is None else self._rest_of_the_old_shards(current)
         start = self._reader.state()
@@ -180,7 +180,7 @@ class DataResume:
     def _jump(self, current: Pass) -> int:
         """Stops one batch short, so that the replay of that one checks the jump."""
         source, first = self._tracker.source, current.consumed - 1
-        if isinstance(source, sources.IndexedSource):
+        if isinstance(source, data_sources.IndexedSource):
             if current.before_last_batch is None:
                 first = 0
             source.fix_the_order()
@@ -241,7 +241,7 @@ class DataResume:
         before = self._tracker.get_python()
         replayed = replay.to(current.consumed, current.marks, self._tolerated(current), self._way.replay_secs)
         after = self._tracker.get_python()
-        self.drawn_from = {*randomness.changed(before, after), *randomness.changed(after, before)}
+        self.drawn_from = {*python_random.changed(before, after), *python_random.changed(after, before)}
         return replayed
 
     def _tolerated(self, current: Pass) -> Likeness:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from tf_hooks.common import log
-from tf_hooks.common.names import few_of
-from tf_hooks.core.runtime.pipelines import Pipeline
-from tf_hooks.core.runtime.resources import Usage
-from tf_hooks.core.runtime.seed_generators import UNSEEDED
-from tf_hooks.core.step.program import StepProgram
+from tf_hooks.common.unique_names import few_of
+from tf_hooks.core.execution.step_program import StepProgram
+from tf_hooks.core.tf_internals.pipelines import Pipeline
+from tf_hooks.core.tf_internals.resources import Usage
+from tf_hooks.core.tf_internals.seed_generators import UNSEEDED
 
 _INEXACT = "A resume will not give the same bits"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import weakref
 
-from tf_hooks.core.resume.fits import Fit
+from tf_hooks.core.resume.fit_records import Fit
 from tf_hooks.core.state.training_state import TrainingState
 
 

@@ -7,14 +7,23 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tf_hooks.common import codec, log, records
+from tf_hooks.common import codec, dataclass_dicts, log
 from tf_hooks.core.api.state import Checkpoints, Ending, Snapshot
-from tf_hooks.core.data.identity import DataIdentity
-from tf_hooks.core.resume import fits, identity, previous_fits, settings, upgrade
-from tf_hooks.core.resume.fits import Action, Fit, Limits
-from tf_hooks.core.resume.identity import DATA, SEED, SETTINGS, SOURCE, VALIDATION, WEIGHTS, Differences, RunIdentity
-from tf_hooks.core.resume.parts import Saved
+from tf_hooks.core.data.data_identity import DataIdentity
+from tf_hooks.core.resume import fit_records, previous_fits, run_identity, script_settings, upgrade
+from tf_hooks.core.resume.fit_records import Action, Fit, Limits
 from tf_hooks.core.resume.previous_fits import Script
+from tf_hooks.core.resume.run_identity import (
+    DATA,
+    SEED,
+    SETTINGS,
+    SOURCE,
+    VALIDATION,
+    WEIGHTS,
+    Differences,
+    RunIdentity,
+)
+from tf_hooks.core.resume.saved_parts import Saved
 
 
 class AnotherRunError(ValueError):
@@ -51,7 +60,7 @@ class Restart:
     def __init__(
         self,
         run: Saved,
-        script: settings.Script,
+        script: script_settings.Script,
         own: RunIdentity,
         limits: Limits,
         restore: Callable[[Snapshot, Choice], None],
@@ -68,7 +77,7 @@ class Restart:
         self._first_step: int | None = None
         self._is_past_the_end = False
 
-    def _summary(self, number: int) -> identity.Summary:
+    def _summary(self, number: int) -> run_identity.Summary:
         summary = self._own.summary(self._settings.settings)
         # A callback of an earlier fit may have set the seed.
         return summary if number == 0 else {**summary, SEED: None}
@@ -79,7 +88,7 @@ class Restart:
         script = previous_fits.of(self._state, folder.path, self._run.clock.step)
         latest_step = None if script is None else folder.latest_step()
         if script is None or latest_step is None:
-            script = Script([], 0, None, identity.of_weights(self._state))
+            script = Script([], 0, None, run_identity.of_weights(self._state))
         script = self._scripts[folder.path] = dataclasses.replace(script)
         latest = None
         if script.latest_step is None or script.latest_step != latest_step:
@@ -102,7 +111,7 @@ class Restart:
         self._before = script.fits
         folder.note_a_later_fit()
         is_untouched = step == last.step and not previous_fits.was_compiled_anew(self._state, folder.path)
-        has_the_same_data = DATA not in identity.differences_between(self._summary(script.done), last.summary)
+        has_the_same_data = DATA not in run_identity.differences_between(self._summary(script.done), last.summary)
         self.data_step = 0 if has_the_same_data else max(step, last.step)
         snapshot = folder.load_latest() if script.was_cut_short and is_untouched and has_the_same_data else None
         if snapshot is not None and snapshot.step == step:
@@ -117,11 +126,11 @@ class Restart:
         summary = self._summary(script.done)
         if script.stand_in is not None:
             summary[SETTINGS] = None
-        differences = identity.differences_between(summary, recorded.summary) | self._other_weights(folder, script)
+        differences = run_identity.differences_between(summary, recorded.summary) | self._other_weights(folder, script)
         if SETTINGS in differences:
             self._compare_the_settings(differences, folder, script)
         is_interrupted = last.ending == "running" or folder.has_a_later_fit()
-        is_like_the_last = not identity.differences_between({**summary, DATA: None, SEED: None}, last.summary)
+        is_like_the_last = not run_identity.differences_between({**summary, DATA: None, SEED: None}, last.summary)
         counts_on = self._limits.counts_steps and is_like_the_last and not is_interrupted
         is_the_same = not differences or (is_interrupted and differences.keys() == {SEED})
         if is_the_same and self._limits == recorded.limits and not counts_on:
@@ -142,7 +151,7 @@ class Restart:
         kept = (folder.load(fit.step) for fit in script.fits[::-1] if fit.summary.get(SETTINGS) == digest)
         snapshot = next((one for one in kept if one and fits_in(one)[-1].summary.get(SETTINGS) == digest), None)
         if snapshot is not None:
-            differences[SETTINGS] = settings.describe(self._settings.changes_since(snapshot))
+            differences[SETTINGS] = script_settings.describe(self._settings.changes_since(snapshot))
         if not differences[SETTINGS]:
             del differences[SETTINGS]
 
@@ -191,11 +200,11 @@ class Restart:
         self._is_past_the_end = is_unknown or (not last.summary and self._limits.epochs < last.epochs_done)
         saved = latest.progress.get("identity")
         if saved and last.ending == "finished" and (continues or not self._limits.exceed(last.limits)):
-            self.differences = self._own.doubts_about(records.from_saved(RunIdentity, saved)) | self.differences
+            self.differences = self._own.doubts_about(dataclass_dicts.from_saved(RunIdentity, saved)) | self.differences
         is_new_vocabulary = continues and last.ending == "finished" and self._state.has_other_tokens_than(latest)
         if is_new_vocabulary:
             self.differences.setdefault(DATA, "the training data has another vocabulary")
-        action = fits.action_for(last, self._limits, {} if is_unknown else self.differences, continues=continues)
+        action = fit_records.action_for(last, self._limits, {} if is_unknown else self.differences, continues=continues)
         if action is Action.REFUSE:
             raise self._refusal(folder, last)
         if action is Action.TRAIN_AGAIN:
@@ -226,11 +235,11 @@ class Restart:
         if saved is None:
             found = upgrade.differences_in_length(snapshot, self._run.cursor.place)
         else:
-            found = self._own.differences_from(records.from_saved(RunIdentity, saved))
+            found = self._own.differences_from(dataclass_dicts.from_saved(RunIdentity, saved))
         if len(script.fits) > 1:
             found.pop(SEED, None)
         changes = [] if script.stand_in is not None else self._settings.changes_since(snapshot)
-        return {**found, SETTINGS: settings.describe(changes)} if changes else found
+        return {**found, SETTINGS: script_settings.describe(changes)} if changes else found
 
     def _other_weights(self, folder: Checkpoints, script: Script) -> Differences:
         earlier = previous_fits.weights_that_finished(folder.path, script.latest_step)
@@ -277,10 +286,10 @@ class Restart:
         own = dataclasses.replace(self._own, data=[data]) if len(self._own.data) == 1 else self._own
         # As text, since a script may have thousands of fits.
         listed = json.dumps([{**vars(fit), "limits": vars(fit.limits)} for fit in self._fits(ending)])
-        return {"identity": records.as_saved(own), "fits": listed, "data_step": self.data_step}
+        return {"identity": dataclass_dicts.as_saved(own), "fits": listed, "data_step": self.data_step}
 
     def results_to_keep(self, ending: Ending, most: int) -> set[int]:
-        return fits.results_to_keep(self._fits(ending), most)
+        return fit_records.results_to_keep(self._fits(ending), most)
 
     def note_the_end(self, folder: Checkpoints, ending: Ending, *, was_cut_short: bool) -> None:
         """A fit that the checkpoint is past the end of is none of the folder's, and the next one restarts too."""
@@ -301,7 +310,7 @@ def fits_in(snapshot: Snapshot) -> list[Fit]:
     listed = snapshot.progress.get("fits")
     if listed is None:
         return [upgrade.fit_of(snapshot)]
-    return [records.from_saved(Fit, fit) for fit in json.loads(listed)]
+    return [dataclass_dicts.from_saved(Fit, fit) for fit in json.loads(listed)]
 
 
 def _listed(differences: Differences) -> str:

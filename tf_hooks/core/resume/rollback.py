@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_hooks.core.api.state import Values
-from tf_hooks.core.resume.parts import Saved, Workers
+from tf_hooks.core.resume.saved_parts import Saved, Workers
 
 
 class _Held(NamedTuple):

@@ -11,13 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.core.api.state import Snapshot
-from tf_hooks.core.data import randomness, saved_iterators
+from tf_hooks.core.data import python_random, saved_iterators
 from tf_hooks.core.data.position import InputState, Pass, Place, Position, SavedIterator
-from tf_hooks.core.resume.fits import Fit, Limits
-from tf_hooks.core.resume.identity import DATA, Differences
-from tf_hooks.core.runtime import sharding
-from tf_hooks.core.runtime.iterator_states import IteratorState
-from tf_hooks.core.runtime.pipelines import Pipeline
+from tf_hooks.core.resume.fit_records import Fit, Limits
+from tf_hooks.core.resume.run_identity import DATA, Differences
+from tf_hooks.core.tf_internals import sharding
+from tf_hooks.core.tf_internals.iterator_states import IteratorState
+from tf_hooks.core.tf_internals.pipelines import Pipeline
 
 
 def _place(bookmark: dict[str, Any]) -> Place:
@@ -57,7 +57,7 @@ def positions_in(snapshot: Snapshot, pipeline: Pipeline) -> tuple[list[Position]
 def _position(bookmark: dict[str, Any], old: sharding.Sharding, iterators: dict[str, np.ndarray | None]) -> Position:
     python = bookmark.get("random_at_first_batch", {})
     if bookmark.get("random_state") is not None:
-        python = {"python": randomness.of_python(bookmark["random_state"])}
+        python = {"python": python_random.of_python(bookmark["random_state"])}
     now = InputState([], bookmark.get("variables", []), {}, 2 * bookmark["epochs_ended"] + bookmark["in_epoch"])
     current, consumed = None, bookmark["consumed"]
     if bookmark["has_iterator"]:

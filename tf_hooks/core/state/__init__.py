@@ -1,1 +1,1 @@
-"""What a run consists of: its variables by name, and its position in the data."""
+"""The variables of a run, by name."""

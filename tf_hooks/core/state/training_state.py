@@ -10,14 +10,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 import tensorflow as tf
 
 from tf_hooks.common import log
-from tf_hooks.common.names import unique
+from tf_hooks.common.unique_names import unique
 from tf_hooks.core.api import values
 from tf_hooks.core.api.state import KINDS, EntryKind, RunState, Snapshot, Value, Values
 from tf_hooks.core.api.values import Foreign, Variable
-from tf_hooks.core.runtime import coordination, graphs, resources, variables
-from tf_hooks.core.state import naming
-from tf_hooks.core.state.naming import Directory
+from tf_hooks.core.state import stable_names
+from tf_hooks.core.state.stable_names import Directory
 from tf_hooks.core.state.subject import Contents, Inventory, Setting, Subject
+from tf_hooks.core.tf_internals import coordination, graphs, resources, variables
 
 #: How the names start of what the step captures outside the subject, and of what the user has added.
 CAPTURED, INCLUDED = "captured/", "state/"
@@ -225,7 +225,7 @@ class TrainingState(RunState):
 
     def has_other_tokens_than(self, snapshot: Snapshot) -> bool:
         """Returns whether any vocabulary has other tokens, and not only another order."""
-        for name, saved in naming.paired(self._entries, snapshot.values, self.stems).items():
+        for name, saved in stable_names.paired(self._entries, snapshot.values, self.stems).items():
             entry = self._entries[name]
             if isinstance(entry, VocabularyEntry) and entry.contents.has_other_tokens_than(snapshot.values[saved]):
                 return True

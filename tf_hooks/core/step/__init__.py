@@ -1,1 +1,1 @@
-"""Tracing a step, running it, checking it and looking inside it."""
+"""One step on the local replicas, and what can be fetched from it."""

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_hooks.core.api.values import Nest, rows_in
-from tf_hooks.core.data.input import Shares
-from tf_hooks.core.runtime import iterators
+from tf_hooks.core.data.training_input import Shares
+from tf_hooks.core.tf_internals import iterators
 
 Flat = list[tf.Tensor]
 Shapes = tuple[tuple[int, ...], ...]

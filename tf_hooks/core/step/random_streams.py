@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.core.api.state import Snapshot
-from tf_hooks.core.runtime import graphs, random_ops
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step.batches import Shapes
+from tf_hooks.core.tf_internals import graphs, random_ops
 
 #: A variable holds an op's two seeds, and then a place for each trace: TensorFlow gives each a kernel of its own.
 _SEEDS, _TRACES = 2, 5

@@ -13,7 +13,7 @@ from tf_hooks.common import checks
 from tf_hooks.core.api.fetches import Key, Kind
 from tf_hooks.core.api.values import Foreign, Nest, Variable, as_tensor
 from tf_hooks.core.step.gradients import Gradient
-from tf_hooks.core.step.joining import Reduce
+from tf_hooks.core.step.replica_values import Reduce
 
 T = TypeVar("T")
 _local = threading.local()

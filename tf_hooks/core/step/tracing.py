@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 import tensorflow as tf
 
 from tf_hooks.core.api.values import Nest
-from tf_hooks.core.runtime import graphs
 from tf_hooks.core.step.batches import Flat
+from tf_hooks.core.tf_internals import graphs
 
 
 class Traced:

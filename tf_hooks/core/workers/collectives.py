@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from tf_hooks.core.runtime import coordination
+from tf_hooks.core.tf_internals import coordination
 
 T = TypeVar("T")
 

@@ -1,1 +1,1 @@
-"""Finds the tensor that belongs to each variable. Start at `finding`."""
+"""Finds the tensor that belongs to each variable. Start at `matcher`."""

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_hooks.common import files
-from tf_hooks.warm_starting.report import WarmStartError
+from tf_hooks.storage import files
 from tf_hooks.warm_starting.sources.object_graph import ObjectGraph
+from tf_hooks.warm_starting.warm_start_report import WarmStartError
 
 MAX_JSON_BYTES = 100 * 2**20
 

@@ -1,0 +1,176 @@
+"""The ops that tell whether a step has gone bad, and undo it if so."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_hooks.core.api import fetches
+from tf_hooks.core.api.fetches import Key, Kind
+from tf_hooks.core.api.values import Nest
+from tf_hooks.core.guard import undo
+from tf_hooks.core.guard.spike_detection import Judgement
+from tf_hooks.core.step import gradients
+from tf_hooks.core.step.fetch_catalog import Catalog
+from tf_hooks.core.step.gradients import Gradient
+from tf_hooks.core.step.replica_step import Outputs
+from tf_hooks.core.tf_internals import graphs
+from tf_hooks.core.workers import collectives
+
+_NOT_FINITE = ("loss", "gradient", "state", "update")
+SYMPTOMS = (*_NOT_FINITE, "spike")
+#: Takes a batch's figures and its rows.
+Judge = Callable[[tf.Tensor, tf.Tensor], Judgement]
+# A loss scale this low no longer excuses an overflow.
+_COLLAPSED_LOSS_SCALE = 1.0
+# Up to this many values, starting an op costs more than running it.
+_SMALL = 2**15
+
+
+class Verdict(NamedTuple):
+    #: One for each of `SYMPTOMS`. If any is above 0, the step has been undone.
+    flags: tf.Tensor
+    #: NaN for a step that shows no optimizer its gradients.
+    gradient_norm: tf.Tensor
+    judgement: Judgement | None = None
+
+
+class _Scaled(NamedTuple):
+    gradient: Gradient
+    dynamic_scale: tf.Tensor | None
+
+
+class Signs:
+    """The losses and gradients of a step, and what it has written since `before`."""
+
+    def __init__(self, outputs: Outputs, catalog: Catalog, before: undo.Undo, judge: Judge | None) -> None:
+        self.strategy, self._before = catalog.state.subject.strategy, before
+        self.losses = _floats_in([outputs[key] for key in catalog.losses])
+        self.scaled = [
+            _Scaled(gradients.add_up(outputs[key]), outputs.get(Key(Kind.LOSS_SCALE, key.name)))
+            for key in catalog.expand(fetches.EVERY_GRADIENT)
+        ]
+        self.squared_norm = 2 * _total([gradients.half_squared_norm(item.gradient) for item in self.scaled])
+        self.gradient_norm = tf.sqrt(self.squared_norm) if self.scaled else tf.constant(math.nan)
+        self.judgement = None
+        if judge is not None:
+            loss = tf.cast(outputs.get(fetches.LOSS, math.nan), tf.float32)
+            figures = tf.stack([loss, self._norm_unless_probing(), self._move_of_the_statistics()])
+            self.judgement = judge(figures, outputs[fetches.ROWS])
+
+    def _norm_unless_probing(self) -> tf.Tensor:
+        """A loss scale finds its size by overflowing."""
+        if all(item.dynamic_scale is None for item in self.scaled):
+            return self.gradient_norm
+        return tf.where(tf.math.is_finite(self.gradient_norm), self.gradient_norm, math.nan)
+
+    def _move_of_the_statistics(self) -> tf.Tensor:
+        """Batch normalisation hides a batch in other units from the loss and the gradients, but remembers it."""
+        moves = [undo.read(item.copy) - old for item, old in self._before.checked() if item.is_a_statistic]
+        if not moves:
+            return tf.constant(math.nan)
+        return tf.sqrt(2 * collectives.sum_over_workers(self.strategy, size_of_each(moves)))
+
+    @staticmethod
+    def keys_among(outputs: Outputs, catalog: Catalog) -> list[Key]:
+        """Returns those of the outputs that are needed for this."""
+        kinds = Kind.GRADIENT, Kind.LOSS_SCALE, Kind.ROWS
+        return [key for key in outputs if key in catalog.losses or key.kind in kinds]
+
+    @property
+    def is_spike(self) -> tf.Tensor:
+        return tf.constant(False) if self.judgement is None else self.judgement.is_spike
+
+    def look_finite(self) -> tf.Tensor:
+        """Returns whether all of it has a finite sum, as for nearly any step."""
+        written = size_of_each(_summed_by_shape([undo.read(item.copy) for item, _ in self._before.checked()]))
+        scalar_losses = [loss if loss.shape.rank == 0 else _size(loss) for loss in self.losses]
+        return tf.math.is_finite(_total([*scalar_losses, self.squared_norm, written]))
+
+
+def find_and_undo(signs: Signs, is_clear: tf.Tensor, undos: Sequence[undo.Undo]) -> Verdict:
+    """Takes a close look at a step that has run, unless it `is_clear`."""
+
+    def put_back() -> None:
+        for one in undos:
+            one.put_back()
+
+    on_one_device = len({item.copy.device for one in undos for item in one.written}) <= 1
+    with graphs.conds_as_single_ops() if on_one_device else contextlib.nullcontext():
+        flags = tf.cond(is_clear, lambda: tf.zeros(len(_NOT_FINITE)), lambda: _look_closely(signs, undos))
+        flags = collectives.sum_over_workers(
+            signs.strategy, tf.concat([flags, tf.cast([signs.is_spike], tf.float32)], 0)
+        )
+        tf.cond(tf.reduce_max(flags) > 0, put_back, lambda: None)
+    return Verdict(flags, signs.gradient_norm, signs.judgement)
+
+
+def check_afterwards(outputs: Outputs, catalog: Catalog, before: undo.Undo, judge: Judge | None) -> Verdict:
+    """Checks what a step has written. That holds for any optimizer and any step."""
+    signs = Signs(outputs, catalog, before, judge)
+    return find_and_undo(signs, signs.look_finite(), [before])
+
+
+def _look_closely(signs: Signs, undos: Sequence[undo.Undo]) -> tf.Tensor:
+    """The sum may have overflowed, a loss scale may be probing, or a mask may be -inf on purpose."""
+    found: dict[str | None, list[tf.Tensor]] = {symptom: [] for symptom in _NOT_FINITE}
+    found["loss"] = [_poison(loss) for loss in signs.losses]
+    for gradient, scale in signs.scaled:
+        poison = tf.cast(_poison(gradients.dense_values(gradient)), tf.float32)
+        if scale is not None:
+            poison = tf.where(scale > _COLLAPSED_LOSS_SCALE, 0.0, poison)
+        found["gradient"].append(poison)
+    for item, old in (pair for one in undos for pair in one.checked()):
+        new = undo.read(item.copy)
+        if item.symptom == "state":
+            new = tf.where(tf.math.is_finite(old), new, tf.zeros_like(new))
+        found[item.symptom].append(_poison(new))
+    return tf.cast(tf.math.is_nan(tf.stack([_total(found[symptom]) for symptom in _NOT_FINITE])), tf.float32)
+
+
+def size_of_each(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Returns half the sum of the squares of all values."""
+    return _total([_size(tensor) for tensor in tensors])
+
+
+def _floats_in(nest: Nest) -> list[tf.Tensor]:
+    tensors = tf.nest.flatten(nest, expand_composites=True)
+    return [tensor for tensor in tensors if tensor is not None and tensor.dtype.is_floating]
+
+
+def has_nan(nest: Nest) -> tf.Tensor:
+    return _total([tf.reduce_any(tf.math.is_nan(tensor)) for tensor in _floats_in(nest)])
+
+
+# These run once per variable, so they are raw ops, and as few as can be: tracing them delays the first step.
+def _size(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns a scalar that is finite if the tensor is, unless it overflows."""
+    return tf.raw_ops.L2Loss(t=tensor)
+
+
+def _poison(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns NaN if the tensor holds a NaN or an Inf, and else 0."""
+    return _size(tf.raw_ops.Mul(x=tensor, y=tf.constant(0, tensor.dtype)))
+
+
+def _summed_by_shape(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Adds up small tensors of one shape, which keeps any NaN or Inf and leaves far fewer to check."""
+    large, groups = [], collections.defaultdict(list)
+    for tensor in tensors:
+        if tensor.shape.is_fully_defined() and tensor.shape.num_elements() <= _SMALL:
+            groups[tuple(tensor.shape), tensor.dtype, tensor.device].append(tensor)
+        else:
+            large.append(tensor)
+    return large + [tf.raw_ops.AddN(inputs=group) if len(group) > 1 else group[0] for group in groups.values()]
+
+
+def _total(scalars: Sequence[tf.Tensor]) -> tf.Tensor:
+    if not scalars:
+        return tf.zeros(())
+    floats = [scalar if scalar.dtype == tf.float32 else tf.cast(scalar, tf.float32) for scalar in scalars]
+    return tf.raw_ops.AddN(inputs=floats)

@@ -1,0 +1,103 @@
+"""The variables that a step writes, and putting their old values back."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_hooks.core.api import values
+from tf_hooks.core.api.faults import is_a_statistic
+from tf_hooks.core.state.training_state import TableEntry, TrainingState, VariableEntry
+from tf_hooks.core.tf_internals import graphs, resources
+
+
+class Written(NamedTuple):
+    """One replica's copy of a variable that the step may change."""
+
+    copy: tf.Variable
+    #: "state" or "update" if a value in it that is not finite is a fault.
+    symptom: str | None
+    is_a_statistic: bool = False
+
+    @property
+    def is_checked(self) -> bool:
+        return self.symptom is not None and bool(self.copy.dtype.is_floating)
+
+
+class Writes(NamedTuple):
+    variables: list[Written]
+    tables: list[TableEntry]
+
+
+def possible_writes(state: TrainingState) -> Writes:
+    found: dict[int, Written] = {}
+    tables = []
+    for name, entry in state.entries.items():
+        if isinstance(entry, TableEntry):
+            tables.append(entry)
+        elif isinstance(entry, VariableEntry):
+            for index, copy in enumerate(entry.copies):
+                found.setdefault(id(copy), Written(copy, _symptom(entry, index), is_a_statistic(name)))
+    return Writes(list(found.values()), tables)
+
+
+def _symptom(entry: VariableEntry, replica: int) -> str | None:
+    if entry.kind not in ("weight", "optimizer", "state"):
+        return None
+    if entry.per_replica:
+        return "state"
+    # The other copies are the same.
+    return "update" if replica == 0 else None
+
+
+def writes_of(function: graphs.Concrete, state: TrainingState) -> Writes:
+    """Returns those of `possible_writes` that a traced function may make."""
+    handles, possible = graphs.written_handles(function), possible_writes(state)
+    tables = [entry for entry in possible.tables if id(entry.variable.resource_handle) in handles]
+    if tables and not resources.usage_of(function).writes_to_tables:
+        tables = []
+    return Writes([item for item in possible.variables if id(item.copy.handle) in handles], tables)
+
+
+class Undo:
+    """Made before a step, traced or eager, it holds the old values.
+
+    Reading a variable copies nothing: the update copies on write. A table is copied.
+
+    Args:
+        writes: What to hold.
+        only_if: Holds the variables only if this is true, and then on the host.
+    """
+
+    def __init__(self, writes: Writes, only_if: tf.Tensor | None = None) -> None:
+        self.written = writes.variables
+        if only_if is None:
+            self.old_values = [read(item.copy) for item in self.written]
+        else:
+            with tf.device(values.HOST):
+                old_values = tf.cond(
+                    only_if,
+                    lambda: [tf.identity(read(item.copy)) for item in self.written],
+                    lambda: [tf.zeros(0, item.copy.dtype) for item in self.written],
+                )
+            self.old_values = tf.nest.flatten(old_values)
+        self._old_tables = [(table, table.read()) for table in writes.tables]
+
+    def checked(self) -> list[tuple[Written, tf.Tensor]]:
+        """Returns the variables in which a value that is not finite is a fault, each with its old value."""
+        return [(item, old) for item, old in zip(self.written, self.old_values, strict=True) if item.is_checked]
+
+    def put_back(self) -> None:
+        for item, old in zip(self.written, self.old_values, strict=True):
+            with tf.device(item.copy.device):
+                tf.raw_ops.AssignVariableOp(resource=item.copy.handle, value=old)
+        for table, contents in self._old_tables:
+            table.assign(contents)
+
+
+def read(copy: tf.Variable) -> tf.Tensor:
+    with tf.device(copy.device):
+        value = values.read(copy)
+    value.set_shape(copy.shape)
+    return value

@@ -1,0 +1,78 @@
+"""The global step, counted on the host."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tf_hooks.core.step.step_adapter import Counter
+
+#: In a subject's memo: the steps done, where no optimizer counts them.
+OWN_COUNT = "own_step_count"
+#: Also there: the steps that were done before the optimizer began to count, as under an earlier one.
+OFFSET = "step_offset"
+
+
+class StepClock:
+    """Counts applied batches, and reads the device only when loss scaling may have refused some.
+
+    Args:
+        counter: The optimizer whose updates are the steps. With None, each batch is one.
+        memo: Where a count that no optimizer holds outlives the run.
+    """
+
+    def __init__(self, counter: Counter | None, memo: dict[str, Any]) -> None:
+        self._memo = memo
+        self._exact = True
+        #: Never below the true count.
+        self.calls = 0
+        self._use(counter)
+        self.reread()
+
+    def _use(self, counter: Counter | None) -> None:
+        self.counter = counter
+        self._may_refuse = counter is not None and counter.may_refuse
+        self.calls_per_step = 1 if counter is None else counter.calls_per_step
+
+    def count_with(self, counter: Counter | None, step: int) -> None:
+        """Goes on from `step` with another optimizer."""
+        self._memo.pop(OWN_COUNT, None)
+        self._use(counter)
+        self.start_at(step)
+
+    @property
+    def exact_calls(self) -> int:
+        if not self._exact:
+            self.reread()
+        return self.calls
+
+    @property
+    def step(self) -> int:
+        return self.exact_calls // self.calls_per_step
+
+    @property
+    def highest_possible_step(self) -> int:
+        return self.calls // self.calls_per_step
+
+    def advance(self, calls: int) -> None:
+        self.set(self.calls + calls)
+        self._exact = not self._may_refuse
+
+    def set(self, calls: int) -> None:
+        self.calls = calls
+        if self.counter is None:
+            self._memo[OWN_COUNT] = calls
+
+    def start_at(self, step: int) -> None:
+        """Makes `step` the global step, and leaves the optimizer's own count as it is."""
+        if self.counter is None:
+            self.set(step)
+        else:
+            self._memo[OFFSET] = step - self.counter.read() // self.calls_per_step
+        self.reread()
+
+    def reread(self) -> None:
+        if self.counter is None:
+            self.calls = self._memo.setdefault(OWN_COUNT, self.calls)
+        else:
+            self.calls = self.counter.read() + self._memo.get(OFFSET, 0) * self.calls_per_step
+        self._exact = True

@@ -1,0 +1,1 @@
+"""What differs between Keras 3 and tf_keras, and the private parts of both."""

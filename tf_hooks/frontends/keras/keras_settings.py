@@ -1,0 +1,123 @@
+"""The settings of Keras' optimizers, layers and losses that a restart can change."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import inspect
+import json
+import zlib
+from types import FunctionType
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_hooks.core.api.values import Foreign
+from tf_hooks.core.state.subject import Inventory, Setting
+from tf_hooks.frontends.keras import models, optimizers
+from tf_hooks.frontends.keras.flavors.shared import calls, kinds
+
+# These differ between two runs of one script.
+_NOT_SETTINGS = ("name", "seed")
+
+
+def settings_of(model: Foreign, inventory: Inventory) -> dict[str, Setting]:
+    found: dict[str, Setting] = {}
+    for name, optimizer in inventory.optimizers.items():
+        found.update({f"{name}/{key}": value for key, value in _of_optimizer(optimizers.inner(optimizer)).items()})
+    for path, layer in inventory.layers.items():
+        found.update({f"{path}/{key}": value for key, value in _of_layer(layer).items()})
+    layers = [layer for layer in inventory.layers.values() if not kinds.is_a(layer, "layers.InputLayer")]
+    counts = collections.Counter(type(layer).__name__ for layer in layers)
+    # The two Kerases make one model out of different layers, so each has these under names of its own.
+    prefix = "tf_keras " if any(map(kinds.is_keras2, layers)) else ""
+    found[f"{prefix}layers"] = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
+    found[f"{prefix}compute_dtype"] = ", ".join(sorted({str(layer.compute_dtype) for layer in layers}))
+    if kinds.is_model(model) and models.is_compiled(model):
+        losses = tf.nest.flatten(vars(model).get("loss"))
+        found["loss"] = ", ".join(map(described, losses))
+        weights = models.loss_weights(model)
+        found["loss_weights"] = ", ".join(map(described, tf.nest.flatten(weights)))
+    return found
+
+
+def of_the_call(call: calls.FitCall) -> dict[str, Setting]:
+    class_weight = call.given.get("class_weight")
+    schedulers = [one for one in calls.members(call.callbacks) if kinds.is_a(one, "callbacks.LearningRateScheduler")]
+    return {
+        "steps_per_epoch": call.given.get("steps_per_epoch"),
+        "class_weight": class_weight and str({str(key): float(one) for key, one in sorted(class_weight.items())}),
+        "LearningRateScheduler": ", ".join(described(one.schedule) for one in schedulers) or None,
+    }
+
+
+def _of_optimizer(optimizer: keras.Optimizer) -> dict[str, Setting]:
+    found: dict[str, Setting] = {"class": type(optimizer).__name__}
+    if not optimizers.is_group(optimizer):
+        found.update(_plain_config(optimizer))
+        if not optimizers.keeps_averages(optimizer):
+            # These then do nothing, and the two Kerases have different defaults for them.
+            found = {key: value for key, value in found.items() if not key.startswith("ema_")}
+        schedule = optimizers.schedule_of(optimizer)
+        if schedule is None:
+            found["learning_rate"] = float(optimizers.learning_rate(optimizer))
+        else:
+            found["learning_rate"] = described(schedule)
+        found["gradient_accumulation_steps"] = optimizers.calls_per_update(optimizer)
+    return found
+
+
+def _of_layer(layer: keras.Layer) -> dict[str, Setting]:
+    """Returns those that people tune and that change no weight's shape. A layer's whole config can be large."""
+    found: dict[str, Setting] = {}
+    is_of_keras = type(layer).__module__.startswith(kinds.MODULES)
+    for name, value in vars(layer).items():
+        if is_of_keras and isinstance(value, float) and not name.startswith("_"):
+            found[name] = value
+        elif name == "lora_alpha" and value is not None:
+            found[name] = float(value)
+        elif name == "activation" or name.endswith("_regularizer"):
+            found[name] = described(value)
+    return found
+
+
+def _plain_config(thing: Foreign) -> dict[str, Setting]:
+    config = {}
+    # A class of the user's need not have a config.
+    with contextlib.suppress(Exception):
+        config = thing.get_config()
+    # The legacy optimizers of tf_keras give what their variables hold.
+    config = {key: float(str(value)) if isinstance(value, np.floating) else value for key, value in config.items()}
+    return {key: value for key, value in config.items() if key not in _NOT_SETTINGS and isinstance(value, Setting)}
+
+
+def described(thing: Foreign) -> str:
+    """Returns a function, a schedule, a loss or a regularizer in words that are the same in any process."""
+    if isinstance(thing, Setting):
+        return str(thing)
+    if inspect.isfunction(thing) and not thing.__module__.startswith((*kinds.MODULES, "tensorflow.")):
+        return _own_function(thing)
+    if hasattr(thing, "__name__"):
+        return str(thing.__name__)
+    config: dict[str, object] = dict(_plain_config(thing))
+    if kinds.is_a(thing, "optimizers.schedules.PiecewiseConstantDecay"):
+        config = {"boundaries": list(map(float, thing.boundaries)), "values": list(map(float, thing.values))}
+    return f"{type(thing).__name__}({json.dumps(config, sort_keys=True)})"
+
+
+def _own_function(function: FunctionType) -> str:
+    """Returns its name, a checksum of its code, and the numbers that it has been made with."""
+    code = function.__code__
+    # Bytecode differs between versions of Python, and the names and numbers in it do not.
+    constants = [constant for constant in code.co_consts if isinstance(constant, float)]
+    checksum = zlib.crc32(repr([code.co_names, constants]).encode())
+    numbers = {}
+    # A cell is empty until its variable has been assigned.
+    with contextlib.suppress(ValueError):
+        numbers = {name: one for name, one in inspect.getclosurevars(function).nonlocals.items() if _is_number(one)}
+    return f"{function.__name__} {checksum:08x}{f' with {numbers}' if numbers else ''}"
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)

@@ -1,0 +1,58 @@
+"""What users ask about a model between runs."""
+
+from __future__ import annotations
+
+import keras
+
+from tf_hooks.core.api.hook_base import StopReason
+from tf_hooks.core.step import step_clock
+from tf_hooks.frontends.keras import layer_names, optimizers
+from tf_hooks.frontends.keras.flavors.shared import kinds, support_checks
+
+#: In a model's memo: what stopped its last `fit`.
+STOP_REASON = "stop_reason"
+
+
+def global_step(model: keras.Model) -> int:
+    """Returns the optimizer updates done; for a `train_step` with optimizers of its own, its calls.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.StopAtStepHook(num_steps=3)])
+    assert tf_hooks.global_step(model) == 3
+    ```
+
+    Args:
+        model: A model of Keras 3 or tf_keras.
+
+    Raises:
+        TypeError: If it is neither.
+    """
+    support_checks.check_stack(model)
+    count = support_checks.memo(model, create=False).get(step_clock.OWN_COUNT)
+    if count is not None:
+        return int(count)
+    updates = {
+        name: optimizers.updates(one) for name, one in layer_names.optimizers_of(layer_names.layers_of(model)).items()
+    }
+    offset = int(support_checks.memo(model, create=False).get(step_clock.OFFSET, 0))
+    if kinds.is_optimizer(getattr(model, "optimizer", None)) and optimizers.updates(model.optimizer) + offset:
+        return optimizers.updates(model.optimizer) + offset
+    return min((count for count in updates.values() if count), default=0)
+
+
+def stop_reason(model: keras.Model) -> StopReason | None:
+    """Returns what stopped the model's last `fit` with hooks, or None if it ran to its end.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.StopAtStepHook(num_steps=3)])
+    print(tf_hooks.stop_reason(model))
+    ```
+
+    Args:
+        model: A model of Keras 3 or tf_keras.
+
+    Raises:
+        TypeError: If it is neither.
+    """
+    support_checks.check_stack(model)
+    return support_checks.memo(model, create=False).get(STOP_REASON)

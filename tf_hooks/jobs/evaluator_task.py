@@ -1,0 +1,211 @@
+"""The evaluator task: it follows a folder, and evaluates the checkpoints that a trainer leaves there."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from tf_hooks.checkpoints import checkpoint_format, listing
+from tf_hooks.cluster.run_config import RunConfig
+from tf_hooks.common import log, threads
+from tf_hooks.common.format_versions import check_version
+from tf_hooks.common.formatting import duration
+from tf_hooks.core.api.session import made
+from tf_hooks.core.api.state import Snapshot
+from tf_hooks.core.run.evaluations import Evaluation, IdentifyingEvaluator
+from tf_hooks.core.state import snapshot_matching
+from tf_hooks.core.state.training_state import CAPTURED, TrainingState
+from tf_hooks.core.supervision import supervisor
+from tf_hooks.core.supervision.signals import Signals
+from tf_hooks.frontends.keras import model_evaluator, models, optimizers
+from tf_hooks.frontends.keras.flavors.keras3 import models as models3
+from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
+from tf_hooks.frontends.keras.model_subject import ModelSubject
+from tf_hooks.jobs.evaluators import Outcome
+from tf_hooks.status import status_hook, status_writer
+from tf_hooks.status.status_format import Record
+from tf_hooks.storage import event_files, files
+
+_POLL_SECS, _REMOTE_POLL_SECS = 0.5, 2.0
+# The folder is listed now and then all the same: a writer may have been killed just before it told of a checkpoint,
+# or be of a release that does not.
+_LIST_SECS, _LIST_WITHOUT_NEWS_SECS = 300.0, 5.0
+_WAITING = "a wait for the next checkpoint"
+_FINISHED = ".tf_hooks-finished"
+_MARK_VERSION, _MARK_BYTES = 1, 1000
+# How long a mark that was there before the evaluator must stand: a restarted chief is about to remove it.
+_STALE_MARK_SECS = 20.0
+
+
+def mark_finished(model_dir: str, step: int | None) -> None:
+    """Tells the evaluator that training has ended at `step`; None takes that back."""
+    path = files.join(model_dir, _FINISHED)
+    if step is None:
+        files.remove(path)
+    else:
+        mark = {"version": _MARK_VERSION, "step": step, "time": time.time()}
+        files.write_atomically(path, json.dumps(mark).encode())
+    listing.tell_followers(model_dir, f"{'training' if step is None else 'finished'} at {time.time()}")
+
+
+def _finished_mark(model_dir: str) -> dict[str, Any] | None:
+    path = files.join(model_dir, _FINISHED)
+    content = files.read_if_there(path, _MARK_BYTES)
+    with contextlib.suppress(ValueError):
+        mark = json.loads(content or b"")
+        check_version(mark["version"], _MARK_VERSION, path)
+        return mark
+    return None
+
+
+class _Folder:
+    """The latest checkpoint and the mark. While nothing happens, a look at them reads one small file."""
+
+    def __init__(self, model_dir: str) -> None:
+        self._model_dir = model_dir
+        self._news: bytes | None = None
+        self._listed_at = -math.inf
+        self._found: tuple[dict[str, Any] | None, listing.Checkpoint | None] = None, None
+
+    def look(self, *, closely: bool = False) -> tuple[dict[str, Any] | None, listing.Checkpoint | None]:
+        news = listing.news_in(self._model_dir)
+        pause_secs = _LIST_WITHOUT_NEWS_SECS if news is None else _LIST_SECS
+        if closely or news != self._news or time.monotonic() > self._listed_at + pause_secs:
+            self._news, self._listed_at = news, time.monotonic()
+            self._found = _finished_mark(self._model_dir), listing.latest(self._model_dir)
+        return self._found
+
+
+def follow(model: keras.Model, config: RunConfig, outcome: Outcome, max_steps: int | None) -> None:
+    """Evaluates the latest checkpoint as they come, until the final one or the timeout."""
+    with contextlib.closing(event_files.EventWriter(outcome.eval_dir)) as writer:
+        follower = _Follower(model, config, outcome, writer)
+        with _with_a_status(config, outcome, lambda: follower.place):
+            follower.follow(max_steps)
+
+
+@contextlib.contextmanager
+def _with_a_status(config: RunConfig, outcome: Outcome, place: Callable[[], str]) -> Iterator[None]:
+    file = status_writer.StatusFile(outcome.model_dir, config, status_hook.EVERY_SECS)
+
+    def record(**fields: str) -> Record:
+        return file.record(step=outcome.step or 0, evaluation=outcome.news, **fields)
+
+    thread = threads.Repeating(
+        "the status", file.every_secs, lambda: file.write(lambda: record(place=place())), at_once=True
+    )
+    ending = {"state": "finished"}
+    try:
+        yield
+    except BaseException as error:
+        ending = dict(zip(("state", "reason"), status_writer.ending_of(error), strict=True))
+        raise
+    finally:
+        thread.stop()
+        file.close(lambda: record(**ending))
+
+
+class _Follower:
+    """The evaluator task."""
+
+    def __init__(
+        self, model: keras.Model, config: RunConfig, outcome: Outcome, writer: event_files.EventWriter
+    ) -> None:
+        self._config = config
+        self._outcome, self._spec = outcome, outcome.spec
+        self._writer = writer
+        self._started = time.monotonic()
+        self.place = _WAITING
+        self._old_mark = _finished_mark(outcome.model_dir)
+        self._evaluator = IdentifyingEvaluator(model_evaluator.ModelEvaluator())
+        self._state = TrainingState(ModelSubject(model))
+        #: The kinds of variable that an evaluation needs.
+        self._kinds = ["weight", "state", "table", "vocabulary"]
+        self._build(model)
+
+    def _build(self, model: keras.Model) -> None:
+        if not all(layer.built for layer in (model, *insides.sublayers(model))):
+            if model_evaluator.overrides_evaluate(model) or kinds.is_keras2(model):
+                # Only the model knows what it makes of the data.
+                self._evaluator(Evaluation(self._state, self._spec.data, 1, [], self._config, 0, Signals()))
+            else:
+                models3.build_symbolically(model, models.local_input(model, made(self._spec.data)).dataset.element_spec)
+        if kinds.is_optimizer(model.optimizer) and optimizers.keeps_averages(model.optimizer):
+            self._kinds.append("optimizer")
+            if not optimizers.is_built(model.optimizer):
+                with models.scope(model):
+                    optimizers.build(model.optimizer, model.trainable_variables)
+        self._state.rediscover()
+
+    def follow(self, max_steps: int | None) -> None:
+        outcome, spec = self._outcome, self._spec
+        if spec.start_delay_secs:
+            time.sleep(spec.start_delay_secs)
+        folder = _Folder(outcome.model_dir)
+        timeout_secs = math.inf if spec.timeout_secs is None else spec.timeout_secs
+        seen_stamp = None
+        idle_since = reminded_at = time.monotonic()
+        while True:
+            is_last_look = time.monotonic() > idle_since + timeout_secs
+            mark, latest = folder.look(closely=is_last_look)
+            if latest is not None and latest.ours:
+                final = self._is_final(latest, mark, max_steps)
+                may_evaluate = final or time.monotonic() >= outcome.time + spec.throttle_secs
+                if latest.stamp != seen_stamp and may_evaluate:
+                    seen_stamp = latest.stamp
+                    self.place = f"the evaluation of step {latest.step}"
+                    self._evaluate(latest, final=final)
+                    self.place = _WAITING
+                if final and outcome.step == latest.step:
+                    outcome.export(self._state, final=True)
+                    return
+                if latest.stamp != seen_stamp or outcome.time > idle_since:
+                    idle_since = time.monotonic()
+            if is_last_look and time.monotonic() > idle_since + timeout_secs:
+                log.event(f"No new checkpoint in {outcome.model_dir} for {timeout_secs:g} s, so the evaluator ends.")
+                return
+            if time.monotonic() > max(idle_since, reminded_at) + supervisor.REMINDER_SECS:
+                reminded_at = time.monotonic()
+                waited = duration(reminded_at - idle_since)
+                log.info(f"Waiting for a new checkpoint in {outcome.model_dir}, for {waited} now.")
+            time.sleep(_POLL_SECS if files.is_local(outcome.model_dir) else _REMOTE_POLL_SECS)
+
+    def _is_final(self, checkpoint: listing.Checkpoint, mark: dict[str, Any] | None, max_steps: int | None) -> bool:
+        if max_steps is not None and (checkpoint.step or 0) >= max_steps:
+            return True
+        if mark is None or mark["step"] != checkpoint.step:
+            return False
+        return mark != self._old_mark or time.monotonic() > self._started + _STALE_MARK_SECS
+
+    def _evaluate(self, checkpoint: listing.Checkpoint, *, final: bool) -> None:
+        snapshot, spec = _read(checkpoint), self._spec
+        if snapshot is None:
+            if final and listing.latest(self._outcome.model_dir) is not None:
+                raise ValueError(
+                    f"The final checkpoint, {checkpoint.prefix}, is damaged. Run the training again to replace it."
+                )
+            return
+        snapshot_matching.restore(self._state, snapshot, self._kinds)
+        outside = [name for name in snapshot.values if name.startswith(CAPTURED)]
+        if outside:
+            log.warn(
+                f"The evaluator cannot load {outside[0]}, which the step uses and the model does not hold. "
+                "If an evaluation depends on it, make it an attribute of a layer."
+            )
+        self._outcome.exporters.start_from(self._state)
+        task = Evaluation(self._state, spec.data, spec.steps, spec.hooks, self._config, snapshot.step, Signals())
+        self._outcome.add(self._writer, self._state, snapshot.step, self._evaluator(task))
+
+
+def _read(checkpoint: listing.Checkpoint) -> Snapshot | None:
+    try:
+        return checkpoint_format.read(checkpoint.prefix)
+    except (FileNotFoundError, *checkpoint_format.DAMAGE) as error:
+        log.event(f"Passing over {checkpoint.prefix}, which was deleted or is damaged: {log.first_line(error)}")
+        return None

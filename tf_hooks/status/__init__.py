@@ -1,0 +1,1 @@
+"""A running job from the outside: its status and its watchdog."""

@@ -1,0 +1,141 @@
+"""`read_status`: one answer from the status files of all tasks."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, NamedTuple
+
+from tf_hooks.common import checks, log
+from tf_hooks.common.formatting import duration, strict_json
+from tf_hooks.status import processes, status_format
+from tf_hooks.status.status_format import Record
+
+WELL = ("running", "finished")
+# A task is silent once it has missed this many writes, and this much more time has passed.
+_MISSED_WRITES, _SLACK_SECS = 3, 5.0
+
+
+class _Task(NamedTuple):
+    record: Record
+    #: How it is now, which for a task that has gone silent is not what its record says.
+    state: str
+    reason: str
+
+
+def read_status(model_dir: checks.PathLike) -> dict[str, Any]:
+    """Returns how a job is doing, as `tf-hooks status --json` prints it. For a local folder it imports no TensorFlow.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.StatusHook("runs/a")])
+    status = tf_hooks.read_status("runs/a")
+    assert (status["state"], status["step"], status["restarts"]) == ("finished", 4, 0)
+    ```
+
+    Args:
+        model_dir: The folder of the job's `StatusHook`.
+
+    Returns:
+        The fields that "A running job" in the manual lists. "state" is "running", "stalled", "finished",
+        "interrupted", "failed" or "gone", and "reason" says why.
+
+    Raises:
+        FileNotFoundError: If the folder has no status.
+        ValueError: If the chief's file is damaged.
+    """
+    main, *others = _records_in(checks.path("model_dir", model_dir))
+    now = time.time()
+    chief = _judged(main, now)
+    tasks = [chief]
+    for record in others:
+        task = _judged(record, now)
+        # A task that had ended before the chief's run began belongs to an earlier run.
+        if record.time >= main.started or task.state == "running":
+            tasks.append(task)
+    trainers = [task for task in tasks if not task.record.task.startswith("evaluator")]
+    deciding = chief
+    if chief.state == "running":
+        deciding = next((task for task in trainers if task.state not in WELL), chief)
+    evaluations = [record.evaluation for record in (main, *others) if record.evaluation is not None]
+    total_secs = sum(main.seconds.values())
+    status = {
+        "state": deciding.state,
+        "reason": deciding.reason,
+        "step": main.step,
+        "last_step": main.last_step,
+        "steps_per_sec": main.steps_per_sec,
+        "seconds_left": main.seconds_left if deciding.state == "running" else None,
+        "loss": main.losses.get("loss"),
+        "losses": main.losses,
+        "checkpoint": main.checkpoint,
+        "evaluation": max(evaluations, key=lambda evaluation: evaluation["time"], default=None),
+        "faults": main.faults,
+        "last_fault": main.last_fault,
+        "restarts": main.restarts,
+        "tasks": [_described(task, now) for task in tasks],
+        "slowest": _slowest(trainers),
+        "seconds": main.seconds,
+        "goodput": main.seconds.get("steps", 0.0) / total_secs if total_secs else None,
+        "runs": main.runs,
+    }
+    return dict(strict_json(status))
+
+
+def _records_in(directory: str) -> list[Record]:
+    """Returns the chief's first, and passes over another's that is damaged."""
+    found = []
+    for path, content in status_format.contents_in(directory).items():
+        try:
+            found.append(status_format.parse(content, path))
+        except ValueError as error:
+            if path.endswith(status_format.name_of("", is_chief=True)):
+                raise
+            log.warn(str(error))
+    if not found:
+        raise FileNotFoundError(
+            f"{directory} holds no status. Give the model_dir of a job that has standard_hooks or a StatusHook."
+        )
+    return sorted(found, key=lambda record: (not record.is_chief, len(record.task), record.task))
+
+
+def _judged(record: Record, now: float) -> _Task:
+    as_written = _Task(record, record.state, record.reason)
+    if record.state in status_format.ENDINGS:
+        return as_written
+    who, silent_secs = record.task or "The job", max(0.0, now - record.time)
+    is_alive = processes.is_alive(record.machine, record.pid)
+    last_seen = f"It was last in {record.place}, after step {record.step}, {duration(silent_secs)} ago."
+    if is_alive is False:
+        reason = f"{who} has ended without a word, as after SIGKILL or when memory runs out. {last_seen}"
+        return _Task(record, "gone", reason)
+    if silent_secs < _MISSED_WRITES * record.every_secs + _SLACK_SECS:
+        return as_written
+    if is_alive:
+        reason = f"{who} has a process, which is frozen or cannot write its status. {last_seen}"
+        return _Task(record, "stalled", reason)
+    return _Task(record, "gone", f"{who} gives no sign of life. {last_seen}")
+
+
+def _described(task: _Task, now: float) -> dict[str, Any]:
+    record = task.record
+    return {
+        "name": record.task or "chief",
+        "state": task.state,
+        "reason": task.reason,
+        "step": record.step,
+        "place": record.place,
+        "last_seen_secs": max(0.0, now - record.time),
+        "own_share": record.own_share,
+    }
+
+
+def _slowest(trainers: list[_Task]) -> str | None:
+    """Returns the task for which the others wait most. One that has gone silent is the slowest of all."""
+    if len(trainers) < 2:
+        return None
+    stalled = {task.record.stalled_task for task in trainers}
+
+    def slowness(task: _Task) -> tuple[bool, bool, float]:
+        is_silent = task.state != task.record.state
+        return is_silent, task.record.task in stalled, task.record.own_share
+
+    return max(trainers, key=slowness).record.task

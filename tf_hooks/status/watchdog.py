@@ -1,0 +1,105 @@
+"""`WatchdogHook`."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+
+from tf_hooks.cluster.run_config import RESTART_EXIT_STATUS
+from tf_hooks.common import checks, exit_timer, log, stacks
+from tf_hooks.common.formatting import duration
+from tf_hooks.core.api.monitor import Monitor, current_monitor
+from tf_hooks.frontends.hook import Hook
+from tf_hooks.status import first_batch
+
+_START_TIMEOUT_SECS = checks.Default(3600)
+_LONGEST_POLL_SECS = 1.0
+_SHORTEST_RESCUE_SECS = 60.0
+# Healthy code can hold the interpreter for a minute: dropping an iterator does, while tf.data's autotuner sleeps.
+_BACKSTOP_SECS = 120.0
+# What ends each hook's watch for its first run. It is kept apart, so that a hook can be copied.
+_early_watches: weakref.WeakKeyDictionary[object, Callable[[], None]] = weakref.WeakKeyDictionary()
+
+
+class WatchdogHook(Hook):
+    """Ends a job that has stopped making progress, so that it can be started again.
+
+    It says where the run is, logs the stacks of all threads, lets a `CheckpointSaverHook` save the last whole step,
+    and exits with the config's `restart_exit_status`, 75 by default. In a cluster, all workers do, and one watchdog is
+    enough. The steps of an evaluation count as progress.
+
+    ```python
+    model.fit(x, y, callbacks=[tf_hooks.WatchdogHook(timeout_secs=300), tf_hooks.CheckpointSaverHook("runs/a", 600)])
+    ```
+
+    Args:
+        timeout_secs: How long the run may go without finishing a step.
+        start_timeout_secs: The same before its first step, and while it traces, saves or exports. By default it is an
+            hour, or `timeout_secs` if that is more.
+        on_stall: "exit", or "warn" to log once for each stall and leave the run alone.
+
+    Raises:
+        ValueError: If a timeout is not above 0, or `on_stall` is neither of those.
+    """
+
+    # First, since another hook's `begin` can hang.
+    run_order = -30
+
+    def __init__(
+        self,
+        timeout_secs: float = 600,
+        *,
+        start_timeout_secs: float = _START_TIMEOUT_SECS,
+        on_stall: str = "exit",
+    ) -> None:
+        super().__init__()
+        self._timeout_secs = checks.positive("timeout_secs", timeout_secs)
+        self._start_timeout_secs = checks.positive("start_timeout_secs", start_timeout_secs)
+        if isinstance(start_timeout_secs, checks.Default):
+            self._start_timeout_secs = max(self._start_timeout_secs, self._timeout_secs)
+        self._exits = checks.one_of("on_stall", on_stall, ("exit", "warn")) == "exit"
+        on_stall_before_the_run = functools.partial(
+            _stall_before_the_run, weakref.ref(self), self._start_timeout_secs, exits=self._exits
+        )
+        _early_watches[self] = first_batch.watch(self, self._start_timeout_secs, on_stall_before_the_run)
+
+    def begin(self) -> None:
+        _early_watches.pop(self, lambda: None)()
+        monitor = current_monitor()
+        monitor.news["timeouts"] = [self._timeout_secs, self._start_timeout_secs]
+        self._has_warned = False
+        poll_secs = min(_LONGEST_POLL_SECS, self._timeout_secs / 10, self._start_timeout_secs / 10)
+        monitor.every(poll_secs, lambda: self._check(monitor), at_once=True)
+        monitor.at_close(lambda error: exit_timer.disarm(self))
+
+    def _check(self, monitor: Monitor) -> None:
+        holdup = monitor.holdup()
+        name, limit = "timeout_secs", self._timeout_secs
+        if holdup.may_take_long:
+            name, limit = "start_timeout_secs", self._start_timeout_secs
+        if self._exits:
+            exit_timer.arm(self, limit + _BACKSTOP_SECS, monitor.config.restart_exit_status)
+        if holdup.idle_secs < limit:
+            self._has_warned = False
+            return
+        reason = f"The run has stalled: {holdup}, with no progress for {duration(holdup.idle_secs)} ({name}={limit:g})."
+        if self._exits:
+            monitor.abandon(reason, monitor.config.restart_exit_status, max(_SHORTEST_RESCUE_SECS, self._timeout_secs))
+        elif not self._has_warned:
+            self._has_warned = True
+            log.event(f"{reason}\n{stacks.of_all_threads()}")
+
+
+def _stall_before_the_run(hook: weakref.ref[WatchdogHook], limit_secs: float, *, exits: bool) -> None:
+    watchdog = hook()
+    config = None if watchdog is None else watchdog.given_config()
+    status = RESTART_EXIT_STATUS if config is None else config.restart_exit_status
+    if exits:
+        exit_timer.arm(_stall_before_the_run, _SHORTEST_RESCUE_SECS, status)
+    log.event(
+        f"The run has stalled: it is in the input or in building the model, before its first batch "
+        f"(start_timeout_secs={limit_secs:g}).\n{stacks.of_all_threads()}"
+    )
+    if exits:
+        exit_timer.exit_now(status)

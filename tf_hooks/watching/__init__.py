@@ -1,1 +1,0 @@
-"""A running job from the outside: its watchdog and its status."""
