@@ -22,7 +22,7 @@ from absl.testing import parameterized
 
 import tf_hooks
 from tf_hooks import testing
-from tf_hooks.core.execution.step_executor import Stepper
+from tf_hooks.core.execution.step_executor import StepExecutor
 from tf_hooks.core.run import stretch_length
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.frontends.keras.model_subject import ModelSubject
@@ -178,7 +178,7 @@ def fit(model, callbacks=(), source=None, **arguments):
 @contextlib.contextmanager
 def early_stretches():
     """Has the run choose stretches after a few batches, whatever their pace. Yields the length of each."""
-    lengths, run_stretch = [], Stepper.run_stretch
+    lengths, run_stretch = [], StepExecutor.run_stretch
 
     def noted(self, *arguments, **options):
         ran = run_stretch(self, *arguments, **options)
@@ -187,7 +187,7 @@ def early_stretches():
 
     with (
         mock.patch.multiple(stretch_length, WARM_UP_BATCHES=2, _WORTH_BATCHES=0, STRETCH_SECS=1000),
-        mock.patch.object(Stepper, "run_stretch", noted),
+        mock.patch.object(StepExecutor, "run_stretch", noted),
     ):
         yield lengths
 

@@ -35,7 +35,7 @@ def snapshot(step):
 
 class FrozenTest(helpers.TestCase):
     def saved(self, *steps):
-        writer = store.Store(str(self.dir), None, None)
+        writer = store.CheckpointStore(str(self.dir), None, None)
         self.addCleanup(writer.close)
         for step in steps:
             writer.save(snapshot(step))
@@ -86,7 +86,7 @@ class FrozenTest(helpers.TestCase):
             copies.append(shutil.copytree(self.dir / "run", self.dir / str(len(copies))))
             rename(*arguments, **options)
 
-        writer = store.Store(str(self.dir / "run"), 1, None)
+        writer = store.CheckpointStore(str(self.dir / "run"), 1, None)
         self.addCleanup(writer.close)
         writer.save(snapshot(1))
         with mock.patch.object(tf.io.gfile, "rename", copy_first):
@@ -94,7 +94,7 @@ class FrozenTest(helpers.TestCase):
             writer.save(snapshot(2))
         self.assertGreater(len(copies), 12)
         for copy in copies:
-            store.Store(str(copy), 1, None).close()
+            store.CheckpointStore(str(copy), 1, None).close()
             self.assert_latest_is_whole([1, 2], copy)
 
 

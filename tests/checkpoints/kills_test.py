@@ -71,7 +71,7 @@ class KillsTest(helpers.TestCase):
 
         for step in (1, 2):  # The same step again, and a later one.
             folder, remains = self.dir / str(step), []
-            writer = store.Store(str(folder), 1, None)
+            writer = store.CheckpointStore(str(folder), 1, None)
             writer.save(snapshot(1, 10.0))
 
             def after_a_copy(operation, folder=folder, remains=remains):
@@ -89,7 +89,7 @@ class KillsTest(helpers.TestCase):
             writer.close()
             found = []
             for directory in remains:
-                store.Store(directory, 1, None).close()
+                store.CheckpointStore(directory, 1, None).close()
                 loaded = store.load_latest(directory)[0][1]
                 found.append((loaded.step, float(loaded.values["w"][0])))
                 self.assertEmpty([name for name in os.listdir(directory) if "staging" in name or ".tmp" in name])
@@ -99,7 +99,7 @@ class KillsTest(helpers.TestCase):
     def test_only_our_own_half_written_files_are_cleared_away(self):
         for name in ("checkpoint.tmp-582e5ef7", "checkpoint.tmp-mine", "notes.tmp-582e5ef7"):
             (self.dir / name).touch()
-        store.Store(str(self.dir), 1, None).close()
+        store.CheckpointStore(str(self.dir), 1, None).close()
         self.assertCountEqual(
             [path.name for path in self.dir.glob("*.tmp-*")], ["checkpoint.tmp-mine", "notes.tmp-582e5ef7"]
         )

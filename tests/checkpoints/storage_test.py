@@ -63,13 +63,13 @@ class EachCallTest(helpers.TestCase):
                     tf.io.gfile.remove(f"{folder}/{name}")
 
     def with_two_checkpoints(self, folder):
-        first = store.Store(folder, 2, None)
+        first = store.CheckpointStore(folder, 2, None)
         for step in (1, 2):
             first.save(snapshot(step))
         return first
 
     def restart(self, folder):
-        again = store.Store(folder, 2, None)
+        again = store.CheckpointStore(folder, 2, None)
         try:
             (_, loaded), damaged = store.load_latest(folder, again.checkpoints())
             for checkpoint in damaged:

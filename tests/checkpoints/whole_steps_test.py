@@ -149,9 +149,9 @@ class DelaysTest(helpers.TestCase):
         lease = self.enter_context(mock.patch.object(locks, "locked", side_effect=BlockingIOError))
         clock.on_sleep = lambda: len(clock.sleeps) == lease_secs and lease.configure_mock(side_effect=None)
         if is_taken:
-            store.Store(str(self.dir), 1, None).close()
+            store.CheckpointStore(str(self.dir), 1, None).close()
         else:
-            self.assertRaisesRegex(RuntimeError, "Another job", store.Store, str(self.dir), 1, None)
+            self.assertRaisesRegex(RuntimeError, "Another job", store.CheckpointStore, str(self.dir), 1, None)
         self.assertEqual(sum(clock.sleeps), min(lease_secs, 120))
 
 

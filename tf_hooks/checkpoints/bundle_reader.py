@@ -34,7 +34,7 @@ class DamageError(ValueError):
     """The store gave us a checkpoint's files, and they are wrong."""
 
 
-class Reader:
+class BundleReader:
     """The tensors of one checkpoint.
 
     TensorFlow's own reader reports a store that is down as lost data. So the index is parsed from a copy in
@@ -176,11 +176,11 @@ def _check_footer(table: bytes) -> None:
 
 
 @contextlib.contextmanager
-def open_bundle(prefix: str) -> Iterator[Reader]:
+def open_bundle(prefix: str) -> Iterator[BundleReader]:
     """Yields a reader, also where TensorFlow would take a `[` or `*` in the folder's name for a pattern."""
     if not (files.is_local(prefix) and re.search(r"[*?\[\\]", os.path.dirname(prefix))) or os.name != "posix":
-        yield Reader(prefix)
+        yield BundleReader(prefix)
         return
     with tempfile.TemporaryDirectory() as scratch:
         os.symlink(os.path.abspath(os.path.dirname(prefix)), os.path.join(scratch, "folder"))
-        yield Reader(os.path.join(scratch, "folder", os.path.basename(prefix)))
+        yield BundleReader(os.path.join(scratch, "folder", os.path.basename(prefix)))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.checkpoints.bundle_reader import Reader, open_bundle
+from tf_hooks.checkpoints.bundle_reader import BundleReader, open_bundle
 from tf_hooks.common import codec
 from tf_hooks.common.format_versions import check_version
 from tf_hooks.core.api.state import Snapshot, Values
@@ -63,7 +63,7 @@ def write(prefix: str, tensors: dict[str, Any]) -> None:
         )
 
 
-def read_meta(reader: Reader, prefix: str) -> dict[str, Any]:
+def read_meta(reader: BundleReader, prefix: str) -> dict[str, Any]:
     meta: dict[str, Any] = json.loads(reader.read_all([META_KEY, *reader.shapes.keys() & {FROZEN_END_KEY}])[0])
     check_version(meta["version"], VERSION, prefix)
     return meta

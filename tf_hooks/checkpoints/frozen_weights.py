@@ -20,7 +20,7 @@ from tf_hooks.storage import files
 _LEAST_BYTES = 2**19
 
 
-class _Written(NamedTuple):
+class _FrozenFile(NamedTuple):
     fingerprints: dict[str, list[Any]]
     index_file: bytes
     #: The latest checkpoint that has the data file, and that file's length and time of change.
@@ -28,7 +28,7 @@ class _Written(NamedTuple):
     signature: tuple[int, int]
 
 
-class Part(NamedTuple):
+class FrozenValues(NamedTuple):
     """The frozen values of one snapshot."""
 
     values: Values
@@ -42,15 +42,15 @@ class FrozenWeights:
 
     def __init__(self) -> None:
         #: The latest last.
-        self._written: list[_Written] = []
-        self._linked: _Written | None = None
+        self._written: list[_FrozenFile] = []
+        self._linked: _FrozenFile | None = None
         self._staged_index = b""
         #: Those that have changed all the same. They are saved with the rest from then on.
         self._restless: set[str] = set()
         #: The memory that each had at the last save, with its fingerprints; None for one that is copied for each save.
         self._held: dict[str, tuple[list[np.ndarray], list[Any]] | None] = {}
 
-    def part_of(self, snapshot: Snapshot) -> Part | None:
+    def part_of(self, snapshot: Snapshot) -> FrozenValues | None:
         """Returns None where too little is frozen."""
         candidates = {name: snapshot.values[name] for name in sorted(snapshot.frozen - self._restless)}
         self._held = {name: held for name, held in self._held.items() if name in candidates}
@@ -60,7 +60,7 @@ class FrozenWeights:
         before = self._written[-1].fingerprints if self._written else {}
         self._restless |= {name for name, now in fingerprints.items() if before.get(name, now) != now}
         kept = {name: now for name, now in fingerprints.items() if name not in self._restless}
-        return Part({name: candidates[name] for name in kept}, kept, is_unchanged=kept == before)
+        return FrozenValues({name: candidates[name] for name in kept}, kept, is_unchanged=kept == before)
 
     def _fingerprints_of(self, name: str, replicas: list[Value]) -> list[Any]:
         """A variable on a CPU shares its memory with a snapshot, and never writes to memory that is shared.
@@ -74,7 +74,7 @@ class FrozenWeights:
         self._held[name] = None if name in self._held else (arrays, fingerprints)
         return fingerprints
 
-    def write(self, prefix: str, part: Part, the_rest: dict[str, Any], neighbour: str | None) -> None:
+    def write(self, prefix: str, part: FrozenValues, the_rest: dict[str, Any], neighbour: str | None) -> None:
         """Writes a checkpoint of two data files, neither of which the checkpoint `neighbour` has."""
         frozen, changing = f"{prefix}-frozen", f"{prefix}-changing"
         checkpoint_format.write(changing, the_rest)
@@ -91,14 +91,14 @@ class FrozenWeights:
                 checkpoint_prefixes=[changing, frozen], destination_prefix=prefix, delete_old_dirs=False
             )
 
-    def note_commit(self, prefix: str, part: Part) -> None:
+    def note_commit(self, prefix: str, part: FrozenValues) -> None:
         """Follows `write`, once that checkpoint is in place under `prefix`."""
         others = [one for one in self._written if one is not self._linked and one.prefix != prefix]
         signature = _signature(prefix + checkpoint_format.TWO_FILES[1])
-        self._written = [*others[-1:], _Written(part.fingerprints, self._staged_index, prefix, signature)]
+        self._written = [*others[-1:], _FrozenFile(part.fingerprints, self._staged_index, prefix, signature)]
 
 
-def _link(written: _Written, prefix: str) -> bool:
+def _link(written: _FrozenFile, prefix: str) -> bool:
     """Returns False where the file has been touched or removed, or the disk has no hard links."""
     path = written.prefix + checkpoint_format.TWO_FILES[1]
     try:

@@ -28,7 +28,7 @@ class RunFolder:
         damaged: Those that were passed over on the way to the latest.
     """
 
-    def __init__(self, directory: str, writer: store.Store | None) -> None:
+    def __init__(self, directory: str, writer: store.CheckpointStore | None) -> None:
         self._directory, self._writer = directory, writer
         self.path = canonical(directory)
         self.loaded: Checkpoint | None = None

@@ -106,7 +106,7 @@ class CheckpointSaverHook(Hook):
         self._continues = checks.one_of("on_new_data", on_new_data, ("raise", "continue")) == "continue"
         self._signals = signal_names.numbers_of(signals)
         self._grace_secs = signal_names.grace_of("signal_grace_secs", signal_grace_secs)
-        self._store: store.Store | None = None
+        self._store: store.CheckpointStore | None = None
         self._write: tuple[int, concurrent.futures.Future[str]] | None = None
         self._session: Session | None = None
 
@@ -174,7 +174,7 @@ class CheckpointSaverHook(Hook):
         session.progress.include(self._state)
         session.progress.expect_saves(self._data_position)
         if session.config.is_chief:
-            self._store = store.Store(self._directory, self._keep_max, self._keep_every_secs)
+            self._store = store.CheckpointStore(self._directory, self._keep_max, self._keep_every_secs)
             self._thread = concurrent.futures.ThreadPoolExecutor(1, "tf_hooks-saver")
             self._finite.accept(session.state)
             for listener in self._listeners:
@@ -330,7 +330,7 @@ class CheckpointSaverHook(Hook):
             if problem is not None:
                 raise NotFiniteError(problem, snapshot.step)
 
-        def write(target: store.Store) -> str:
+        def write(target: store.CheckpointStore) -> str:
             started = time.monotonic()
             session.flush_summaries(wait=False)
             prefix = target.save(snapshot, vet, keep, again=again)

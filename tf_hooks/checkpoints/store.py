@@ -77,7 +77,7 @@ def load_latest(
     return None, []
 
 
-class Store:
+class CheckpointStore:
     """Writes and prunes. A checkpoint exists from the moment that its index file has its final name."""
 
     def __init__(self, directory: str, keep_max: int | None, keep_every_secs: float | None) -> None:
@@ -257,7 +257,9 @@ class Store:
         self._claim_again()
         return self._save(snapshot, part, keep, again)
 
-    def _save(self, snapshot: Snapshot, part: frozen_weights.Part | None, keep: Collection[int], again: bool) -> str:
+    def _save(
+        self, snapshot: Snapshot, part: frozen_weights.FrozenValues | None, keep: Collection[int], again: bool
+    ) -> str:
         foreign = {name for name, other in self._others.items() if not other.damage}
         name = f"model.ckpt-{snapshot.step}"
         if name in foreign:
@@ -293,7 +295,7 @@ class Store:
         return self._path(name)
 
     def _stage(
-        self, name: str, endings: Iterable[str], part: frozen_weights.Part | None, tensors: dict[str, Any]
+        self, name: str, endings: Iterable[str], part: frozen_weights.FrozenValues | None, tensors: dict[str, Any]
     ) -> str:
         """Returns a new staging folder with the checkpoint in it."""
         staging = self._new_staging()

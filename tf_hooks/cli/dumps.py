@@ -37,11 +37,11 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _described(tensor: dump_format.Stored) -> dict[str, Any]:
+def _described(tensor: dump_format.DumpedTensor) -> dict[str, Any]:
     return {field: getattr(tensor, field) for field in ("step", "name", "op_type", "debug_op", "dtype", "shape")}
 
 
-def _summarize(dumps: DebugDumpDir, tensors: list[dump_format.Stored], as_json: bool) -> None:
+def _summarize(dumps: DebugDumpDir, tensors: list[dump_format.DumpedTensor], as_json: bool) -> None:
     nodes: dict[str, dict[str, Any]] = {}
     for tensor in tensors:
         first = {"name": tensor.name, "op_type": tensor.op_type, "dtype": tensor.dtype, "shape": tensor.shape}

@@ -18,7 +18,7 @@ from tf_hooks.storage import event_files, files
 _RATES = {"global_step/sec": "Steps per second", "examples/sec": "Examples per second"}
 
 
-def _add_faults(run: report_page.Run, root: str) -> None:
+def _add_faults(run: report_page.JobRecord, root: str) -> None:
     """Adds each fault once, though every worker of a cluster reports it."""
     seen: collections.Counter[tuple[str, str]] = collections.Counter()
     found: dict[tuple[str, int], FaultReport] = {}
@@ -38,7 +38,7 @@ def _add_faults(run: report_page.Run, root: str) -> None:
     run.faults = sorted(found.values(), key=lambda report: report.step)
 
 
-def _add_history(run: report_page.Run, path: str) -> None:
+def _add_history(run: report_page.JobRecord, path: str) -> None:
     history = journal.read(path)
     if history.damaged_lines:
         log.event(f"Passing over {history.damaged_lines} damaged lines of {path}.")
@@ -48,7 +48,7 @@ def _add_history(run: report_page.Run, path: str) -> None:
         run.training["Gradient norm"] = [(record.step, record.gradient_norm) for record in history.steps]
 
 
-def _add_events(run: report_page.Run, root: str, folder: str) -> None:
+def _add_events(run: report_page.JobRecord, root: str, folder: str) -> None:
     for step, name, pill in read_pills(folder):
         earlier = run.health.setdefault(name, {}).get(step)
         # A step that was tried twice is shown by its bad try.
@@ -62,7 +62,7 @@ def _add_events(run: report_page.Run, root: str, folder: str) -> None:
         run.evaluations[where + name] = sorted(curve.items())
 
 
-def _add_status(run: report_page.Run, root: str) -> None:
+def _add_status(run: report_page.JobRecord, root: str) -> None:
     try:
         run.status = read_status(root)
     except FileNotFoundError:
@@ -71,8 +71,8 @@ def _add_status(run: report_page.Run, root: str) -> None:
         log.event(str(error))
 
 
-def _gather(root: str) -> report_page.Run:
-    run = report_page.Run(os.path.basename(os.path.abspath(root)), checkpoints=listing.scan(root))
+def _gather(root: str) -> report_page.JobRecord:
+    run = report_page.JobRecord(os.path.basename(os.path.abspath(root)), checkpoints=listing.scan(root))
     _add_status(run, root)
     _add_faults(run, root)
     folders = sorted((folder, names) for folder, _, names in os.walk(root))

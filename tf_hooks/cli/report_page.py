@@ -44,7 +44,7 @@ td.bad { background: #c62828; color: white }
 
 
 @dataclasses.dataclass
-class Run:
+class JobRecord:
     """What a job has left. Curves go by their titles."""
 
     name: str
@@ -61,10 +61,10 @@ class Run:
 
     @property
     def is_empty(self) -> bool:
-        return self == Run(self.name)
+        return self == JobRecord(self.name)
 
 
-def headline(run: Run) -> str:
+def headline(run: JobRecord) -> str:
     steps = [step for points in run.training.values() for step, _ in points]
     steps += [checkpoint.step or 0 for checkpoint in run.checkpoints]
     count = max(len(run.faults) + len(run.damaged_bundles), len(run.marks))
@@ -81,7 +81,7 @@ def headline(run: Run) -> str:
     return ", ".join(parts)
 
 
-def render(run: Run) -> str:
+def render(run: JobRecord) -> str:
     runs = [] if run.status is None else run.status["runs"]
     restarts = [(later["first_step"], "restart") for later in runs[1:] if later["first_step"] is not None]
     sections = {
@@ -168,7 +168,7 @@ def _runs(runs: list[dict[str, Any]]) -> str:
     return _table(("started", "lasted", "steps", "end"), rows) if rows else ""
 
 
-def _faults(run: Run) -> str:
+def _faults(run: JobRecord) -> str:
     sections = list(map(_fault, run.faults[:_MAX_FAULTS]))
     for folder in run.damaged_bundles[:_MAX_FAULTS]:
         facts = _facts([("bundle", folder), ("what", "Its report.json cannot be read.")])

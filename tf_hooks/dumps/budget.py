@@ -108,7 +108,7 @@ class Budget:
         self._last_number += 1
         return f"dump-{self._last_number:09d}{dump_format.SUFFIX}"
 
-    def write(self, record: dump_format.Record, path: str, *, evict: bool = False, extra: int = 0) -> None:
+    def write(self, record: dump_format.DumpRecord, path: str, *, evict: bool = False, extra: int = 0) -> None:
         """Appends a record to `path`, within `held`.
 
         Args:

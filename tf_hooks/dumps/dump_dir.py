@@ -12,8 +12,8 @@ from tf_hooks.common import checks
 from tf_hooks.dumps import budget, dump_format
 
 
-def stored_in(root: str) -> list[dump_format.Stored]:
-    found: list[dump_format.Stored] = []
+def stored_in(root: str) -> list[dump_format.DumpedTensor]:
+    found: list[dump_format.DumpedTensor] = []
     for _, path in budget.dump_files(root):
         with contextlib.suppress(FileNotFoundError):
             found += dump_format.scan(path)
@@ -85,6 +85,6 @@ class DebugDumpDir:
             tensor.read() for tensor in found if step in (None, tensor.step) and debug_op in (None, tensor.debug_op)
         ]
 
-    def first_bad(self) -> dump_format.Stored | None:
+    def first_bad(self) -> dump_format.DumpedTensor | None:
         """Returns the earliest of `tensors` with a NaN or an Inf, but for constants, which have them on purpose."""
         return next((tensor for tensor in self.tensors if tensor.bad and tensor.op_type != "Const"), None)

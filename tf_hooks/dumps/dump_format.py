@@ -35,7 +35,7 @@ class Tensor(NamedTuple):
     bad: bool = False
 
 
-class Stored(NamedTuple):
+class DumpedTensor(NamedTuple):
     """Where a written tensor is, and what is known of it without reading it."""
 
     step: int
@@ -70,7 +70,7 @@ def tensor(name: str, op_type: str, value: Any, debug_op: str = "DebugIdentity")
     return Tensor(name, op_type, debug_op, pill.to_array(), not pill.is_finite)
 
 
-class Record:
+class DumpRecord:
     """One step's tensors, ready to append."""
 
     def __init__(self, step: int, tensors: Sequence[Tensor]) -> None:
@@ -132,7 +132,7 @@ def tensor_bytes_in(path: str) -> int:
     return sum(payload_length for _, _, payload_length in _records(path))
 
 
-def scan(path: str) -> Iterator[Stored]:
+def scan(path: str) -> Iterator[DumpedTensor]:
     """Yields a file's tensors, up to where a killed writer stopped."""
     for file, header_length, payload_length in _records(path):
         try:
@@ -142,7 +142,9 @@ def scan(path: str) -> Iterator[Stored]:
                 if size < 0 or (dtype != "string" and size != math.prod(shape) * codec.dtype_named(dtype).itemsize):
                     return
                 found.append(
-                    Stored(int(header["step"]), name, op_type, debug_op, dtype, tuple(shape), size, bad, path, offset)
+                    DumpedTensor(
+                        int(header["step"]), name, op_type, debug_op, dtype, tuple(shape), size, bad, path, offset
+                    )
                 )
                 offset += size
         except (ValueError, KeyError, TypeError, RecursionError):

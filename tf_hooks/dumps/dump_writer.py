@@ -55,7 +55,7 @@ class DumpWriter:
             return
         try:
             with self._best_effort:
-                self._append(dump_format.Record(step, tensors))
+                self._append(dump_format.DumpRecord(step, tensors))
         except budget.DumpLimitError as error:
             if self._on_limit == "raise":
                 raise
@@ -66,7 +66,7 @@ class DumpWriter:
                 self._warned_of_a_gap = True
                 log.warn(f"No dumps from step {step} until there is room, which deleting ours would not make. {error}")
 
-    def _append(self, record: dump_format.Record) -> None:
+    def _append(self, record: dump_format.DumpRecord) -> None:
         evict = self._on_limit == "keep_latest"
         with self._budget.held():
             # Eviction goes file by file, so there each step has its own.

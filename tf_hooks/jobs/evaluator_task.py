@@ -27,9 +27,9 @@ from tf_hooks.frontends.keras import model_evaluator, models, optimizers
 from tf_hooks.frontends.keras.flavors.keras3 import models as models3
 from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
 from tf_hooks.frontends.keras.model_subject import ModelSubject
-from tf_hooks.jobs.evaluators import Outcome
+from tf_hooks.jobs.evaluators import JobEvaluations
 from tf_hooks.status import status_hook, status_writer
-from tf_hooks.status.status_format import Record
+from tf_hooks.status.status_format import StatusRecord
 from tf_hooks.storage import event_files, files
 
 _POLL_SECS, _REMOTE_POLL_SECS = 0.5, 2.0
@@ -82,19 +82,19 @@ class _Folder:
         return self._found
 
 
-def follow(model: keras.Model, config: RunConfig, outcome: Outcome, max_steps: int | None) -> None:
+def follow(model: keras.Model, config: RunConfig, outcome: JobEvaluations, max_steps: int | None) -> None:
     """Evaluates the latest checkpoint as they come, until the final one or the timeout."""
     with contextlib.closing(event_files.EventWriter(outcome.eval_dir)) as writer:
-        follower = _Follower(model, config, outcome, writer)
+        follower = _CheckpointFollower(model, config, outcome, writer)
         with _with_a_status(config, outcome, lambda: follower.place):
             follower.follow(max_steps)
 
 
 @contextlib.contextmanager
-def _with_a_status(config: RunConfig, outcome: Outcome, place: Callable[[], str]) -> Iterator[None]:
+def _with_a_status(config: RunConfig, outcome: JobEvaluations, place: Callable[[], str]) -> Iterator[None]:
     file = status_writer.StatusFile(outcome.model_dir, config, status_hook.EVERY_SECS)
 
-    def record(**fields: str) -> Record:
+    def record(**fields: str) -> StatusRecord:
         return file.record(step=outcome.step or 0, evaluation=outcome.news, **fields)
 
     thread = threads.Repeating(
@@ -111,11 +111,11 @@ def _with_a_status(config: RunConfig, outcome: Outcome, place: Callable[[], str]
         file.close(lambda: record(**ending))
 
 
-class _Follower:
+class _CheckpointFollower:
     """The evaluator task."""
 
     def __init__(
-        self, model: keras.Model, config: RunConfig, outcome: Outcome, writer: event_files.EventWriter
+        self, model: keras.Model, config: RunConfig, outcome: JobEvaluations, writer: event_files.EventWriter
     ) -> None:
         self._config = config
         self._outcome, self._spec = outcome, outcome.spec

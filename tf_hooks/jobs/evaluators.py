@@ -14,7 +14,7 @@ from tf_hooks.jobs.specs import EvalSpec
 from tf_hooks.storage import event_files
 
 
-class Outcome:
+class JobEvaluations:
     """Records each evaluation and runs the exporters on it."""
 
     def __init__(self, model_dir: str, spec: EvalSpec) -> None:
@@ -50,7 +50,7 @@ class Outcome:
 class EvaluateOnSave(CheckpointSaverListener):
     """Evaluates each checkpoint from the weights in memory, which are that checkpoint's."""
 
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: JobEvaluations) -> None:
         self._outcome = outcome
         self._first = True
 

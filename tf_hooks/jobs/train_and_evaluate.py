@@ -82,7 +82,7 @@ def train_and_evaluate(
             raise TypeError(f"{name} must be a tf_hooks.{kind.__name__}. Received: {name}={spec!r}.")
     if config.task_type not in ("chief", "master", "worker", "evaluator"):
         raise ValueError(f"There is no work for a {config.task_type!r} task: tf_hooks has no ParameterServerStrategy.")
-    outcome = evaluators.Outcome(run_config.model_dir_of(config, "train_and_evaluate"), eval_spec)
+    outcome = evaluators.JobEvaluations(run_config.model_dir_of(config, "train_and_evaluate"), eval_spec)
     with log.context(run_config.task_name(config)):
         if config.task_type == "evaluator":
             evaluator_task.follow(model, config, outcome, train_spec.max_steps)
@@ -93,7 +93,7 @@ def train_and_evaluate(
     return {**outcome.metrics, "global_step": outcome.step}, outcome.exports
 
 
-def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, outcome: evaluators.Outcome) -> None:
+def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, outcome: evaluators.JobEvaluations) -> None:
     evaluates = not config.cluster_spec or (config.task_type == "master" and "evaluator" not in config.cluster_spec)
     listeners = [evaluators.EvaluateOnSave(outcome)] if evaluates else []
     hooks = [*standard_hooks(config, saving_listeners=listeners), *spec.hooks, *map(_FinalExport, listeners)]

@@ -51,7 +51,7 @@ def write(allowance: budget.Budget, folder: str, report: FaultReport, snapshot: 
         try:
             with allowance.held():
                 allowance.write(
-                    dump_format.Record(report.step, kept), os.path.join(path, TENSORS), extra=len(text) + 8192
+                    dump_format.DumpRecord(report.step, kept), os.path.join(path, TENSORS), extra=len(text) + 8192
                 )
         except budget.DumpLimitError as error:
             if kept:

@@ -49,14 +49,14 @@ class Journal:
             file.writelines("\n" + json.dumps({"version": VERSION, **entry}) for entry in entries)
 
 
-class Contents(NamedTuple):
+class JournalContents(NamedTuple):
     steps: list[StepRecord]
     #: The step and the guard's action.
     faults: list[tuple[int, str]]
     damaged_lines: int
 
 
-def read(path: str) -> Contents:
+def read(path: str) -> JournalContents:
     steps, faults, damaged_lines = [], [], 0
     with open(path, encoding="utf-8-sig", errors="replace") as file:
         for line in filter(str.strip, iter(lambda: file.readline(_LONGEST_LINE), "")):
@@ -71,4 +71,4 @@ def read(path: str) -> Contents:
                     steps.append(StepRecord(int(entry["step"]), float(entry["loss"]), float(entry["gradient_norm"])))
             except (ValueError, KeyError, TypeError, OverflowError):
                 damaged_lines += 1
-    return Contents(steps, faults, damaged_lines)
+    return JournalContents(steps, faults, damaged_lines)

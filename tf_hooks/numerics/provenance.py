@@ -33,7 +33,7 @@ _WRITES = (
 )
 
 
-class Place(NamedTuple):
+class OpLocation(NamedTuple):
     """Where in the user's model an op ran."""
 
     phase: str
@@ -111,7 +111,7 @@ class Provenance:
         # Holding the caller's frame, which holds this, would keep the whole run alive until a garbage collection.
         self._top_id = id(sys._getframe(1))
         self._origins: dict[int | None, Origin] = {}
-        self._places: dict[int | None, Place] = {}
+        self._places: dict[int | None, OpLocation] = {}
         self._from_batch: set[int | None] = set()
         self._variables = {
             self._id(entry.copies[0]): (name, entry.copies[0])
@@ -175,7 +175,7 @@ class Provenance:
                 suspects.append(_Suspect(origin, has_only_infs=array is not None and not _has_nan(array)))
         return suspects
 
-    def _blame(self, place: Place, inputs: Sequence[Any], key: int | None, output: np.ndarray) -> Origin:
+    def _blame(self, place: OpLocation, inputs: Sequence[Any], key: int | None, output: np.ndarray) -> Origin:
         suspects = self._suspects(place.op_type, inputs, output)
         inherited = _likeliest(suspects)
         if inherited is not None and not (inherited.deliberate and _has_nan(output)):
@@ -214,7 +214,7 @@ class Provenance:
             frame = frame.f_back
         return frames[::-1]
 
-    def _place(self, op_type: str) -> Place:
+    def _place(self, op_type: str) -> OpLocation:
         phase, layer, line, sealed = "loss", None, None, False
         for frame in self._stack():
             code = frame.f_code
@@ -239,9 +239,9 @@ class Provenance:
                 sealed = type(owner).__module__.startswith(kinds.MODULES) and not kinds.is_model(owner)
             elif isinstance(owner, tf.Module) and not sealed:
                 phase, layer = "forward", owner.name
-        return Place(phase, layer, line, op_type)
+        return OpLocation(phase, layer, line, op_type)
 
-    def _forward_place(self) -> Place | None:
+    def _forward_place(self) -> OpLocation | None:
         """Returns the place of the op whose gradient is being computed."""
         for frame in reversed(self._stack()):
             differentiated = self._replayer.differentiated_op(frame)

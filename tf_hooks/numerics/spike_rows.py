@@ -63,7 +63,7 @@ class _Gauge:
         return [entry.copies[0].numpy().astype(np.float64) for name, entry in entries if is_a_statistic(name)]
 
 
-class _Search:
+class _RowSearch:
     """First finds a pool of harmless rows. A group is then guilty if it spikes in a batch filled up from the pool."""
 
     def __init__(self, gauge: _Gauge, batch: Nest, whole: _Reading, usual: float, limit: float) -> None:
@@ -136,7 +136,7 @@ def diagnose(replayer: Replayer, evidence: Evidence) -> FaultReport:
     if earlier is not None and earlier.value > spike.limit:
         detail = f"{_describe(spike)}; an earlier batch now gives {earlier.value:.3g}, so the weights are to blame"
         return FaultReport(scene.step, "spike", detail=detail, spikes=list(scene.spikes), has_diverged=True)
-    search = _Search(gauge, batch, whole, usual, spike.limit)
+    search = _RowSearch(gauge, batch, whole, usual, spike.limit)
     # Shares that are padded to different lengths cannot be made one batch.
     has_every_row = int(values.rows_in(batch)) == input_checks.count_rows(scene.shares)
     report = _blaming(scene, search.culprits() if has_every_row else [])

@@ -19,7 +19,7 @@ MOST_BYTES = 2**20
 
 
 @dataclasses.dataclass
-class Record:
+class StatusRecord:
     """Times are seconds since 1970."""
 
     #: Such as `worker-1`; empty where the process is alone.
@@ -66,12 +66,12 @@ def name_of(task: str, is_chief: bool) -> str:
     return f"tf_hooks_status.{re.sub(r'[^A-Za-z0-9_-]', '_', task or 'worker-0')}.json"
 
 
-def parse(content: bytes, path: str) -> Record:
+def parse(content: bytes, path: str) -> StatusRecord:
     """Raises `ValueError` for a file that is not ours, and `FormatVersionError` for one of a later release."""
     try:
         fields = json.loads(content)
         check_version(fields.pop("version"), VERSION, path)
-        record = Record(**fields)
+        record = StatusRecord(**fields)
         _check(record)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(
@@ -80,7 +80,7 @@ def parse(content: bytes, path: str) -> Record:
     return record
 
 
-def _check(record: Record) -> None:
+def _check(record: StatusRecord) -> None:
     """Makes numbers of the "nan" and "inf" that JSON holds as text, and raises for a value of a wrong type."""
     if record.state not in STATES or not all(isinstance(text, str) for text in (record.task, record.reason)):
         raise ValueError(record.state)

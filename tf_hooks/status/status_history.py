@@ -11,7 +11,7 @@ from tf_hooks.common.formatting import duration
 from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.monitor import Glance, Monitor, StallError
 from tf_hooks.status import status_writer, time_account
-from tf_hooks.status.status_format import ENDINGS, Record
+from tf_hooks.status.status_format import ENDINGS, StatusRecord
 from tf_hooks.status.status_writer import StatusFile
 
 _RUNS_KEPT, _GLANCES_KEPT, _NUMBERS_KEPT = 20, 7, 20
@@ -29,12 +29,12 @@ class _Sample(NamedTuple):
     own_secs: float
 
 
-class History:
+class StatusHistory:
     """`note_start` and `note_fault` are for the training thread, and `record` for the one that writes."""
 
     def __init__(self, monitor: Monitor, file: StatusFile) -> None:
         self._monitor, self._file = monitor, file
-        self._earlier: Record | None = None
+        self._earlier: StatusRecord | None = None
         self._has_taken_over = False
         #: The step that the run starts from, once it has been restored.
         self._first_step: int | None = None
@@ -49,14 +49,14 @@ class History:
         self._faults += 1
         self._last_fault = {"step": fault.step, "time": time.time(), "symptoms": list(fault.symptoms) or ["NaN"]}
 
-    def record(self) -> Record:
+    def record(self) -> StatusRecord:
         glance = self._monitor.glance()
         if self._has_stalled(glance):
             reason = f"{glance.holdup}, with no progress for {duration(glance.holdup.idle_secs)}."
             return self._record(glance, "stalled", reason, is_stuck=True)
         return self._record(glance, "running", "")
 
-    def last_record(self, error: BaseException | None) -> Record:
+    def last_record(self, error: BaseException | None) -> StatusRecord:
         glance = self._monitor.glance()
         if error is not None:
             record = self._record(glance, *status_writer.ending_of(error), is_stuck=isinstance(error, StallError))
@@ -77,7 +77,7 @@ class History:
         limit = max(_STALL_WRITES * self._file.every_secs, _STALL_STEPS * step_secs, _SHORTEST_STALL_SECS)
         return glance.holdup.idle_secs > min(limit, timeout_secs / 2)
 
-    def _record(self, glance: Glance, state: str, reason: str, *, is_stuck: bool = False) -> Record:
+    def _record(self, glance: Glance, state: str, reason: str, *, is_stuck: bool = False) -> StatusRecord:
         news, earlier = dict(self._monitor.news), self._earlier_runs()
         record = self._file.record(state=state, reason=reason, place=glance.here.place)
         record.stalled_task = glance.holdup.task if is_stuck else ""
@@ -95,7 +95,7 @@ class History:
         self._add_pace(record, glance, news)
         return record
 
-    def _earlier_runs(self) -> Record:
+    def _earlier_runs(self) -> StatusRecord:
         """Returns the last record of this job; an empty one if this run is its first."""
         if not self._has_taken_over:
             self._earlier, self._has_taken_over = self._file.take_over(), True
@@ -105,7 +105,7 @@ class History:
             return self._file.record(state="finished")
         return earlier
 
-    def _seconds(self, glance: Glance, earlier: Record, is_stuck: bool) -> dict[str, float]:
+    def _seconds(self, glance: Glance, earlier: StatusRecord, is_stuck: bool) -> dict[str, float]:
         seconds: dict[str, float] = dict(glance.seconds)
         seconds["down"] = 0.0 if earlier.state == "finished" else max(0.0, self._file.started - earlier.time)
         if is_stuck and glance.here.kind == "step":
@@ -115,7 +115,7 @@ class History:
         new_steps = glance.here.step - max(earlier.highest_step, self._first_step or 0)
         return time_account.with_repeats_apart(seconds, glance.steps_run, new_steps)
 
-    def _this_run(self, record: Record) -> dict[str, Any]:
+    def _this_run(self, record: StatusRecord) -> dict[str, Any]:
         return {
             "started": record.started,
             "ended": record.time,
@@ -125,7 +125,7 @@ class History:
             "reason": record.reason,
         }
 
-    def _add_pace(self, record: Record, glance: Glance, news: dict[str, Any]) -> None:
+    def _add_pace(self, record: StatusRecord, glance: Glance, news: dict[str, Any]) -> None:
         own_secs = sum(secs for part, secs in glance.seconds.items() if part in _OWN_TIME)
         now = _Sample(glance.steps_run, sum(glance.seconds.values()) - glance.seconds["start-up"], own_secs)
         then = self._samples[0]

@@ -14,12 +14,12 @@ from tf_hooks.core.api.hook_base import RunContext
 from tf_hooks.core.api.monitor import Monitor, current_monitor
 from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
-from tf_hooks.status.status_history import History
+from tf_hooks.status.status_history import StatusHistory
 from tf_hooks.status.status_writer import StatusFile
 
 EVERY_SECS = 10
 #: By the run and the folder. A hook of the user's may stand beside that of `standard_hooks`, and shares its file.
-_open: dict[tuple[int, str], tuple[StatusFile, History]] = {}
+_open: dict[tuple[int, str], tuple[StatusFile, StatusHistory]] = {}
 
 
 class StatusHook(Hook):
@@ -48,7 +48,7 @@ class StatusHook(Hook):
         super().__init__()
         self._directory = checks.optional_path("output_dir", output_dir)
         self._every_secs = checks.positive("every_n_secs", every_n_secs)
-        self._history: History | None = None
+        self._history: StatusHistory | None = None
         self._session: Session | None = None
 
     def begin(self) -> None:
@@ -63,7 +63,7 @@ class StatusHook(Hook):
 
     def _open_file(self, key: tuple[int, str], monitor: Monitor, directory: str) -> None:
         file = StatusFile(directory, monitor.config, self._every_secs)
-        history = self._history = History(monitor, file)
+        history = self._history = StatusHistory(monitor, file)
         _open[key] = file, history
 
         def close(error: BaseException | None) -> None:

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 from tf_hooks.common import checks, log
 from tf_hooks.common.formatting import duration, strict_json
 from tf_hooks.status import processes, status_format
-from tf_hooks.status.status_format import Record
+from tf_hooks.status.status_format import StatusRecord
 
 WELL = ("running", "finished")
 # A task is silent once it has missed this many writes, and this much more time has passed.
 _MISSED_WRITES, _SLACK_SECS = 3, 5.0
 
 
-class _Task(NamedTuple):
-    record: Record
+class _TaskStatus(NamedTuple):
+    record: StatusRecord
     #: How it is now, which for a task that has gone silent is not what its record says.
     state: str
     reason: str
@@ -80,7 +80,7 @@ def read_status(model_dir: checks.PathLike) -> dict[str, Any]:
     return dict(strict_json(status))
 
 
-def _records_in(directory: str) -> list[Record]:
+def _records_in(directory: str) -> list[StatusRecord]:
     """Returns the chief's first, and passes over another's that is damaged."""
     found = []
     for path, content in status_format.contents_in(directory).items():
@@ -97,8 +97,8 @@ def _records_in(directory: str) -> list[Record]:
     return sorted(found, key=lambda record: (not record.is_chief, len(record.task), record.task))
 
 
-def _judged(record: Record, now: float) -> _Task:
-    as_written = _Task(record, record.state, record.reason)
+def _judged(record: StatusRecord, now: float) -> _TaskStatus:
+    as_written = _TaskStatus(record, record.state, record.reason)
     if record.state in status_format.ENDINGS:
         return as_written
     who, silent_secs = record.task or "The job", max(0.0, now - record.time)
@@ -106,16 +106,16 @@ def _judged(record: Record, now: float) -> _Task:
     last_seen = f"It was last in {record.place}, after step {record.step}, {duration(silent_secs)} ago."
     if is_alive is False:
         reason = f"{who} has ended without a word, as after SIGKILL or when memory runs out. {last_seen}"
-        return _Task(record, "gone", reason)
+        return _TaskStatus(record, "gone", reason)
     if silent_secs < _MISSED_WRITES * record.every_secs + _SLACK_SECS:
         return as_written
     if is_alive:
         reason = f"{who} has a process, which is frozen or cannot write its status. {last_seen}"
-        return _Task(record, "stalled", reason)
-    return _Task(record, "gone", f"{who} gives no sign of life. {last_seen}")
+        return _TaskStatus(record, "stalled", reason)
+    return _TaskStatus(record, "gone", f"{who} gives no sign of life. {last_seen}")
 
 
-def _described(task: _Task, now: float) -> dict[str, Any]:
+def _described(task: _TaskStatus, now: float) -> dict[str, Any]:
     record = task.record
     return {
         "name": record.task or "chief",
@@ -128,13 +128,13 @@ def _described(task: _Task, now: float) -> dict[str, Any]:
     }
 
 
-def _slowest(trainers: list[_Task]) -> str | None:
+def _slowest(trainers: list[_TaskStatus]) -> str | None:
     """Returns the task for which the others wait most. One that has gone silent is the slowest of all."""
     if len(trainers) < 2:
         return None
     stalled = {task.record.stalled_task for task in trainers}
 
-    def slowness(task: _Task) -> tuple[bool, bool, float]:
+    def slowness(task: _TaskStatus) -> tuple[bool, bool, float]:
         is_silent = task.state != task.record.state
         return is_silent, task.record.task in stalled, task.record.own_share
 

@@ -16,7 +16,7 @@ from tf_hooks.common import log, threads
 from tf_hooks.common.format_versions import FormatVersionError
 from tf_hooks.core.api.monitor import StallError
 from tf_hooks.status import processes, status_format
-from tf_hooks.status.status_format import Record
+from tf_hooks.status.status_format import StatusRecord
 from tf_hooks.storage import files
 from tf_hooks.storage.best_effort import BestEffort
 
@@ -42,11 +42,13 @@ class StatusFile:
         self._writing = threading.Lock()
         self._is_closed = False
 
-    def record(self, **fields: Any) -> Record:
+    def record(self, **fields: Any) -> StatusRecord:
         machine, now = processes.this_machine(), time.time()
-        return Record(self._task, self._is_chief, machine, os.getpid(), self.started, now, self.every_secs, **fields)
+        return StatusRecord(
+            self._task, self._is_chief, machine, os.getpid(), self.started, now, self.every_secs, **fields
+        )
 
-    def take_over(self) -> Record | None:
+    def take_over(self) -> StatusRecord | None:
         """Returns what this task's last run wrote, and removes what a kill has left of a write."""
         for name in files.names_in(self._directory):
             if files.is_temporary(name, self._name):
@@ -56,7 +58,7 @@ class StatusFile:
             return status_format.parse(content or b"", self._path)
         return None
 
-    def write(self, make: Callable[[], Record], *, is_last: bool = False) -> None:
+    def write(self, make: Callable[[], StatusRecord], *, is_last: bool = False) -> None:
         with self._writing, self._best_effort:
             if not self._is_closed:
                 self._is_closed = is_last
@@ -65,7 +67,7 @@ class StatusFile:
                     files.make_folder(self._directory)
                 files.write_atomically(self._path, content)
 
-    def close(self, make: Callable[[], Record]) -> None:
+    def close(self, make: Callable[[], StatusRecord]) -> None:
         threads.within(_LAST_WRITE_SECS, "status", lambda: self.write(make, is_last=True))
 
 

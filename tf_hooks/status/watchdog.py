@@ -17,7 +17,7 @@ _START_TIMEOUT_SECS = checks.Default(3600)
 _LONGEST_POLL_SECS = 1.0
 _SHORTEST_RESCUE_SECS = 60.0
 # Healthy code can hold the interpreter for a minute: dropping an iterator does, while tf.data's autotuner sleeps.
-_BACKSTOP_SECS = 120.0
+_EXIT_TIMER_SECS = 120.0
 # What ends each hook's watch for its first run. It is kept apart, so that a hook can be copied.
 _early_watches: weakref.WeakKeyDictionary[object, Callable[[], None]] = weakref.WeakKeyDictionary()
 
@@ -79,7 +79,7 @@ class WatchdogHook(Hook):
         if holdup.may_take_long:
             name, limit = "start_timeout_secs", self._start_timeout_secs
         if self._exits:
-            exit_timer.arm(self, limit + _BACKSTOP_SECS, monitor.config.restart_exit_status)
+            exit_timer.arm(self, limit + _EXIT_TIMER_SECS, monitor.config.restart_exit_status)
         if holdup.idle_secs < limit:
             self._has_warned = False
             return

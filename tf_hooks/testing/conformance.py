@@ -40,7 +40,7 @@ _STOP = 9
 _PREFIXES = {"fit": "test_conforms", "loop": "test_conforms_in_a_loop", "tf_keras": "test_conforms_on_tf_keras"}
 
 
-class _Subject:
+class _ReusedModel:
     """A model that is traced once, and set back to its start for each run."""
 
     def __init__(self, model: keras.Model, data: tuple[Nest, Nest], front_end: str) -> None:
@@ -113,7 +113,7 @@ class _Failure(Hook):
         raise ZeroDivisionError("planted by the conformance suite")
 
 
-_subjects: dict[object, _Subject] = {}
+_subjects: dict[object, _ReusedModel] = {}
 
 
 class HookConformance(_Base):
@@ -172,14 +172,14 @@ class HookConformance(_Base):
         random = np.random.default_rng(0)
         return random.normal(size=(_BATCH * _BATCHES, 4)).astype("float32"), random.integers(0, 3, _BATCH * _BATCHES)
 
-    def _subject(self, front_end: str, strategy: str, steps_per_execution: int) -> _Subject:
+    def _subject(self, front_end: str, strategy: str, steps_per_execution: int) -> _ReusedModel:
         make_model = type(self).make_tf_keras_model if front_end == "tf_keras" else type(self).make_model
         own = make_model, type(self).make_data
         key = own, front_end, strategy, steps_per_execution, graphs.ops_are_deterministic()
         if key not in _subjects:
             with get_strategy(strategy).scope():
                 model = make_model(self, steps_per_execution)
-            _subjects[key] = _Subject(model, self.make_data(), front_end)
+            _subjects[key] = _ReusedModel(model, self.make_data(), front_end)
         return _subjects[key]
 
     def _check_conformance(self, front_end: str, strategy: str, steps_per_execution: int) -> None:
@@ -204,7 +204,7 @@ class HookConformance(_Base):
             for steps_per_execution in (1, 4):
                 self._check_conformance(front_end, strategy, steps_per_execution)
 
-    def _check_weights(self, subject: _Subject, what: str) -> None:
+    def _check_weights(self, subject: _ReusedModel, what: str) -> None:
         if self.observes_only:
             self.assertEqual(global_step(subject.model), _STOP, f"The run did not stop on its step {what}.")
             for found, expected in zip(subject.model.get_weights(), subject.expected, strict=True):
@@ -215,7 +215,7 @@ class HookConformance(_Base):
             return []
         return [StopAtStepHook(last_step=step)]
 
-    def _check_two_fits(self, subject: _Subject, hooks: list[Hook]) -> None:
+    def _check_two_fits(self, subject: _ReusedModel, hooks: list[Hook]) -> None:
         subject.reset()
         subject.train([*hooks, *self._stop_at(_STOP)])
         self._check_weights(subject, "in a plain fit")
@@ -225,7 +225,7 @@ class HookConformance(_Base):
         if self.observes_only and not self.stops_by_itself:
             self.assertEqual(global_step(subject.model), _STOP + 2, "The hook does not serve a second fit.")
 
-    def _check_error(self, subject: _Subject, hooks: list[Hook]) -> None:
+    def _check_error(self, subject: _ReusedModel, hooks: list[Hook]) -> None:
         subject.reset()
         owners = [subject.model, subject.model.optimizer, *subject.model.layers]
         before = [set(vars(owner)) for owner in owners]
@@ -234,7 +234,7 @@ class HookConformance(_Base):
         self.assertEqual([set(vars(owner)) for owner in owners], before, "The hook left attributes on the model.")
         self.assertTrue(pickle.dumps(subject.model))
 
-    def _check_resume(self, subject: _Subject, make_hooks: Callable[[], list[Hook]], directory: str) -> None:
+    def _check_resume(self, subject: _ReusedModel, make_hooks: Callable[[], list[Hook]], directory: str) -> None:
         for last_step in (4, _STOP):
             subject.reset()
             hooks = [hook for hook in make_hooks() if not isinstance(hook, CheckpointSaverHook)]

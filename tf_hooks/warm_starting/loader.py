@@ -15,7 +15,7 @@ from tf_hooks.frontends.keras import derived_values, optimizers
 from tf_hooks.warm_starting import assignment, lookup_layers, problems
 from tf_hooks.warm_starting.planned_values import Value
 from tf_hooks.warm_starting.slot_plan import add_slots, built_optimizer
-from tf_hooks.warm_starting.source_plan import Plan
+from tf_hooks.warm_starting.source_plan import SourcePlan
 from tf_hooks.warm_starting.sources.readers import open_source
 from tf_hooks.warm_starting.sources.source_digests import digest_of
 from tf_hooks.warm_starting.targets import Fillable, Target
@@ -121,7 +121,7 @@ def load(
     return report
 
 
-def _checked_plans(target: Target, settings: Sequence[WarmStartSettings]) -> list[Plan]:
+def _checked_plans(target: Target, settings: Sequence[WarmStartSettings]) -> list[SourcePlan]:
     """Reads every source. Raises one error for all that is wrong, or else gives the warnings."""
     strategy = getattr(stored(next(iter(target.variables.values()))), "distribute_strategy", None)
     has_several_workers = coordination.rank_and_size(strategy)[1] > 1
@@ -133,7 +133,7 @@ def _checked_plans(target: Target, settings: Sequence[WarmStartSettings]) -> lis
         for one in settings:
             path = checks.path("ckpt_to_initialize_from", one.ckpt_to_initialize_from)
             try:
-                plan = Plan(target, stack.enter_context(open_source(path)), one, seed)
+                plan = SourcePlan(target, stack.enter_context(open_source(path)), one, seed)
             except WarmStartError as error:
                 messages += error.problems
                 continue
@@ -150,7 +150,7 @@ def _checked_plans(target: Target, settings: Sequence[WarmStartSettings]) -> lis
     return plans
 
 
-def _fill_in(report: WarmStartReport, target: Target, plans: Sequence[Plan], values: Mapping[str, Value]) -> None:
+def _fill_in(report: WarmStartReport, target: Target, plans: Sequence[SourcePlan], values: Mapping[str, Value]) -> None:
     reasons = dict.fromkeys(target.variables, "not selected")
     for plan in plans:
         reasons.update(plan.skipped)

@@ -18,7 +18,7 @@ from tf_hooks.warm_starting.targets import Target
 _FACTOR = re.compile(r"(.*/)?lora_(kernel|embeddings)_[ab]")
 
 
-class Adapter(NamedTuple):
+class LoraFactors(NamedTuple):
     """The saved factors of one kernel or table."""
 
     a: str
@@ -36,13 +36,13 @@ def base_of(factor: str) -> str:
     return _FACTOR.sub(r"\1\2", factor)
 
 
-def adapter_of(source: Source, tensor: str) -> Adapter | None:
+def adapter_of(source: Source, tensor: str) -> LoraFactors | None:
     """Returns the factors that the source keeps beside a tensor."""
     a, b = (source.beside(tensor, label) for label in factors_of(source.label_of(tensor).lstrip("_")))
-    return Adapter(a, b) if a and b else None
+    return LoraFactors(a, b) if a and b else None
 
 
-def fits(target: Target, name: str, source: Source, adapter: Adapter) -> bool:
+def fits(target: Target, name: str, source: Source, adapter: LoraFactors) -> bool:
     """Whether the variable `name` has factors of its own that can take the saved ones."""
     return all(
         factor in target.variables and target.shape_of(factor) == source.tensors[tensor].shape
@@ -58,7 +58,7 @@ def alpha_of(target: Target, source: Source, tensor: str) -> float | None:
     return source.lora_alphas.get(portable.rpartition("/")[0])
 
 
-def merged(name: str, base: np.ndarray, source: Source, adapter: Adapter, alpha: float | None) -> np.ndarray:
+def merged(name: str, base: np.ndarray, source: Source, adapter: LoraFactors, alpha: float | None) -> np.ndarray:
     """Returns the kernel or table that the saved layer computed with.
 
     Args:

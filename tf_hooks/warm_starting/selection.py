@@ -15,7 +15,7 @@ from tf_hooks.warm_starting.warm_start_settings import Selector, WarmStartSettin
 T = TypeVar("T")
 
 
-class Choice:
+class Selection:
     """The settings for one source, by the names of the target's variables.
 
     Attributes:

@@ -12,7 +12,7 @@ from tf_hooks.warm_starting import planned_values, slots
 from tf_hooks.warm_starting.planned_values import Value
 from tf_hooks.warm_starting.problems import Problem, ProblemError
 from tf_hooks.warm_starting.slots import SavedSlot, Slot
-from tf_hooks.warm_starting.source_plan import Plan
+from tf_hooks.warm_starting.source_plan import SourcePlan
 from tf_hooks.warm_starting.targets import Target
 from tf_hooks.warm_starting.warm_start_report import WarmStartError
 
@@ -31,7 +31,7 @@ def built_optimizer(target: Target) -> keras.Optimizer:
     return optimizer
 
 
-def add_slots(plan: Plan, target: Target, optimizer: keras.Optimizer) -> None:
+def add_slots(plan: SourcePlan, target: Target, optimizer: keras.Optimizer) -> None:
     """Plans the slots of every weight that `plan` loads."""
     source = plan.source
     steps = {source.steps[value.origin] for value in plan.values.values() if value.origin in source.steps}
@@ -72,7 +72,7 @@ def _absence(name: str, slot: Slot, weight: Value, path: str) -> Problem:
     return Problem(name, fact, "Compile with the optimizer that the job used, or use on_missing='skip'.")
 
 
-def _value(name: str, slot: Slot, weight: Value, saved: SavedSlot, plan: Plan) -> Value:
+def _value(name: str, slot: Slot, weight: Value, saved: SavedSlot, plan: SourcePlan) -> Value:
     array = planned_values.read(name, plan.source, saved.tensor)
     if plan.settings.transform is not None:
         array = planned_values.transformed(name, plan.settings.transform, weight.variable, array)

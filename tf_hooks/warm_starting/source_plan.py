@@ -23,13 +23,13 @@ from tf_hooks.warm_starting.matching import by_path, matcher
 from tf_hooks.warm_starting.matching.source_prefix import Candidates, Portion
 from tf_hooks.warm_starting.planned_values import Value
 from tf_hooks.warm_starting.problems import LayerError, Problem, ProblemError, ShapeError
-from tf_hooks.warm_starting.selection import Choice
+from tf_hooks.warm_starting.selection import Selection
 from tf_hooks.warm_starting.sources.source import Format, Source
 from tf_hooks.warm_starting.targets import Target
 from tf_hooks.warm_starting.warm_start_settings import WarmStartSettings
 
 
-class Plan:
+class SourcePlan:
     """What one source gives to the variables.
 
     Args:
@@ -51,14 +51,14 @@ class Plan:
         self.source, self.settings = source, settings
         self._target, self._seed = target, seed
         self._portion = Portion(source, settings.prefix)
-        self._choice = Choice(target, settings)
+        self._choice = Selection(target, settings)
         self.values: dict[str, Value] = {}
         self.fallbacks: dict[str, Value] = {}
         self.skipped: dict[str, str] = {}
         self.missing: list[str] = []
         self.problems = list(self._choice.problems)
         #: The saved factors that have been merged into each variable's value.
-        self._merged: dict[str, lora.Adapter] = {}
+        self._merged: dict[str, lora.LoraFactors] = {}
 
         changed = lookup_layers.ChangedVocabularies(target, self._portion, self._saved_shape)
         self._positions = changed.positions

@@ -28,7 +28,7 @@ _keys_in_keras_files = kinds.either(saving3.keys_in_keras_files, saving2.keys_in
 
 
 @dataclasses.dataclass
-class _Parts:
+class _TargetParts:
     root: Foreign
     variables: Mapping[str, Variable]
     layers: dict[str, keras.Layer] = dataclasses.field(default_factory=dict)
@@ -148,7 +148,7 @@ class Target:
         return [layer for layer in layers if any(id(stored(one)) in wanted for one in models.weights_inside(layer))]
 
 
-def _parts_of(given: Foreign) -> _Parts:
+def _parts_of(given: Foreign) -> _TargetParts:
     # `isinstance` would read every property of the protocol.
     if RunState in type(given).__mro__:
         return _parts_of_a_run(given)
@@ -156,10 +156,10 @@ def _parts_of(given: Foreign) -> _Parts:
         return _parts_of_a_model(given)
     if kinds.is_layer(given):
         return _parts_of_a_layer(given)
-    return _Parts(given, _loose_variables(given), optimizer=getattr(given, "optimizer", None))
+    return _TargetParts(given, _loose_variables(given), optimizer=getattr(given, "optimizer", None))
 
 
-def _parts_of_a_run(state: RunState) -> _Parts:
+def _parts_of_a_run(state: RunState) -> _TargetParts:
     layers = dict(state.layers.items())
     if kinds.is_layer(state.model):
         layers = {"": state.model, **layers}
@@ -168,22 +168,22 @@ def _parts_of_a_run(state: RunState) -> _Parts:
     held = set(map(id, layers.values()))
     lookups = {name: entry.variable.layer for name, entry in state.entries.items() if entry.kind == "vocabulary"}
     outside = {name.partition("/")[2]: layer for name, layer in lookups.items() if id(layer) not in held}
-    return _Parts(state.model, variables, layers, state.optimizers.get("optimizer"), unlisted, outside)
+    return _TargetParts(state.model, variables, layers, state.optimizers.get("optimizer"), unlisted, outside)
 
 
-def _parts_of_a_model(model: keras.Model) -> _Parts:
+def _parts_of_a_model(model: keras.Model) -> _TargetParts:
     support_checks.check_stack(model)
     if not (model.built or models.weights_inside(model)):
-        return _Parts(model, {})
+        return _TargetParts(model, {})
     found = ModelSubject(model).discover()
     optimizer = getattr(model, "optimizer", None)
-    return _Parts(model, found.weights, {"": model, **found.layers}, optimizer, found.found_in_modules)
+    return _TargetParts(model, found.weights, {"": model, **found.layers}, optimizer, found.found_in_modules)
 
 
-def _parts_of_a_layer(outer: keras.Layer) -> _Parts:
+def _parts_of_a_layer(outer: keras.Layer) -> _TargetParts:
     """Its weights are `<layer>/<weight>`, as they would be in a model."""
     layers = {f"{outer.name}/{path}".rstrip("/"): layer for path, layer in layer_names.layers_of(outer).items()}
-    return _Parts(outer, layer_names.weights_of(layers), layers, getattr(outer, "optimizer", None))
+    return _TargetParts(outer, layer_names.weights_of(layers), layers, getattr(outer, "optimizer", None))
 
 
 def _layers_in(module: tf.Module) -> list[keras.Layer]:

@@ -74,7 +74,7 @@ class VocabInfo:
             raise ValueError(f"axis must be 0 for rows or 1 for columns. Received: axis={self.axis!r}.")
 
 
-class _Vocabulary(NamedTuple):
+class _TokenList(NamedTuple):
     label: str
     tokens: list[Any]
     #: For a layer: the index of its "mask" and its single "oov" slot, and how many special slots it has.
@@ -86,12 +86,12 @@ def _text(token: Any) -> str:
     return token.decode("utf-8", "surrogateescape") if isinstance(token, bytes) else str(token)
 
 
-def _load(argument: str, vocabulary: Any) -> _Vocabulary:
+def _load(argument: str, vocabulary: Any) -> _TokenList:
     if isinstance(vocabulary, (str, os.PathLike)):
         path = checks.path(argument, vocabulary)
-        return _Vocabulary(path, vocabulary_files.read_tokens(path), {})
+        return _TokenList(path, vocabulary_files.read_tokens(path), {})
     if not hasattr(vocabulary, "get_vocabulary"):
-        return _Vocabulary(
+        return _TokenList(
             argument, list(map(_text, vocabulary.numpy() if tf.is_tensor(vocabulary) else vocabulary)), {}
         )
     tokens: list[Any] = list(map(_text, vocabulary.get_vocabulary()))
@@ -103,13 +103,13 @@ def _load(argument: str, vocabulary: Any) -> _Vocabulary:
     else:
         # Unknown tokens are hashed into these, so they keep their meaning only among as many again.
         tokens[specials - oov : specials] = [("oov", index, oov) for index in range(oov)]
-    return _Vocabulary(f"{argument} ({vocabulary.name})", tokens, roles, specials)
+    return _TokenList(f"{argument} ({vocabulary.name})", tokens, roles, specials)
 
 
 class _Index:
     """Tokens sorted by their hashes, which takes half the time of a dict of a million, and less memory."""
 
-    def __init__(self, vocabulary: _Vocabulary, tokens: list[Any]) -> None:
+    def __init__(self, vocabulary: _TokenList, tokens: list[Any]) -> None:
         self.tokens = np.fromiter(tokens, object, len(tokens))
         hashes = np.fromiter(map(hash, tokens), np.int64, len(tokens))
         self.order = np.argsort(hashes)
@@ -135,7 +135,7 @@ class _Index:
         return np.where(self.tokens[nearest] == other.tokens, nearest, -1)
 
 
-def _first(vocabulary: _Vocabulary, size: int, argument: str) -> list[Any]:
+def _first(vocabulary: _TokenList, size: int, argument: str) -> list[Any]:
     if size > len(vocabulary.tokens):
         raise WarmStartError(
             f"{argument} is {size}, and {vocabulary.label} ends at line {len(vocabulary.tokens)}. Make them agree."
@@ -185,7 +185,7 @@ def old_positions(info: VocabInfo, new_length: int, old_length: int) -> np.ndarr
     return positions
 
 
-def _require_a_shared_token(old: _Vocabulary, new: _Vocabulary, positions: np.ndarray) -> None:
+def _require_a_shared_token(old: _TokenList, new: _TokenList, positions: np.ndarray) -> None:
     """Mask and OOV slots, and the indices that a JSON map leaves out, do not count."""
     specials = new.specials or 0
     kept = specials + np.flatnonzero(positions[specials:] >= 0)

@@ -92,7 +92,7 @@ class PositionTest(parts.TestCase):
 
     @parameterized.parameters(("fit", "mirrored"), ("tf_keras", "default"))
     def test_arrays_jump_to_their_row(self, front, strategy):
-        with mock.patch.object(batch_replay.Replay, "_skip") as skip:
+        with mock.patch.object(batch_replay.BatchReplay, "_skip") as skip:
             arguments = {"front": front, "strategy": strategy, "epochs": 2, "shuffle": True}
             self.assert_resumes_exactly(lambda: arrays(range(47)), [5, 14], **arguments)
         skip.assert_not_called()

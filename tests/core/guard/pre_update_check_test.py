@@ -22,11 +22,11 @@ def linear():
     return [keras.layers.Dense(1, kernel_initializer="zeros")]
 
 
-class ForesightTest(helpers.TestCase):
+class PreUpdateCheckTest(helpers.TestCase):
     def setUp(self):
         super().setUp()
         self.enter_context(mock.patch.object(pre_update_check, "LEAST_BYTES", 1))
-        kind = pre_update_check.Foresight
+        kind = pre_update_check.PreUpdateCheck
         self.traced = self.enter_context(mock.patch.object(kind, "trace", autospec=True, side_effect=kind.trace))
 
     def assert_skips_exactly(self, make):

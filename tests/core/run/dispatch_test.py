@@ -12,37 +12,37 @@ import tf_hooks
 from tests import helpers
 from tf_hooks.core.api.hook_base import HookBase
 from tf_hooks.core.run.dispatch import HookSet
-from tf_hooks.core.run.stop_state import Stopping, Wish
+from tf_hooks.core.run.stop_state import StopRequest, StopState
 from tf_hooks.core.supervision.signals import Signals
-from tf_hooks.core.workers.rounds import Agreement
+from tf_hooks.core.workers.rounds import Rounds
 
 
 class StoppingTest(helpers.TestCase):
     def setUp(self):
         super().setUp()
-        self.stopping = Stopping(Signals())
+        self.stopping = StopState(Signals())
 
     def test_the_first_reason_stands_and_halts_only_after_a_round(self):
         for reason in ("first", "second"):
             self.stopping.ask(tf_hooks.StopReason(self, 3, reason))
         self.assertEqual((self.stopping.reason.reason, self.stopping.halted), ("first", False))
-        self.stopping.agree([self.stopping.wish()], may_halt=False)
+        self.stopping.agree([self.stopping.stop_request()], may_halt=False)
         self.assertFalse(self.stopping.halted)
-        self.stopping.agree([Wish(None, None), self.stopping.wish()])
+        self.stopping.agree([StopRequest(None, None), self.stopping.stop_request()])
         self.assertEqual((self.stopping.halted, self.stopping.reason.hook), (True, self))
 
     def test_another_workers_stop_or_signal(self):
-        self.stopping.agree([self.stopping.wish(), Wish(None, signal.SIGTERM)])
+        self.stopping.agree([self.stopping.stop_request(), StopRequest(None, signal.SIGTERM)])
         found = self.stopping.halted, self.stopping.interrupted, self.stopping.agreed_signal, self.stopping.reason
         self.assertEqual(found, (True, True, signal.SIGTERM, None))
-        self.stopping.agree([Wish((7, "enough"), None)])
+        self.stopping.agree([StopRequest((7, "enough"), None)])
         self.assertEqual(str(self.stopping.reason), "Stopped at step 7 by another worker: enough")
 
     def test_a_stop_that_is_put_off_gets_the_step_that_ended(self):
         self.stopping.ask(tf_hooks.StopReason(self, 3, "soon"))
         for _ in range(2):  # A step of two batches.
             self.stopping.put_off_until_step_ends()
-            self.stopping.agree([self.stopping.wish()])
+            self.stopping.agree([self.stopping.stop_request()])
             self.assertEqual((self.stopping.halted, self.stopping.reason), (False, None))
         self.stopping.step_ended(4)
         self.assertEqual(self.stopping.reason, tf_hooks.StopReason(self, 4, "soon"))
@@ -159,7 +159,7 @@ class AgreementTest(helpers.TestCase):
 
         def worker(rank):
             try:
-                return work(Agreement(Mailbox(rank, count, self.shared), name="fit"))
+                return work(Rounds(Mailbox(rank, count, self.shared), name="fit"))
             except tf_hooks.WorkerError as error:
                 return str(error)
             finally:

@@ -18,7 +18,7 @@ from tests.checkpoints import parts
 from tests.helpers import At, Fetch, fit
 from tf_hooks import testing
 from tf_hooks.core.run import stretch_length
-from tf_hooks.core.workers.rounds import Agreement
+from tf_hooks.core.workers.rounds import Rounds
 
 Stop, Saver, callbacks = tf_hooks.StopAtStepHook, tf_hooks.CheckpointSaverHook, keras.callbacks
 HELD_OUT = tuple(part[:-1] for part in helpers.data(2, seed=4))
@@ -134,10 +134,10 @@ def many_cases(folder):
 
 def quiet_cases(run, folder, model):
     """Notes the length of each message that a round sends through the coordination service."""
-    endless, swap = helpers.dataset().repeat(), Agreement._swap
+    endless, swap = helpers.dataset().repeat(), Rounds._swap
 
     def counted(name, *hooks, **arguments):
-        with mock.patch.object(Agreement, "_swap", autospec=True, side_effect=swap) as swapped:
+        with mock.patch.object(Rounds, "_swap", autospec=True, side_effect=swap) as swapped:
             result = run(name, *hooks, **arguments)
         result["messages"] = [len(call.args[1]) for call in swapped.call_args_list]
 

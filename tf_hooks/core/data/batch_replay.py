@@ -32,7 +32,7 @@ class Likeness(enum.IntEnum):
     OTHER = 2
 
 
-class Replayed(NamedTuple):
+class ReplayOutcome(NamedTuple):
     #: The batches of the pass that the iterator is past.
     reached: int
     likeness: Likeness
@@ -60,7 +60,7 @@ class ReplayLog:
             log.info(f"Replaying the data: {reached:,} of {self._last:,} batches are done, and about {left} is left.")
 
 
-class Replay:
+class BatchReplay:
     """Each worker reads its own pipeline, with no collective op.
 
     Args:
@@ -77,7 +77,7 @@ class Replay:
 
     def to(
         self, last: int, marks: Mapping[int, Sequence[int]], tolerated: Likeness, limit_secs: float | None
-    ) -> Replayed:
+    ) -> ReplayOutcome:
         """Stops early at a batch that is less alike than `tolerated`, or when the time is up."""
         progress, worst = ReplayLog(self._reached, last), Likeness.SAME
         deadline = progress.started + (math.inf if limit_secs is None else limit_secs)
@@ -86,17 +86,17 @@ class Replay:
         for count in [*marked, last + 1]:
             while self._reached < count - 1:
                 if time.monotonic() >= deadline:
-                    return Replayed(self._reached, worst)
+                    return ReplayOutcome(self._reached, worst)
                 self._skip(min(self._chunk, count - 1 - self._reached))
                 progress.note(self._reached)
             if count <= last:
                 batch, likeness = self._compare(marks[count], telling)
                 worst = max(worst, likeness)
                 if likeness > tolerated:
-                    return Replayed(self._reached, worst, batch)
+                    return ReplayOutcome(self._reached, worst, batch)
                 self._reached += 1
                 progress.note(self._reached)
-        return Replayed(self._reached, worst)
+        return ReplayOutcome(self._reached, worst)
 
     def _skip(self, batches: int) -> None:
         """A worker's share may end before the others' do, so an end is for the marks to tell."""

@@ -10,8 +10,8 @@ import tensorflow as tf
 from tf_hooks.common import log
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.data import digests
-from tf_hooks.core.data.pass_reader import Reader
-from tf_hooks.core.data.position import Place, Position
+from tf_hooks.core.data.pass_reader import PassReader
+from tf_hooks.core.data.position import EpochPosition, Position
 from tf_hooks.core.data.training_input import Input
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.tf_internals import batch_barrier, coordination, sharding
@@ -24,7 +24,7 @@ class DataCursor:
         self.input = source
         strategy = state.subject.strategy
         sizes = coordination.rank_and_size(strategy)[1], int(strategy.num_replicas_in_sync)
-        self.reader = Reader(source, sharding.sharding_of(source.pipeline, *sizes), state.not_held)
+        self.reader = PassReader(source, sharding.sharding_of(source.pipeline, *sizes), state.not_held)
         self.epoch, self.epochs = epoch, epochs
         #: Batches done in this epoch, and whether it has begun.
         self.position = 0
@@ -178,10 +178,10 @@ class DataCursor:
         self.epoch, self.position, self.in_epoch = epoch, position, in_epoch
 
     @property
-    def place(self) -> Place:
+    def place(self) -> EpochPosition:
         source = self.input
         lengths = source.steps_per_epoch, source.num_batches, source.batch_size
-        return Place(self.epoch, self.position, self.in_epoch, source.walk, *lengths)
+        return EpochPosition(self.epoch, self.position, self.in_epoch, source.walk, *lengths)
 
     def saved_position(self, last_batch: Sequence[tf.Tensor] | None) -> Position:
         """Shares nothing that the cursor will change."""

@@ -106,7 +106,7 @@ def identify(data: Data, first_batch: Callable[[], Nest | None] = lambda: None) 
         data: A dataset, a nest of arrays, a `PyDataset` or any iterable of batches.
         first_batch: Returns that of Python code, if it can be had.
     """
-    found = _Findings()
+    found = _DataDigests()
     with tf.device("CPU:0"):
         if isinstance(data, (tf.data.Dataset, tf.distribute.DistributedDataset)):
             found.add_pipeline(Pipeline(data))
@@ -124,7 +124,7 @@ def _is_made_of_arrays(data: Data) -> bool:
     return all(leaf is None or hasattr(leaf, "shape") for leaf in tf.nest.flatten(data))
 
 
-class _Findings:
+class _DataDigests:
     def __init__(self) -> None:
         #: By their length, the hashes of the rows of arrays. Arrays of one length are columns of one table.
         self._tables: dict[int, list[np.ndarray]] = collections.defaultdict(list)

@@ -19,7 +19,7 @@ from tf_hooks.core.tf_internals.pipelines import Pipeline
 from tf_hooks.core.tf_internals.seed_generators import UNSEEDED, Seeds
 
 
-class Source:
+class DataSource:
     """Any `tf.data` pipeline. An iterable of Python's is one with no stages."""
 
     def __init__(self, source: Input) -> None:
@@ -63,7 +63,7 @@ class Source:
         raise NotImplementedError
 
 
-class ArraySource(Source):
+class ArraySource(DataSource):
     """Only the pipeline of the indices is looked into and copied, so the arrays may be of any size."""
 
     def __init__(self, source: Input, arrays: ArrayPipeline) -> None:
@@ -101,7 +101,7 @@ class ArraySource(Source):
         return self.distributed(self.whole(start))
 
 
-class IndexedSource(Source):
+class IndexedSource(DataSource):
     """Its code runs ahead of the steps, so its state is noted after each batch."""
 
     def __init__(self, source: Input, indexed: Indexed, python: PythonState, cleanup: contextlib.ExitStack) -> None:
@@ -146,11 +146,11 @@ class IndexedSource(Source):
         return dataset
 
 
-def source_of(source: Input, python: PythonState, cleanup: contextlib.ExitStack) -> Source:
+def source_of(source: Input, python: PythonState, cleanup: contextlib.ExitStack) -> DataSource:
     if source.indexed is not None:
         return IndexedSource(source, source.indexed, python, cleanup)
     arrays = ArrayPipeline.of(source.pipeline.dataset) if source.kind == "arrays" else None
-    return Source(source) if arrays is None else ArraySource(source, arrays)
+    return DataSource(source) if arrays is None else ArraySource(source, arrays)
 
 
 def permutations_in(owner: object) -> dict[str, np.ndarray]:

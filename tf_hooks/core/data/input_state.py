@@ -24,7 +24,7 @@ _LARGEST_READ_VARIABLE = 2**16
 _LONGEST_PERMUTATION = 2**21
 
 
-class _Workers(Protocol):
+class _ChiefBroadcast(Protocol):
     def from_the_chief(self, value: Any) -> Any: ...
 
 
@@ -53,7 +53,7 @@ def _is_writable(indices: list[int] | np.ndarray) -> bool:
     return isinstance(indices, list) or indices.flags.writeable
 
 
-class Tracker:
+class InputTracker:
     """
     Attributes:
         own: What the data is, as the script has made it.
@@ -146,7 +146,7 @@ class Tracker:
 
     # Passes.
 
-    def prepare_a_pass(self, shared: _Workers | None) -> list[Seeds] | None:
+    def prepare_a_pass(self, shared: _ChiefBroadcast | None) -> list[Seeds] | None:
         """Returns the seeds that it will have."""
         shuffles = self.source.shuffles
         self.generators = []
@@ -159,12 +159,12 @@ class Tracker:
         self.source.use(seeds, deterministic=shared is not None)
         return shuffles.seeds
 
-    def begin_reading(self, shared: _Workers | None) -> None:
+    def begin_reading(self, shared: _ChiefBroadcast | None) -> None:
         self._take_the_chiefs_python(shared)
         if isinstance(self.source, data_sources.IndexedSource):
             self.source.count_from(0)
 
-    def _take_the_chiefs_python(self, shared: _Workers | None) -> None:
+    def _take_the_chiefs_python(self, shared: _ChiefBroadcast | None) -> None:
         if shared is not None and self._has_python:
             self._python.set(shared.from_the_chief(self._python.get()))
 
@@ -173,7 +173,7 @@ class Tracker:
         return self.source.state_after(consumed - 1) if isinstance(self.source, data_sources.IndexedSource) else None
 
     @contextlib.contextmanager
-    def at_an_edge(self, edge: int, shared: _Workers | None) -> Iterator[None]:
+    def at_an_edge(self, edge: int, shared: _ChiefBroadcast | None) -> Iterator[None]:
         """The input is told of an epoch in the block. If it did that in an earlier run, it draws the same."""
         if self._input.kind != "python":
             yield

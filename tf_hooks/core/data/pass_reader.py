@@ -14,7 +14,7 @@ from tf_hooks.common import threads
 from tf_hooks.core.api import activity
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.data import digests
-from tf_hooks.core.data.input_state import Tracker
+from tf_hooks.core.data.input_state import InputTracker
 from tf_hooks.core.data.position import InputState, Pass
 from tf_hooks.core.data.training_input import Input
 from tf_hooks.core.tf_internals import saveable_iterators
@@ -36,7 +36,7 @@ class SharedBatches(Protocol):
     def compare_first_batches(self) -> None: ...
 
 
-class Reader:
+class PassReader:
     """
     Args:
         source: The data.
@@ -55,7 +55,7 @@ class Reader:
         self.current: Pass | None = None
         self.iterators_made = 0
         self.edges = 0
-        self.tracker: Tracker | None = None
+        self.tracker: InputTracker | None = None
         self.saves_iterators = False
         self.shared: SharedBatches | None = None
         #: Whether this process has made every batch of the present pass.
@@ -64,10 +64,10 @@ class Reader:
         #: Is closed when the pass is over.
         self.of_this_pass = contextlib.ExitStack()
 
-    def track(self) -> Tracker | None:
+    def track(self) -> InputTracker | None:
         """A shuffle that is being read cannot be looked into, so this has no effect in the middle of a pass."""
         if self.tracker is None and self.iterator is None:
-            self.tracker = Tracker(self.input, self._not_held(self.input.pipeline.only_read_variables))
+            self.tracker = InputTracker(self.input, self._not_held(self.input.pipeline.only_read_variables))
         return self.tracker
 
     def state(self) -> InputState:

@@ -16,7 +16,7 @@ from tf_hooks.core.tf_internals.sharding import Sharding
 
 
 @dataclasses.dataclass
-class Place:
+class EpochPosition:
     """Where a run is in its epochs, which is the same on all workers."""
 
     epoch: int
@@ -89,7 +89,7 @@ class Pass:
 class Position:
     """That of one worker."""
 
-    place: Place
+    place: EpochPosition
     now: InputState
     current: Pass | None
     iterators_made: int

@@ -60,7 +60,7 @@ class Holdings:
 
 def holdings_of(sources: Iterable[object]) -> Holdings:
     """Takes in what a source's attributes or arguments hold. Only where they hold no array, what its code names."""
-    search = _Search()
+    search = _DataSearch()
     search.run(sources)
     own = len(search.found.columns)
     while search.named:
@@ -95,7 +95,7 @@ def is_shuffled(column: Any) -> bool:
     return is_permutation(column) and bool((np.diff(np.asarray(column, np.int64)) < 0).any())
 
 
-class _Search:
+class _DataSearch:
     def __init__(self) -> None:
         self.found = Holdings()
         #: Each with the name that it was found under.

@@ -21,10 +21,10 @@ from tf_hooks.core.tf_internals import batch_barrier, graphs, variables
 class Phase(enum.IntEnum):
     STEP = 0
     INPUT = 1
-    GATE = 2
+    BARRIER = 2
 
 
-class Place(NamedTuple):
+class LoopPosition(NamedTuple):
     """How far a stretch has come. Outside the phase STEP, the variables are those after `done` whole steps."""
 
     phase: Phase
@@ -113,14 +113,14 @@ class GraphLoop:
 
     # For other threads.
 
-    def place(self) -> Place:
+    def place(self) -> LoopPosition:
         phase, done = self._place.numpy().tolist()
-        return Place(Phase(phase), done)
+        return LoopPosition(Phase(phase), done)
 
     def end_soon(self) -> None:
         self._give(_Order.END_SOON)
 
-    def halt_for_good(self) -> Place:
+    def halt_for_good(self) -> LoopPosition:
         """Returns a place that the loop will not go on from, unless it is in a step."""
         self._give(_Order.HALT)
         return self.place()
@@ -205,7 +205,7 @@ class GraphLoop:
             started = _now()
         with tf.control_dependencies([started]):
             if batch_barrier.is_shared(iterator):
-                optional = batch_barrier.Share(iterator)
+                optional = batch_barrier.LocalBatch(iterator)
                 answer = optional.state
             else:
                 optional = iterator.get_next_as_optional()
@@ -213,9 +213,9 @@ class GraphLoop:
         with tf.control_dependencies([answer]):
             waited = _now() - started
             found, ends_soon = answer, self._order.read_value() > int(_Order.GO_ON)
-            if isinstance(optional, batch_barrier.Share):
-                with self._in(Phase.GATE, carried.done):
-                    found, ends_soon, _ = optional.pass_gate(ends_soon)
+            if isinstance(optional, batch_barrier.LocalBatch):
+                with self._in(Phase.BARRIER, carried.done):
+                    found, ends_soon, _ = optional.pass_barrier(ends_soon)
 
         def unpack() -> tuple[Flat, tf.Tensor, tf.Tensor]:
             # A distributed iterator knows its static shapes only in its spec.

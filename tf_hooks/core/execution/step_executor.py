@@ -23,7 +23,7 @@ from tf_hooks.core.step import batches, recording, replica_step
 from tf_hooks.core.step.batches import Flat, Shapes
 from tf_hooks.core.step.replica_step import Outputs
 from tf_hooks.core.step.step_clock import StepClock
-from tf_hooks.core.workers.rounds import Agreement
+from tf_hooks.core.workers.rounds import Rounds
 
 _RECENT_STEPS = 4096
 
@@ -54,13 +54,13 @@ class Feed(Protocol):
         """Counts batches that steps have used, after which the iterator may have ended or raised."""
 
 
-class Ran(NamedTuple):
+class StretchResult(NamedTuple):
     batches: int
     #: The last batch's, if it failed a check.
     failure: Status | None = None
     #: Whether the data ended before the stretch did.
     ran_out: bool = False
-    #: In a cluster: whether the stretch ran whole, and no worker has said at a gate that it has news.
+    #: In a cluster: whether the stretch ran whole, and no worker has said at a barrier that it has news.
     is_quiet: bool = False
 
 
@@ -73,10 +73,10 @@ class InFlight(NamedTuple):
     is_the_runs_own: bool
 
 
-class Stepper:
+class StepExecutor:
     """Copies nothing to the host but a checked step's status."""
 
-    def __init__(self, program: StepProgram, clock: StepClock, peers: Agreement) -> None:
+    def __init__(self, program: StepProgram, clock: StepClock, peers: Rounds) -> None:
         self._program = program
         self._clock = clock
         self._peers = peers
@@ -149,7 +149,7 @@ class Stepper:
     def end_step(self) -> None:
         self.is_in_step = False
 
-    def run_batch(self, flat: Flat, keys: tuple[Key, ...], checks: Checks) -> Ran:
+    def run_batch(self, flat: Flat, keys: tuple[Key, ...], checks: Checks) -> StretchResult:
         """Runs one batch, and keeps the values of `keys`."""
         per_step = self._clock.calls_per_step
         if per_step == 1 or self._clock.exact_calls % per_step == 0:
@@ -165,14 +165,14 @@ class Stepper:
             self.applied_batch = flat
             if keys:
                 self.values.add(keys, outputs, catalog, self._program.layout.shares(flat), self._peers)
-        return Ran(1, failure)
+        return StretchResult(1, failure)
 
     @property
     def suits_a_loop(self) -> bool:
         """Whether a loop in the graph would run batches like the last one, by the trace that ran that."""
         return not self._static_traces or self._loop_shapes is not None
 
-    def run_stretch(self, feed: Feed, count: int, checks: Checks, *, end_soon: bool = False) -> Ran:
+    def run_stretch(self, feed: Feed, count: int, checks: Checks, *, end_soon: bool = False) -> StretchResult:
         """Runs up to `count` batches in the graph. `end_soon` is this worker's word to all that it has news."""
         shapes = self._loop_shapes
         try:
@@ -197,11 +197,11 @@ class Stepper:
             self.batch, self.values = list(end.batch), StepValues()
             failed = self._account(done, loop.outputs_of(end), rows, checks)
         if done < count and end.has_batch:
-            return Ran(done + 1, self.run_batch(list(end.batch), (), checks).failure)
+            return StretchResult(done + 1, self.run_batch(list(end.batch), (), checks).failure)
         if done and not _undid(failed):
             self.applied_batch = self.batch
         is_quiet = self._peers.size > 1 and done == count and failed is None and not end.ends_soon
-        return Ran(done, failed, ran_out=done < count and bool(end.ran_out), is_quiet=is_quiet)
+        return StretchResult(done, failed, ran_out=done < count and bool(end.ran_out), is_quiet=is_quiet)
 
     def end_before_the_input(self, feed: Feed, done: int) -> None:
         """Counts the whole steps of a stretch whose input then raised or hung."""

@@ -17,17 +17,17 @@ from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.execution import preview
 from tf_hooks.core.execution.graph_loop import GraphLoop
 from tf_hooks.core.guard import finite_checks, undo
-from tf_hooks.core.guard.pre_update_check import Foresight
+from tf_hooks.core.guard.pre_update_check import PreUpdateCheck
 from tf_hooks.core.guard.spike_detection import SpikeMemory
 from tf_hooks.core.guard.step_checks import NO_CHECKS, Checks, status_row
 from tf_hooks.core.state import snapshot_matching, weight_initialized_slots
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step import batches, replica_step
 from tf_hooks.core.step.batches import BatchLayout, Flat, Shapes
-from tf_hooks.core.step.fetch_catalog import Catalog
+from tf_hooks.core.step.fetch_catalog import FetchCatalog
 from tf_hooks.core.step.random_streams import RandomStreams
 from tf_hooks.core.step.replica_step import Outputs
-from tf_hooks.core.step.step_adapter import Adapter
+from tf_hooks.core.step.step_adapter import StepAdapter
 from tf_hooks.core.step.tracing import Traced
 from tf_hooks.core.tf_internals import coordination, graphs, random_ops, resources
 
@@ -49,8 +49,8 @@ class _Trace:
     """The whole step with every output, and the functions cut from it."""
 
     whole: Traced
-    catalog: Catalog
-    foresight: Foresight | None = None
+    catalog: FetchCatalog
+    pre_update_check: PreUpdateCheck | None = None
     usage: resources.Usage | None = None
     cuts: dict[Keys, Traced] = dataclasses.field(default_factory=dict)
     previews: dict[Keys, preview.Preview | None] = dataclasses.field(default_factory=dict)
@@ -70,13 +70,13 @@ class StepProgram:
         element_spec: That of the batches; None if it will be known only from the first of them.
     """
 
-    def __init__(self, adapter: Adapter, element_spec: Nest | None) -> None:
+    def __init__(self, adapter: StepAdapter, element_spec: Nest | None) -> None:
         self.adapter = adapter
         self.state = TrainingState(adapter.subject)
         self._alone = coordination.rank_and_size(adapter.subject.strategy)[1] == 1
         self._layout: BatchLayout | None = None
         self._traces: dict[_Variant, _Trace] = {}
-        self._eager_catalog: Catalog | None = None
+        self._eager_catalog: FetchCatalog | None = None
         self._eager_usage: resources.Usage | None = None
         self._built = False
         #: Counts the times that the traces were dropped.
@@ -85,7 +85,7 @@ class StepProgram:
         self.single_batches = 0
         #: Whether the step has changed in the middle of a run.
         self.was_rebuilt = False
-        self.followers: weight_initialized_slots.Followers = {}
+        self.weight_initialized: weight_initialized_slots.WeightInitializedSlots = {}
         self.spike_memory = SpikeMemory()
         self.streams = RandomStreams(self.state)
         #: The subject's revision that the traces are of; None once the spec has changed under them.
@@ -140,7 +140,7 @@ class StepProgram:
             self._built = True
         self.state.rediscover()
         if self.adapter.mode == "train":
-            self.followers = weight_initialized_slots.find(self.state)
+            self.weight_initialized = weight_initialized_slots.find(self.state)
 
     def build_again(self) -> None:
         """Follows a change of the adapter's step. All workers call this together."""
@@ -155,18 +155,18 @@ class StepProgram:
 
     def align_optimizers(self) -> None:
         """Has an optimizer that has taken no step start from the weights as they are now."""
-        weight_initialized_slots.catch_up(self.state, self.followers)
+        weight_initialized_slots.catch_up(self.state, self.weight_initialized)
 
     def prepare_for(self, checks: Checks) -> None:
         """Comes before a run's first step. XLA needs all the variables of a step on one device."""
         devices = (entry.copies[0].device for entry in self.state.entries.values() if entry.copies)
         self.spike_memory.start(checks.spikes, next(devices, None))
 
-    def doubt_the_slots(self) -> None:
+    def check_the_slots_again(self) -> None:
         """Follows a change of the variables from outside the step."""
         for trace in self._traces.values():
-            if trace.foresight is not None:
-                trace.foresight.doubt_the_slots()
+            if trace.pre_update_check is not None:
+                trace.pre_update_check.check_the_slots_again()
 
     def restore(self, snapshot: Snapshot) -> dict[str, str]:
         self.build_for(snapshot)
@@ -204,7 +204,7 @@ class StepProgram:
         for copy, initial in created:
             copy.assign(initial)
 
-    def catalog(self) -> Catalog | None:
+    def catalog(self) -> FetchCatalog | None:
         """Returns what the step computes; None if only a batch that has yet to come can show that."""
         if self.adapter.settings.eager:
             return self._eager_catalog
@@ -228,7 +228,7 @@ class StepProgram:
 
     def run(
         self, flat: Flat, wanted: Collection[Key], checks: Checks, *, static: bool = False
-    ) -> tuple[Outputs, Catalog]:
+    ) -> tuple[Outputs, FetchCatalog]:
         """Runs one batch, and returns at least the outputs behind the `wanted` keys.
 
         Args:
@@ -269,7 +269,7 @@ class StepProgram:
 
     def _run_eagerly(
         self, flat: Flat, wanted: Collection[Key], watched: Keys, checks: Checks
-    ) -> tuple[Outputs, Catalog]:
+    ) -> tuple[Outputs, FetchCatalog]:
         is_first = self._eager_catalog is None
         start = self.state.snapshot() if is_first and wanted else {}
         before = undo.Undo(undo.possible_writes(self.state)) if checks.numerics else None
@@ -314,7 +314,7 @@ class StepProgram:
 
     def _trace_step(self, specs: list[tf.TensorSpec], variant: _Variant) -> _Trace:
         around = functools.partial(self.streams.tracing, variant.shapes, for_xla=self.adapter.settings.jit_compile)
-        catalogs: list[Catalog] = []
+        catalogs: list[FetchCatalog] = []
         known: list[str] = []
 
         def trained_names() -> list[str]:
@@ -346,15 +346,15 @@ class StepProgram:
 
     def _add_checks(self, trace: _Trace, checks: Checks) -> _Trace:
         writes = undo.writes_of(trace.whole.concrete, self.state)
-        foresight = None
+        pre_update_check = None
         # XLA would fuse the two halves otherwise than the whole, and round otherwise.
         if checks.numerics and not self.adapter.settings.jit_compile:
-            foresight = Foresight.of(trace.whole, trace.catalog, writes)
+            pre_update_check = PreUpdateCheck.of(trace.whole, trace.catalog, writes)
 
         def checked(flat: Flat) -> Outputs:
             verdict = None
-            if foresight is not None:
-                outputs, verdict = foresight.trace(flat, self._judge(checks))
+            if pre_update_check is not None:
+                outputs, verdict = pre_update_check.trace(flat, self._judge(checks))
             elif checks.numerics:
                 before = undo.Undo(writes)
                 outputs = trace.whole(flat)
@@ -363,7 +363,7 @@ class StepProgram:
                 outputs = trace.whole(flat)
             return {**outputs, replica_step.STATUS: status_row(outputs, trace.catalog, checks, verdict)}
 
-        return _Trace(Traced(checked, trace.whole.specs), trace.catalog, foresight)
+        return _Trace(Traced(checked, trace.whole.specs), trace.catalog, pre_update_check)
 
     def _judge(self, checks: Checks) -> finite_checks.Judge | None:
         if checks.spikes is None:

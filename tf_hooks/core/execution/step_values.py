@@ -11,12 +11,12 @@ from tf_hooks.core.api import fetches, values
 from tf_hooks.core.api.fetches import Key, Kind
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.step import gradients, replica_values
-from tf_hooks.core.step.fetch_catalog import Catalog
+from tf_hooks.core.step.fetch_catalog import FetchCatalog
 from tf_hooks.core.step.replica_step import Outputs
 from tf_hooks.core.step.replica_values import Reduce
 from tf_hooks.core.tf_internals import graphs
 from tf_hooks.core.workers import collectives
-from tf_hooks.core.workers.rounds import Agreement
+from tf_hooks.core.workers.rounds import Rounds
 
 
 class StepValues:
@@ -25,7 +25,7 @@ class StepValues:
     def __init__(self) -> None:
         self._parts: dict[Key, list[Nest]] = {}
         self._losses: list[tf.Tensor] = []
-        self._catalog: Catalog | None = None
+        self._catalog: FetchCatalog | None = None
         self._keys: set[Key] = set()
 
     def add_loss(self, outputs: Outputs) -> None:
@@ -34,7 +34,7 @@ class StepValues:
             self._losses.append(outputs[fetches.LOSS])
 
     def add(
-        self, keys: Collection[Key], outputs: Outputs, catalog: Catalog, shares: list[Nest], peers: Agreement
+        self, keys: Collection[Key], outputs: Outputs, catalog: FetchCatalog, shares: list[Nest], peers: Rounds
     ) -> None:
         """Takes in what hooks asked of one batch. All workers call this together.
 
@@ -91,7 +91,7 @@ class StepValues:
         return np.mean([loss.numpy() for loss in self._losses])
 
 
-def _name_of(key: Key, catalog: Catalog) -> str:
+def _name_of(key: Key, catalog: FetchCatalog) -> str:
     if key.kind is Kind.LAYER:
         return catalog.state.layers.by_portable[key.name]
     if key.kind is Kind.GRADIENT:

@@ -14,9 +14,9 @@ from tf_hooks.core.api import fetches
 from tf_hooks.core.api.fetches import Key, Kind
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.guard import undo
-from tf_hooks.core.guard.spike_detection import Judgement
+from tf_hooks.core.guard.spike_detection import SpikeResult
 from tf_hooks.core.step import gradients
-from tf_hooks.core.step.fetch_catalog import Catalog
+from tf_hooks.core.step.fetch_catalog import FetchCatalog
 from tf_hooks.core.step.gradients import Gradient
 from tf_hooks.core.step.replica_step import Outputs
 from tf_hooks.core.tf_internals import graphs
@@ -25,19 +25,19 @@ from tf_hooks.core.workers import collectives
 _NOT_FINITE = ("loss", "gradient", "state", "update")
 SYMPTOMS = (*_NOT_FINITE, "spike")
 #: Takes a batch's figures and its rows.
-Judge = Callable[[tf.Tensor, tf.Tensor], Judgement]
+Judge = Callable[[tf.Tensor, tf.Tensor], SpikeResult]
 # A loss scale this low no longer excuses an overflow.
 _COLLAPSED_LOSS_SCALE = 1.0
 # Up to this many values, starting an op costs more than running it.
 _SMALL = 2**15
 
 
-class Verdict(NamedTuple):
+class CheckResult(NamedTuple):
     #: One for each of `SYMPTOMS`. If any is above 0, the step has been undone.
     flags: tf.Tensor
     #: NaN for a step that shows no optimizer its gradients.
     gradient_norm: tf.Tensor
-    judgement: Judgement | None = None
+    judgement: SpikeResult | None = None
 
 
 class _Scaled(NamedTuple):
@@ -45,10 +45,10 @@ class _Scaled(NamedTuple):
     dynamic_scale: tf.Tensor | None
 
 
-class Signs:
+class PreUpdateResult:
     """The losses and gradients of a step, and what it has written since `before`."""
 
-    def __init__(self, outputs: Outputs, catalog: Catalog, before: undo.Undo, judge: Judge | None) -> None:
+    def __init__(self, outputs: Outputs, catalog: FetchCatalog, before: undo.Undo, judge: Judge | None) -> None:
         self.strategy, self._before = catalog.state.subject.strategy, before
         self.losses = _floats_in([outputs[key] for key in catalog.losses])
         self.scaled = [
@@ -77,7 +77,7 @@ class Signs:
         return tf.sqrt(2 * collectives.sum_over_workers(self.strategy, size_of_each(moves)))
 
     @staticmethod
-    def keys_among(outputs: Outputs, catalog: Catalog) -> list[Key]:
+    def keys_among(outputs: Outputs, catalog: FetchCatalog) -> list[Key]:
         """Returns those of the outputs that are needed for this."""
         kinds = Kind.GRADIENT, Kind.LOSS_SCALE, Kind.ROWS
         return [key for key in outputs if key in catalog.losses or key.kind in kinds]
@@ -93,7 +93,7 @@ class Signs:
         return tf.math.is_finite(_total([*scalar_losses, self.squared_norm, written]))
 
 
-def find_and_undo(signs: Signs, is_clear: tf.Tensor, undos: Sequence[undo.Undo]) -> Verdict:
+def find_and_undo(signs: PreUpdateResult, is_clear: tf.Tensor, undos: Sequence[undo.Undo]) -> CheckResult:
     """Takes a close look at a step that has run, unless it `is_clear`."""
 
     def put_back() -> None:
@@ -107,16 +107,16 @@ def find_and_undo(signs: Signs, is_clear: tf.Tensor, undos: Sequence[undo.Undo])
             signs.strategy, tf.concat([flags, tf.cast([signs.is_spike], tf.float32)], 0)
         )
         tf.cond(tf.reduce_max(flags) > 0, put_back, lambda: None)
-    return Verdict(flags, signs.gradient_norm, signs.judgement)
+    return CheckResult(flags, signs.gradient_norm, signs.judgement)
 
 
-def check_afterwards(outputs: Outputs, catalog: Catalog, before: undo.Undo, judge: Judge | None) -> Verdict:
+def check_afterwards(outputs: Outputs, catalog: FetchCatalog, before: undo.Undo, judge: Judge | None) -> CheckResult:
     """Checks what a step has written. That holds for any optimizer and any step."""
-    signs = Signs(outputs, catalog, before, judge)
+    signs = PreUpdateResult(outputs, catalog, before, judge)
     return find_and_undo(signs, signs.look_finite(), [before])
 
 
-def _look_closely(signs: Signs, undos: Sequence[undo.Undo]) -> tf.Tensor:
+def _look_closely(signs: PreUpdateResult, undos: Sequence[undo.Undo]) -> tf.Tensor:
     """The sum may have overflowed, a loss scale may be probing, or a mask may be -inf on purpose."""
     found: dict[str | None, list[tf.Tensor]] = {symptom: [] for symptom in _NOT_FINITE}
     found["loss"] = [_poison(loss) for loss in signs.losses]

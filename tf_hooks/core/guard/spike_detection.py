@@ -31,7 +31,7 @@ _SHARE_OF_LEVEL, _SHARE_OF_FIRST, _LEAST_RISE = 0.1, 1e-3, 1e-6
 WIDTH = len(FIGURES) * (len(Spike._fields) - 1)
 
 
-class Judgement(NamedTuple):
+class SpikeResult(NamedTuple):
     is_spike: tf.Tensor
     #: `WIDTH` numbers, for `spikes_in`.
     numbers: tf.Tensor
@@ -92,7 +92,7 @@ class SpikeMemory:
         else:
             self._in_use.assign(tf.zeros(self._in_use.shape))
 
-    def judge(self, rule: SpikeRule, figures: tf.Tensor, rows: tf.Tensor) -> Judgement:
+    def judge(self, rule: SpikeRule, figures: tf.Tensor, rows: tf.Tensor) -> SpikeResult:
         """Holds a batch against the memory, and adds it.
 
         Args:
@@ -124,7 +124,7 @@ class SpikeMemory:
         usual = tf.where(count > 0, level, math.nan)
         low = tf.reduce_min(tf.where(is_filled, past.values, math.inf), 1, keepdims=True)
         numbers = tf.concat([figures, limit, usual, low, tf.reduce_max(known, 1, keepdims=True)], 0)
-        return Judgement(tf.reduce_any(figures > limit), tf.reshape(numbers, [WIDTH]))
+        return SpikeResult(tf.reduce_any(figures > limit), tf.reshape(numbers, [WIDTH]))
 
 
 def _limit(past: _Past, count: tf.Tensor, level: tf.Tensor, sigmas: tf.Tensor) -> tf.Tensor:

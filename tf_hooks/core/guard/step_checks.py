@@ -13,8 +13,8 @@ from tf_hooks.core.api.faults import Spike, SpikeRule
 from tf_hooks.core.api.fetches import Key, Kind
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.guard import finite_checks, spike_detection
-from tf_hooks.core.guard.finite_checks import SYMPTOMS, Verdict
-from tf_hooks.core.step.fetch_catalog import Catalog
+from tf_hooks.core.guard.finite_checks import SYMPTOMS, CheckResult
+from tf_hooks.core.step.fetch_catalog import FetchCatalog
 from tf_hooks.core.step.replica_step import Outputs
 from tf_hooks.core.workers import collectives
 
@@ -89,7 +89,7 @@ def passed(row: tf.Tensor) -> tf.Tensor:
     return row[_HALT] == 0
 
 
-def status_row(outputs: Outputs, catalog: Catalog, checks: Checks, verdict: Verdict | None) -> tf.Tensor:
+def status_row(outputs: Outputs, catalog: FetchCatalog, checks: Checks, verdict: CheckResult | None) -> tf.Tensor:
     """Returns the row of a step that has run.
 
     Args:
@@ -99,7 +99,7 @@ def status_row(outputs: Outputs, catalog: Catalog, checks: Checks, verdict: Verd
         verdict: That of the numeric checks, if `checks.numerics`.
     """
     unknown = tf.constant(math.nan)
-    flags, norm, judgement = verdict or Verdict(tf.zeros(len(SYMPTOMS)), unknown)
+    flags, norm, judgement = verdict or CheckResult(tf.zeros(len(SYMPTOMS)), unknown)
     if checks.nan_keys:
         nans = tf.stack([finite_checks.has_nan(_watched(key, outputs, catalog)) for key in checks.nan_keys])
         if not all(_is_the_same_everywhere(key, catalog) for key in checks.nan_keys):
@@ -112,11 +112,11 @@ def status_row(outputs: Outputs, catalog: Catalog, checks: Checks, verdict: Verd
     return tf.concat(parts, 0)
 
 
-def _is_the_same_everywhere(key: Key, catalog: Catalog) -> bool:
+def _is_the_same_everywhere(key: Key, catalog: FetchCatalog) -> bool:
     return key.kind is Kind.LOSS and catalog.expand(key) == [fetches.LOSS]
 
 
-def _watched(key: Key, outputs: Outputs, catalog: Catalog) -> Nest:
+def _watched(key: Key, outputs: Outputs, catalog: FetchCatalog) -> Nest:
     if key.kind is Kind.VARIABLE:
         weights = catalog.state.weights
         return [copy.read_value() for copy in values.copies(weights[weights.by_portable[key.name]])]

@@ -12,7 +12,7 @@ from tf_hooks.core.state.training_state import TableEntry, TrainingState, Variab
 from tf_hooks.core.tf_internals import graphs, resources
 
 
-class Written(NamedTuple):
+class WrittenVariable(NamedTuple):
     """One replica's copy of a variable that the step may change."""
 
     copy: tf.Variable
@@ -26,19 +26,19 @@ class Written(NamedTuple):
 
 
 class Writes(NamedTuple):
-    variables: list[Written]
+    variables: list[WrittenVariable]
     tables: list[TableEntry]
 
 
 def possible_writes(state: TrainingState) -> Writes:
-    found: dict[int, Written] = {}
+    found: dict[int, WrittenVariable] = {}
     tables = []
     for name, entry in state.entries.items():
         if isinstance(entry, TableEntry):
             tables.append(entry)
         elif isinstance(entry, VariableEntry):
             for index, copy in enumerate(entry.copies):
-                found.setdefault(id(copy), Written(copy, _symptom(entry, index), is_a_statistic(name)))
+                found.setdefault(id(copy), WrittenVariable(copy, _symptom(entry, index), is_a_statistic(name)))
     return Writes(list(found.values()), tables)
 
 
@@ -84,7 +84,7 @@ class Undo:
             self.old_values = tf.nest.flatten(old_values)
         self._old_tables = [(table, table.read()) for table in writes.tables]
 
-    def checked(self) -> list[tuple[Written, tf.Tensor]]:
+    def checked(self) -> list[tuple[WrittenVariable, tf.Tensor]]:
         """Returns the variables in which a value that is not finite is a fault, each with its old value."""
         return [(item, old) for item, old in zip(self.written, self.old_values, strict=True) if item.is_checked]
 

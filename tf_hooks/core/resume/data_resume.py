@@ -15,7 +15,7 @@ from tf_hooks.common import log
 from tf_hooks.core.api.state import DataPosition
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.data import data_sources, digests, python_objects, python_random, resharding, saved_iterators
-from tf_hooks.core.data.batch_replay import Likeness, Replay, Replayed, ReplayLog, varying
+from tf_hooks.core.data.batch_replay import BatchReplay, Likeness, ReplayLog, ReplayOutcome, varying
 from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.data.data_identity import DataIdentity
 from tf_hooks.core.data.position import Pass, Position
@@ -25,7 +25,7 @@ from tf_hooks.core.tf_internals import iterators
 _RESTART = 'To begin the epoch again, give the CheckpointSaverHook data_position="restart" for one start.'
 
 
-class Way(NamedTuple):
+class DataResumeOptions(NamedTuple):
     """How to get back."""
 
     method: DataPosition
@@ -55,7 +55,7 @@ class DataResume:
         drawn_from: The global random generators that the input uses, from a thread of its own and ahead of the steps.
     """
 
-    def __init__(self, cursor: DataCursor, position: Position, way: Way) -> None:
+    def __init__(self, cursor: DataCursor, position: Position, way: DataResumeOptions) -> None:
         tracker = cursor.reader.track()
         assert tracker is not None
         self._cursor, self._reader, self._input, self._tracker = cursor, cursor.reader, cursor.input, tracker
@@ -234,10 +234,10 @@ class DataResume:
     def _is_in_order(self) -> bool:
         return self._has_the_order or self._way.identity is None
 
-    def _replay(self, current: Pass, first: int) -> Replayed:
+    def _replay(self, current: Pass, first: int) -> ReplayOutcome:
         assert self._reader.iterator is not None
         mark_of = digests.of_batch if self._way.identity is not None else upgrade.mark_of
-        replay = Replay(self._reader.iterator, first, lambda batch: mark_of(self._way.flatten(batch)))
+        replay = BatchReplay(self._reader.iterator, first, lambda batch: mark_of(self._way.flatten(batch)))
         before = self._tracker.get_python()
         replayed = replay.to(current.consumed, current.marks, self._tolerated(current), self._way.replay_secs)
         after = self._tracker.get_python()
@@ -267,7 +267,7 @@ class DataResume:
 
     # Where the place cannot be found.
 
-    def _give_up(self, current: Pass, replayed: Replayed) -> str | None:
+    def _give_up(self, current: Pass, replayed: ReplayOutcome) -> str | None:
         """`replay_secs` is over."""
         too_long = f"Replaying {current.consumed} batches takes more than replay_secs={self._way.replay_secs:g}"
         saved = current.iterator
@@ -278,7 +278,7 @@ class DataResume:
         log.warn(f"{too_long}, so the position in the data is lost. Raise that, or leave it out.")
         return self._begin_again(current, replayed)
 
-    def _begin_again(self, current: Pass, replayed: Replayed | None) -> str:
+    def _begin_again(self, current: Pass, replayed: ReplayOutcome | None) -> str:
         """No row is left out, and some come a second time."""
         cursor, reader = self._cursor, self._reader
         is_one_shot = self._input.kind == "python" and self._input.indexed is None

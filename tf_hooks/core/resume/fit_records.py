@@ -30,7 +30,7 @@ class Limits:
 
 
 @dataclasses.dataclass(frozen=True)
-class Fit:
+class FitRecord:
     """One call of `fit`, or one session of a loop, as far as it has come."""
 
     summary: Summary
@@ -54,7 +54,7 @@ class Action(enum.Enum):
     REFUSE = enum.auto()
 
 
-def action_for(last: Fit, limits: Limits, differences: Differences, *, continues: bool) -> Action:
+def action_for(last: FitRecord, limits: Limits, differences: Differences, *, continues: bool) -> Action:
     """Returns what to do with the folder's last fit. `continues` is for `on_new_data="continue"`."""
     if continues and DATA in differences and limits.leave_steps_after(last.step):
         return Action.TRAIN_AGAIN
@@ -71,7 +71,7 @@ def action_for(last: Fit, limits: Limits, differences: Differences, *, continues
     return Action.READ_NEW_DATA if has_epochs_left else Action.TRAIN_AGAIN
 
 
-def results_to_keep(fits: Sequence[Fit], most: int) -> set[int]:
+def results_to_keep(fits: Sequence[FitRecord], most: int) -> set[int]:
     """Returns the last steps of the latest fits, and of the latest after which the settings have changed."""
     ended = [fit for fit in fits if fit.ending != "running"]
     pairs = itertools.pairwise(fits)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from tf_hooks.common import log
-from tf_hooks.core.data.position import OldShards, Pass, Place, Position
+from tf_hooks.core.data.position import EpochPosition, OldShards, Pass, Position
 from tf_hooks.core.tf_internals.sharding import Sharding
 
 
@@ -30,7 +30,7 @@ def for_this_worker(positions: Sequence[Position], rank: int, now: Sharding, rep
     return dataclasses.replace(first, current=current)
 
 
-def for_this_script(position: Position, now: Place) -> Position:
+def for_this_script(position: Position, now: EpochPosition) -> Position:
     if position.place.walk != now.walk:
         position = _in_another_walk(position, now)
     then = position.place
@@ -56,7 +56,7 @@ def _at(position: Position, batch: int, current: Pass | None = None) -> Position
     return dataclasses.replace(position, place=place, current=current or position.current)
 
 
-def _in_another_walk(position: Position, now: Place) -> Position:
+def _in_another_walk(position: Position, now: EpochPosition) -> Position:
     """Returns the same batch of the same epoch. The two Kerases shuffle in their own ways, which its mark will show."""
     then, current = position.place, position.current
     if current is None or not (then.in_epoch or (then.steps_per_epoch and now.steps_per_epoch)):
@@ -70,7 +70,7 @@ def _in_another_walk(position: Position, now: Place) -> Position:
     return _at(position, then.batch, moved)
 
 
-def _in_other_batches(position: Position, now: Place) -> Position:
+def _in_other_batches(position: Position, now: EpochPosition) -> Position:
     """Returns the place of the same row, or of one just before it."""
     then, current = position.place, position.current
     assert then.batch_size and now.batch_size

@@ -5,16 +5,16 @@ from __future__ import annotations
 import dataclasses
 import weakref
 
-from tf_hooks.core.resume.fit_records import Fit
+from tf_hooks.core.resume.fit_records import FitRecord
 from tf_hooks.core.state.training_state import TrainingState
 
 
 @dataclasses.dataclass
-class Script:
+class PreviousFits:
     """How far one model has come through the fits of one folder."""
 
     #: All that the folder has seen. In a restart, the script has yet to come to some of them.
-    fits: list[Fit]
+    fits: list[FitRecord]
     #: How many of them it has been through.
     done: int
     #: The step of the folder's latest checkpoint.
@@ -28,12 +28,12 @@ class Script:
 
 
 #: By the id of a model's first weight, which outlasts a `compile`, and then by folder.
-_scripts: dict[int, dict[str, Script]] = {}
+_scripts: dict[int, dict[str, PreviousFits]] = {}
 #: By folder, the script whose fit has finished there most lately.
-_finished: dict[str, Script] = {}
+_finished: dict[str, PreviousFits] = {}
 
 
-def _of_model(state: TrainingState) -> dict[str, Script]:
+def _of_model(state: TrainingState) -> dict[str, PreviousFits]:
     first = next(iter(state.weights.values()), None)
     if first is None:
         return {}
@@ -48,7 +48,7 @@ def _mark(folder: str) -> str:
     return f"has trained in {folder}"
 
 
-def note(state: TrainingState, folder: str, script: Script) -> None:
+def note(state: TrainingState, folder: str, script: PreviousFits) -> None:
     _of_model(state)[folder] = script
     state.subject.memo[_mark(folder)] = True
     _finished.pop(folder, None)
@@ -60,7 +60,7 @@ def was_compiled_anew(state: TrainingState, folder: str) -> bool:
     return _mark(folder) not in state.subject.memo
 
 
-def of(state: TrainingState, folder: str, step: int) -> Script | None:
+def of(state: TrainingState, folder: str, step: int) -> PreviousFits | None:
     """Returns None for a model that is new to the folder, or that has been set back to step 0."""
     script = _of_model(state).get(folder)
     return script if step > 0 or was_compiled_anew(state, folder) else None

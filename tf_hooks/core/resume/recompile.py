@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tf_hooks.core.resume.saved_parts import Saved, Workers
+from tf_hooks.core.resume.saved_parts import SavedParts, Workers
 
 
-def follow(run: Saved, team: Workers) -> bool:
+def follow(run: SavedParts, sync: Workers) -> bool:
     """Builds the step again if it has changed, and returns whether it had. The global step carries on."""
     program = run.program
     if not program.adapter.has_changed():
@@ -13,5 +13,5 @@ def follow(run: Saved, team: Workers) -> bool:
     step = run.clock.step
     program.build_again()
     run.clock.count_with(program.adapter.counter(program.state, program.applied_optimizers), step)
-    team.watch_variables(anew=True)
+    sync.watch_variables(anew=True)
     return True

@@ -11,8 +11,8 @@ from tf_hooks.common import codec, dataclass_dicts, log
 from tf_hooks.core.api.state import Checkpoints, Ending, Snapshot
 from tf_hooks.core.data.data_identity import DataIdentity
 from tf_hooks.core.resume import fit_records, previous_fits, run_identity, script_settings, upgrade
-from tf_hooks.core.resume.fit_records import Action, Fit, Limits
-from tf_hooks.core.resume.previous_fits import Script
+from tf_hooks.core.resume.fit_records import Action, FitRecord, Limits
+from tf_hooks.core.resume.previous_fits import PreviousFits
 from tf_hooks.core.resume.run_identity import (
     DATA,
     SEED,
@@ -23,14 +23,14 @@ from tf_hooks.core.resume.run_identity import (
     Differences,
     RunIdentity,
 )
-from tf_hooks.core.resume.saved_parts import Saved
+from tf_hooks.core.resume.saved_parts import SavedParts
 
 
 class AnotherRunError(ValueError):
     """The folder holds a finished run, which is not the script's."""
 
 
-class Choice(NamedTuple):
+class ResumeOptions(NamedTuple):
     """How to take up a snapshot."""
 
     action: Action = Action.RESUME
@@ -59,21 +59,21 @@ class Restart:
 
     def __init__(
         self,
-        run: Saved,
-        script: script_settings.Script,
+        run: SavedParts,
+        script: script_settings.ScriptSettings,
         own: RunIdentity,
         limits: Limits,
-        restore: Callable[[Snapshot, Choice], None],
+        restore: Callable[[Snapshot, ResumeOptions], None],
     ) -> None:
         self._run, self._state, self._settings = run, run.program.state, script
         self._own, self._limits, self._restore = own, limits, restore
         self.is_earlier = self.is_continued = False
-        self.resumed: Fit | None = None
+        self.resumed: FitRecord | None = None
         self.differences: Differences = {}
         self.data_step = 0
-        self._scripts: dict[str, Script] = {}
+        self._scripts: dict[str, PreviousFits] = {}
         #: The fits before this one.
-        self._before: list[Fit] = []
+        self._before: list[FitRecord] = []
         self._first_step: int | None = None
         self._is_past_the_end = False
 
@@ -88,7 +88,7 @@ class Restart:
         script = previous_fits.of(self._state, folder.path, self._run.clock.step)
         latest_step = None if script is None else folder.latest_step()
         if script is None or latest_step is None:
-            script = Script([], 0, None, run_identity.of_weights(self._state))
+            script = PreviousFits([], 0, None, run_identity.of_weights(self._state))
         script = self._scripts[folder.path] = dataclasses.replace(script)
         latest = None
         if script.latest_step is None or script.latest_step != latest_step:
@@ -105,7 +105,7 @@ class Restart:
         else:
             self._meet_the_last_fit(folder, script, latest, continues)
 
-    def _begin_the_next(self, folder: Checkpoints, script: Script) -> None:
+    def _begin_the_next(self, folder: Checkpoints, script: PreviousFits) -> None:
         """This very model has ended the folder's last fit, so it trains on as it is."""
         last, step = script.fits[-1], self._run.clock.step
         self._before = script.fits
@@ -115,12 +115,14 @@ class Restart:
         self.data_step = 0 if has_the_same_data else max(step, last.step)
         snapshot = folder.load_latest() if script.was_cut_short and is_untouched and has_the_same_data else None
         if snapshot is not None and snapshot.step == step:
-            self._restore(snapshot, Choice(differences=self.differences_from(snapshot, script), keep_variables=True))
+            self._restore(
+                snapshot, ResumeOptions(differences=self.differences_from(snapshot, script), keep_variables=True)
+            )
         elif step < last.step:
             self._run.clock.start_at(last.step)
 
     def _meet_an_earlier_fit(
-        self, folder: Checkpoints, script: Script, latest: Snapshot | None, continues: bool
+        self, folder: Checkpoints, script: PreviousFits, latest: Snapshot | None, continues: bool
     ) -> None:
         recorded, last = script.fits[script.done], script.fits[-1]
         summary = self._summary(script.done)
@@ -145,7 +147,7 @@ class Restart:
             raise self._refusal(folder, last)
         return self._meet_the_last_fit(folder, script, latest, continues, is_unknown=is_unknown)
 
-    def _compare_the_settings(self, differences: Differences, folder: Checkpoints, script: Script) -> None:
+    def _compare_the_settings(self, differences: Differences, folder: Checkpoints, script: PreviousFits) -> None:
         """Their digest also changes with the version of Keras. A checkpoint has the settings themselves."""
         digest = script.fits[script.done].summary[SETTINGS]
         kept = (folder.load(fit.step) for fit in script.fits[::-1] if fit.summary.get(SETTINGS) == digest)
@@ -155,12 +157,12 @@ class Restart:
         if not differences[SETTINGS]:
             del differences[SETTINGS]
 
-    def _return_the_result(self, folder: Checkpoints, script: Script, latest: Snapshot | None) -> None:
+    def _return_the_result(self, folder: Checkpoints, script: PreviousFits, latest: Snapshot | None) -> None:
         recorded = self.resumed = script.fits[script.done]
         self.is_earlier = True
         snapshot = latest if latest is not None and latest.step == recorded.step else folder.load(recorded.step)
         if snapshot is not None and len(fits_in(snapshot)) == script.done + 1:
-            self._restore(snapshot, Choice(keep_settings=True))
+            self._restore(snapshot, ResumeOptions(keep_settings=True))
             script.stand_in = None
             return
         if recorded.step > recorded.first_step:
@@ -170,7 +172,7 @@ class Restart:
         if self._run.result is not None and recorded.result:
             self._run.result.set_state(codec.loads(recorded.result))
 
-    def _stand_in_for_the_weights(self, folder: Checkpoints, script: Script) -> None:
+    def _stand_in_for_the_weights(self, folder: Checkpoints, script: PreviousFits) -> None:
         if script.stand_in is not None:
             return
         later = (folder.load(fit.step) for fit in script.fits[script.done + 1 :])
@@ -185,7 +187,13 @@ class Restart:
         )
 
     def _meet_the_last_fit(
-        self, folder: Checkpoints, script: Script, latest: Snapshot | None, continues: bool, *, is_unknown: bool = False
+        self,
+        folder: Checkpoints,
+        script: PreviousFits,
+        latest: Snapshot | None,
+        continues: bool,
+        *,
+        is_unknown: bool = False,
     ) -> None:
         """With `is_unknown`, the script's fit comes before all that the folder has a record of."""
         latest, last = latest or folder.load_latest(), script.fits[-1]
@@ -214,10 +222,10 @@ class Restart:
             self._first_step = last.first_step
         self._go_on_from(folder, script, latest, action)
 
-    def _go_on_from(self, folder: Checkpoints, script: Script, latest: Snapshot | None, action: Action) -> None:
+    def _go_on_from(self, folder: Checkpoints, script: PreviousFits, latest: Snapshot | None, action: Action) -> None:
         latest = latest or folder.load_latest()
         assert latest is not None
-        self._restore(latest, Choice(action, self.differences, keep_settings=script.stand_in is not None))
+        self._restore(latest, ResumeOptions(action, self.differences, keep_settings=script.stand_in is not None))
         script.stand_in = None
         is_new = DATA in self.differences or action is Action.TRAIN_AGAIN
         self.data_step = latest.step if is_new else latest.progress.get("data_step", 0)
@@ -229,8 +237,8 @@ class Restart:
         if others:
             log.event(f"Since the checkpoint, {_listed(others)}. The run goes on from the checkpoint's weights.")
 
-    def differences_from(self, snapshot: Snapshot, script: Script | None = None) -> Differences:
-        script = script or Script([], 0, None, "")
+    def differences_from(self, snapshot: Snapshot, script: PreviousFits | None = None) -> Differences:
+        script = script or PreviousFits([], 0, None, "")
         saved = snapshot.progress.get("identity")
         if saved is None:
             found = upgrade.differences_in_length(snapshot, self._run.cursor.place)
@@ -241,13 +249,13 @@ class Restart:
         changes = [] if script.stand_in is not None else self._settings.changes_since(snapshot)
         return {**found, SETTINGS: script_settings.describe(changes)} if changes else found
 
-    def _other_weights(self, folder: Checkpoints, script: Script) -> Differences:
+    def _other_weights(self, folder: Checkpoints, script: PreviousFits) -> Differences:
         earlier = previous_fits.weights_that_finished(folder.path, script.latest_step)
         if earlier in (None, script.initial_weights):
             return {}
         return {WEIGHTS: "this model starts from other weights than the one with which this process has finished it"}
 
-    def _refusal(self, folder: Checkpoints, last: Fit) -> ValueError:
+    def _refusal(self, folder: Checkpoints, last: FitRecord) -> ValueError:
         remedy = 'give its CheckpointSaverHook on_new_data="continue"'
         if not self._limits.leave_steps_after(last.step):
             remedy += f", and raise last_step or max_steps above {last.step}"
@@ -274,12 +282,12 @@ class Restart:
         if self._first_step is None:
             self._first_step = self._run.clock.step
 
-    def _fits(self, ending: Ending, result: str = "") -> list[Fit]:
+    def _fits(self, ending: Ending, result: str = "") -> list[FitRecord]:
         cursor, step = self._run.cursor, self._run.clock.step
         first_step = step if self._first_step is None else self._first_step
         epochs_done = cursor.epoch + (cursor.in_epoch and cursor.left == 0)
         summary = self._summary(len(self._before))
-        return [*self._before, Fit(summary, self._limits, first_step, step, ending, epochs_done, result)]
+        return [*self._before, FitRecord(summary, self._limits, first_step, step, ending, epochs_done, result)]
 
     def as_saved(self, ending: Ending, data: DataIdentity) -> dict[str, Any]:
         """`data` is this worker's, with its rows in the order that they are read in."""
@@ -293,7 +301,7 @@ class Restart:
 
     def note_the_end(self, folder: Checkpoints, ending: Ending, *, was_cut_short: bool) -> None:
         """A fit that the checkpoint is past the end of is none of the folder's, and the next one restarts too."""
-        script = self._scripts.get(folder.path) or Script([], 0, None, "")
+        script = self._scripts.get(folder.path) or PreviousFits([], 0, None, "")
         if self._is_past_the_end:
             return
         if self.is_earlier:
@@ -306,11 +314,11 @@ class Restart:
         previous_fits.note(self._state, folder.path, script)
 
 
-def fits_in(snapshot: Snapshot) -> list[Fit]:
+def fits_in(snapshot: Snapshot) -> list[FitRecord]:
     listed = snapshot.progress.get("fits")
     if listed is None:
         return [upgrade.fit_of(snapshot)]
-    return [dataclass_dicts.from_saved(Fit, fit) for fit in json.loads(listed)]
+    return [dataclass_dicts.from_saved(FitRecord, fit) for fit in json.loads(listed)]
 
 
 def _listed(differences: Differences) -> str:

@@ -9,11 +9,11 @@ from tf_hooks.core.api.state import KINDS, DataPosition, MismatchError, Snapshot
 from tf_hooks.core.data import python_random
 from tf_hooks.core.data.position import Position
 from tf_hooks.core.resume import position_conversions, recompile, script_settings, upgrade, vocabulary_remap
-from tf_hooks.core.resume.data_resume import DataResume, Way
+from tf_hooks.core.resume.data_resume import DataResume, DataResumeOptions
 from tf_hooks.core.resume.fit_records import Action
-from tf_hooks.core.resume.restart import Choice
+from tf_hooks.core.resume.restart import ResumeOptions
 from tf_hooks.core.resume.run_identity import DATA, RunIdentity
-from tf_hooks.core.resume.saved_parts import Saved, Workers
+from tf_hooks.core.resume.saved_parts import SavedParts, Workers
 from tf_hooks.core.resume.snapshotter import per_replica_names
 from tf_hooks.core.state import snapshot_matching, weight_initialized_slots
 from tf_hooks.core.step.step_adapter import Counter
@@ -26,15 +26,15 @@ class Resume(NamedTuple):
     snapshot: Snapshot
     data_position: DataPosition
     replay_secs: float | None
-    choice: Choice
+    choice: ResumeOptions
     #: What the script has changed since the snapshot's run started.
     changes: list[script_settings.Change]
 
 
 class Resumer:
-    def __init__(self, run: Saved, script: script_settings.Script, team: Workers) -> None:
+    def __init__(self, run: SavedParts, script: script_settings.ScriptSettings, sync: Workers) -> None:
         self._run, self._state = run, run.program.state
-        self._team, self._peers = team, team.peers
+        self._sync, self._peers = sync, sync.peers
         self._script = script
         self._resume: Resume | None = None
         #: For each entry that has been assigned, its name in the snapshot.
@@ -89,7 +89,7 @@ class Resumer:
             slots = [name for name in sorted(set_anew) if state.entries[name].kind == "optimizer"]
             fresh = list(dict.fromkeys([*match.fresh, *slots]))
             snapshot_matching.start_afresh(state, fresh)
-            weight_initialized_slots.catch_up(state, self._run.program.followers, fresh)
+            weight_initialized_slots.catch_up(state, self._run.program.weight_initialized, fresh)
         self._pairs = pairs
 
     def _count_on_from(self, snapshot: Snapshot) -> None:
@@ -116,7 +116,7 @@ class Resumer:
     def _take_up_the_progress(self, resume: Resume) -> None:
         progress, choice = resume.snapshot.progress, resume.choice
         if progress["static_shapes"] is not None:
-            self._run.stepper.use_static_shapes([progress["static_shapes"], *progress.get("more_static_shapes", ())])
+            self._run.executor.use_static_shapes([progress["static_shapes"], *progress.get("more_static_shapes", ())])
         self._run.program.spike_memory.write(progress.get("spikes"))
         by_class_alone = not snapshot_matching.has_settings(resume.snapshot)
         self._run.hooks.set_state(progress["callbacks"], by_class_alone=by_class_alone, changed=choice.differences)
@@ -129,7 +129,7 @@ class Resumer:
 
     def _follow_recompile(self) -> None:
         """The callback that had compiled the model anew has had its chance to do so again."""
-        recompile.follow(self._run, self._team)
+        recompile.follow(self._run, self._sync)
         if self._resume is not None:
             script_settings.require_the_recompile(
                 self._state, self._script, self._resume.snapshot, self._resume.changes
@@ -159,7 +159,7 @@ class Resumer:
             positions = list(map(position_conversions.from_the_start, positions))
         position = position_conversions.for_this_worker(positions, self._peers.rank, cursor.reader.sharding, replicas)
         saved = dataclass_dicts.from_saved(RunIdentity, progress["identity"]).data if progress.get("identity") else []
-        way = Way(
+        way = DataResumeOptions(
             resume.data_position,
             snapshot.step,
             max(0, (position.used or 0) - snapshot.step * (progress.get("calls_per_step") or 1)),
@@ -184,7 +184,7 @@ class Resumer:
 
     def _check_what_the_workers_found(self) -> None:
         steps = self._peers.exchange(None if self._resume is None else self._resume.snapshot.step)
-        chiefs, mine = steps[self._team.chief], steps[self._peers.rank]
+        chiefs, mine = steps[self._sync.chief], steps[self._peers.rank]
         if chiefs is None and any(step is not None for step in steps):
             raise ValueError(
                 f"The workers found checkpoints at steps {steps}, and the chief found none. "
@@ -195,12 +195,12 @@ class Resumer:
 
     def _follow_chief(self) -> Resume | None:
         """Gives every worker the chief's step and variables, and returns the rest of what the chief resumes."""
-        self._team.share_variables()
+        self._sync.share_variables()
         names = [*per_replica_names(self._state), *self._state.vocabulary_names]
         message = None
-        if self._peers.rank == self._team.chief and self._resume is not None:
+        if self._peers.rank == self._sync.chief and self._resume is not None:
             message = self._message(self._resume, names)
-        step, message = self._peers.exchange([self._run.clock.step, message])[self._team.chief]
+        step, message = self._peers.exchange([self._run.clock.step, message])[self._sync.chief]
         self._run.clock.start_at(step)
         resume = None
         if message is not None:
@@ -209,8 +209,8 @@ class Resumer:
             if data_position == _GIVEN:
                 data_position = self._own_data_function()
             snapshot = Snapshot(step, {}, {}, progress, iterators=iterators)
-            resume = Resume(snapshot, data_position, replay_secs, Choice(Action[action], *choice), changes)
-        self._team.refresh()
+            resume = Resume(snapshot, data_position, replay_secs, ResumeOptions(Action[action], *choice), changes)
+        self._sync.refresh()
         return resume
 
     def _message(self, resume: Resume, names: list[str]) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_hooks.core.api.state import Values
-from tf_hooks.core.resume.saved_parts import Saved, Workers
+from tf_hooks.core.resume.saved_parts import SavedParts, Workers
 
 
 class _Held(NamedTuple):
@@ -21,23 +21,23 @@ class _Held(NamedTuple):
 class Rollbacks:
     """Any one worker can have all of them hold their variables, or go back. Each then calls `on_return`."""
 
-    def __init__(self, run: Saved, team: Workers, on_return: Callable[[], None]) -> None:
+    def __init__(self, run: SavedParts, sync: Workers, on_return: Callable[[], None]) -> None:
         self._run, self._state = run, run.program.state
-        self._team, self._on_return = team, on_return
+        self._sync, self._on_return = sync, on_return
         self._held: dict[str, _Held] = {}
-        team.peers.offer("hold", self._hold)
-        team.peers.offer("return_to", self._return_to)
+        sync.peers.offer("hold", self._hold)
+        sync.peers.offer("return_to", self._return_to)
 
     def close(self) -> None:
         self._held.clear()
 
     def hold(self, tag: str) -> None:
-        self._team.peers.call("hold", tag)
+        self._sync.peers.call("hold", tag)
 
     def return_to(self, tag: str) -> None:
         if tag not in self._held:
             raise RuntimeError(f"Nothing is held under {tag!r}. Call hold first, and return_to while the run lasts.")
-        self._team.peers.call("return_to", tag)
+        self._sync.peers.call("return_to", tag)
 
     def take_in_late_variables(self) -> None:
         for held in self._held.values():
@@ -60,10 +60,10 @@ class Rollbacks:
         names = [name for name in held.values if name in self._state.entries and not name.endswith("/learning_rate")]
         self._state.restore({name: held.values[name] for name in names})
         self._on_return()
-        self._team.refresh()
+        self._sync.refresh()
         if held.epoch != self._run.cursor.epoch:
             self._state.subject.reset_metrics()
         clock.set(held.calls)
         self._run.program.spike_memory.write(held.spikes)
         self._run.hooks.forget_deadlines()
-        self._run.stepper.forget_steps_after(clock.step)
+        self._run.executor.forget_steps_after(clock.step)

@@ -6,10 +6,10 @@ from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
 from tf_hooks.core.data.cursor import DataCursor
-from tf_hooks.core.execution.step_executor import Stepper
+from tf_hooks.core.execution.step_executor import StepExecutor
 from tf_hooks.core.execution.step_program import StepProgram
 from tf_hooks.core.step.step_clock import StepClock
-from tf_hooks.core.workers.rounds import Agreement
+from tf_hooks.core.workers.rounds import Rounds
 
 
 class Stateful(Protocol):
@@ -35,7 +35,7 @@ class Hooks(Protocol):
 
 class Workers(Protocol):
     @property
-    def peers(self) -> Agreement: ...
+    def peers(self) -> Rounds: ...
 
     @property
     def chief(self) -> int: ...
@@ -47,9 +47,9 @@ class Workers(Protocol):
     def refresh(self) -> None: ...
 
 
-class Saved(NamedTuple):
+class SavedParts(NamedTuple):
     program: StepProgram
-    stepper: Stepper
+    executor: StepExecutor
     clock: StepClock
     cursor: DataCursor
     hooks: Hooks

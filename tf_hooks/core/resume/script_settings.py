@@ -45,7 +45,7 @@ def _differ(first: Setting, second: Setting) -> bool:
     return first != second and str(first) != str(second)
 
 
-class Script:
+class ScriptSettings:
     """The settings that a run starts with. They are read when first asked for, before any callback moves them.
 
     Args:
@@ -92,7 +92,9 @@ class Script:
         return [change for change in shared if _differ(change.before, change.now)]
 
 
-def require_the_recompile(state: TrainingState, script: Script, snapshot: Snapshot, changes: list[Change]) -> None:
+def require_the_recompile(
+    state: TrainingState, script: ScriptSettings, snapshot: Snapshot, changes: list[Change]
+) -> None:
     """Compares the settings with those that a callback had given the snapshot's run by compiling anew."""
     saved, changed = snapshot.progress["recompiled_settings"], {change.name for change in changes}
     variables = stable_names.renumbered(state.entries, state.stems).values()

@@ -14,16 +14,16 @@ from tf_hooks.core.api.state import Ending, Snapshot, Value, Values
 from tf_hooks.core.data import python_random
 from tf_hooks.core.data.position import Position
 from tf_hooks.core.data.saved_iterators import IteratorSaver
-from tf_hooks.core.resume.saved_parts import Saved
-from tf_hooks.core.resume.script_settings import Script
+from tf_hooks.core.resume.saved_parts import SavedParts
+from tf_hooks.core.resume.script_settings import ScriptSettings
 from tf_hooks.core.state.training_state import TrainingState
-from tf_hooks.core.workers.rounds import Agreement
+from tf_hooks.core.workers.rounds import Rounds
 
 #: Stands for a way to keep the position, and says to name no saved iterator at all.
 _NO_ITERATOR = "no iterator"
 
 
-class _Part(NamedTuple):
+class _WorkerState(NamedTuple):
     """What one worker adds to a snapshot."""
 
     #: For each per-replica entry, in the order of the state.
@@ -33,11 +33,11 @@ class _Part(NamedTuple):
     iterators: dict[str, np.ndarray | None]
 
 
-class _Whole(NamedTuple):
+class _RestartPoint(NamedTuple):
     """The run at a time from which a restart can go on."""
 
     snapshot: Snapshot
-    part: _Part
+    part: _WorkerState
     #: The iterators made, and the batches used of the last.
     read: tuple[int, int]
 
@@ -57,13 +57,13 @@ class Snapshotter:
     """
 
     def __init__(
-        self, run: Saved, script: Script, peers: Agreement, describe: Callable[[Ending], dict[str, Any]]
+        self, run: SavedParts, script: ScriptSettings, peers: Rounds, describe: Callable[[Ending], dict[str, Any]]
     ) -> None:
         self._run, self._state = run, run.program.state
         self._script, self._describe = script, describe
         self._peers = peers
         self._iterators = IteratorSaver(run.cursor)
-        self._last_whole: _Whole | None = None
+        self._last_whole: _RestartPoint | None = None
         self._raw_weights: Values = {}
         self._steps_own: Values = {}
         self._has_failed = False
@@ -91,7 +91,7 @@ class Snapshotter:
             callbacks = codec.copied(self._run.hooks.get_state())
         except TypeError as error:
             raise TypeError(f"A hook's get_state returned what a checkpoint cannot hold. {error}") from None
-        shapes = self._run.stepper.static_shapes
+        shapes = self._run.executor.static_shapes
         progress = {
             "callbacks": callbacks,
             "static_shapes": shapes[0] if shapes else None,
@@ -110,20 +110,20 @@ class Snapshotter:
         now = {**self._state.snapshot(), **self._raw_weights}
         return Snapshot(clock.step, now, kinds, progress, self._state.frozen_names(), ending=ending)
 
-    def _own_part(self, method: str) -> _Part:
+    def _own_part(self, method: str) -> _WorkerState:
         self._run.program.streams.follow_the_global_seed()
         serialized = self._iterators.save(method)
-        position = self._run.cursor.saved_position(self._run.stepper.batch)
+        position = self._run.cursor.saved_position(self._run.executor.batch)
         iterators: dict[str, np.ndarray | None] = {}
         if position.current is not None and method == _NO_ITERATOR:
             position.current.iterator = None
         elif position.current is not None and position.current.iterator is not None:
             iterators[position.current.iterator.name] = serialized and serialized.content
         own_values = [self._state.entries[name].read() for name in per_replica_names(self._state)]
-        return _Part(own_values, dataclass_dicts.as_saved(position), python_random.get_state(), iterators)
+        return _WorkerState(own_values, dataclass_dicts.as_saved(position), python_random.get_state(), iterators)
 
     def _joined(self, snapshot: Snapshot, sent: list[Any]) -> Snapshot:
-        parts = [_Part(*part) for part in sent]
+        parts = [_WorkerState(*part) for part in sent]
         for index, name in enumerate(per_replica_names(self._state) if len(parts) > 1 else ()):
             snapshot.values[name] = [value for part in parts for value in part.values[index]]
         snapshot.progress["workers"] = [{"position": part.position, "random": part.random} for part in parts]
@@ -132,12 +132,12 @@ class Snapshotter:
 
     # After an error.
 
-    def _whole(self) -> _Whole:
+    def _whole(self) -> _RestartPoint:
         snapshot, part = self._common_part("running"), self._own_part("replay")
         own = {name: parts for name, parts in self._steps_own.items() if name in snapshot.values}
         snapshot.values.update({**own, **self._raw_weights})
         pairs = zip(per_replica_names(self._state), part.values, strict=True)
-        return _Whole(snapshot, part._replace(values=[own.get(name, now) for name, now in pairs]), self._read())
+        return _RestartPoint(snapshot, part._replace(values=[own.get(name, now) for name, now in pairs]), self._read())
 
     @contextlib.contextmanager
     def with_the_steps_weights(self) -> Iterator[None]:
@@ -172,7 +172,7 @@ class Snapshotter:
         if self._has_failed:
             return
         self._has_failed = True
-        if self._last_whole is None and not self._run.stepper.is_in_step and not self._state.is_disturbed:
+        if self._last_whole is None and not self._run.executor.is_in_step and not self._state.is_disturbed:
             # The error may be that of a get_state.
             with contextlib.suppress(Exception):
                 self._last_whole = self._whole()
@@ -196,7 +196,7 @@ class Snapshotter:
             return None
         return self._joined(whole.snapshot, [part for _, part in words])
 
-    def _with_iterator(self, whole: _Whole, method: str) -> _Part:
+    def _with_iterator(self, whole: _RestartPoint, method: str) -> _WorkerState:
         """Where the iterator has moved or raised since, the position names the one that was saved before."""
         serialized = self._iterators.save(method) if whole.read == self._read() else None
         position, live = dataclass_dicts.from_saved(Position, whole.part.position), self._run.cursor.reader.current
@@ -206,7 +206,7 @@ class Snapshotter:
         return whole.part._replace(position=dataclass_dicts.as_saved(position), iterators=dict([serialized]))
 
 
-def _place(whole: _Whole) -> list[Any]:
+def _place(whole: _RestartPoint) -> list[Any]:
     """Returns where in the run it is, which must be the same on all workers."""
     place = whole.part.position["place"]
     return [whole.snapshot.step, place["epoch"], place["batch"], place["in_epoch"]]

@@ -12,30 +12,30 @@ import tensorflow as tf
 
 from tf_hooks.core.api.state import Snapshot
 from tf_hooks.core.data import python_random, saved_iterators
-from tf_hooks.core.data.position import InputState, Pass, Place, Position, SavedIterator
-from tf_hooks.core.resume.fit_records import Fit, Limits
+from tf_hooks.core.data.position import EpochPosition, InputState, Pass, Position, SavedIterator
+from tf_hooks.core.resume.fit_records import FitRecord, Limits
 from tf_hooks.core.resume.run_identity import DATA, Differences
 from tf_hooks.core.tf_internals import sharding
 from tf_hooks.core.tf_internals.iterator_states import IteratorState
 from tf_hooks.core.tf_internals.pipelines import Pipeline
 
 
-def _place(bookmark: dict[str, Any]) -> Place:
+def _place(bookmark: dict[str, Any]) -> EpochPosition:
     where = bookmark["epoch"], bookmark["batch"], bookmark["in_epoch"], bookmark.get("walk", "epochs")
     steps_per_epoch, num_batches = bookmark["lengths"]
-    return Place(*where, steps_per_epoch, num_batches, bookmark.get("batch_size"))
+    return EpochPosition(*where, steps_per_epoch, num_batches, bookmark.get("batch_size"))
 
 
-def fit_of(snapshot: Snapshot) -> Fit:
+def fit_of(snapshot: Snapshot) -> FitRecord:
     if "data" not in snapshot.progress:
-        return Fit({}, Limits(0, 0), 0, snapshot.step, "running")
+        return FitRecord({}, Limits(0, 0), 0, snapshot.step, "running")
     bookmark = snapshot.progress["data"]
     epochs_done = bookmark["epoch"] + (bookmark["finished"] and bookmark["in_epoch"])
     ending = "finished" if bookmark["finished"] else "running"
-    return Fit({}, Limits(0, epochs_done), 0, snapshot.step, ending, epochs_done)  # type: ignore[arg-type]
+    return FitRecord({}, Limits(0, epochs_done), 0, snapshot.step, ending, epochs_done)  # type: ignore[arg-type]
 
 
-def differences_in_length(snapshot: Snapshot, now: Place) -> Differences:
+def differences_in_length(snapshot: Snapshot, now: EpochPosition) -> Differences:
     if "data" not in snapshot.progress:
         return {}
     then = _place(snapshot.progress["data"])

@@ -12,14 +12,14 @@ from tf_hooks.common import checks
 from tf_hooks.core.api import values
 from tf_hooks.core.api.fetches import Fetch, Key, Kind
 from tf_hooks.core.api.values import Foreign, Nest
-from tf_hooks.core.execution.step_executor import Stepper
+from tf_hooks.core.execution.step_executor import StepExecutor
 from tf_hooks.core.execution.step_program import StepProgram
 from tf_hooks.core.execution.step_values import StepValues
 from tf_hooks.core.step.fetch_catalog import key_of
 from tf_hooks.core.step.step_clock import StepClock
 from tf_hooks.core.tf_internals import graphs
 from tf_hooks.core.workers import collectives
-from tf_hooks.core.workers.rounds import Agreement
+from tf_hooks.core.workers.rounds import Rounds
 
 
 class FetchReader:
@@ -27,7 +27,7 @@ class FetchReader:
 
     Args:
         program: The step.
-        stepper: What runs it.
+        executor: What runs it.
         clock: Its count.
         peers: The workers.
         global_step: Returns the global step, which is the clock's only in training.
@@ -37,15 +37,15 @@ class FetchReader:
     def __init__(
         self,
         program: StepProgram,
-        stepper: Stepper,
+        executor: StepExecutor,
         clock: StepClock,
-        peers: Agreement,
+        peers: Rounds,
         global_step: Callable[[], int],
         metrics: Callable[[], dict[str, Any]],
     ) -> None:
         self._program = program
         self._state = program.state
-        self._stepper = stepper
+        self._executor = executor
         self._clock = clock
         self._peers = peers
         self.global_step = global_step
@@ -56,16 +56,16 @@ class FetchReader:
         peers.offer("metrics", self._own_metrics)
         peers.offer("again", self._run_again)
         peers.offer("batch", self._own_shares)
-        peers.offer("totals", stepper.totals)
+        peers.offer("totals", executor.totals)
 
     def keys_of(self, wanted: Nest) -> list[Key]:
         return [key_of(leaf, self._state) for leaf in tf.nest.flatten(wanted)]
 
     def read(self, wanted: Nest, *, again: bool = False) -> Nest:
         keys = self.keys_of(wanted)
-        missing = sorted({key for key in keys if key.needs_step and (again or not self._stepper.values.has(key))})
+        missing = sorted({key for key in keys if key.needs_step and (again or not self._executor.values.has(key))})
         if missing:
-            if self._stepper.batch is None:
+            if self._executor.batch is None:
                 raise ValueError(f"{wanted!r} needs a step, and none has run yet. Ask for it in before_run.")
             self._peers.call("again", *missing)
         metrics = {}
@@ -76,7 +76,7 @@ class FetchReader:
             if key in missing:
                 found.append(self._again.read(key))
             elif key.needs_step:
-                found.append(self._stepper.values.read(key))
+                found.append(self._executor.values.read(key))
             elif key.kind is Kind.METRIC:
                 found.append(_metric(key, metrics))
             else:
@@ -84,7 +84,7 @@ class FetchReader:
         return tf.nest.pack_sequence_as(wanted, found)
 
     def can_read(self, wanted: Nest) -> bool:
-        return self._stepper.batch is not None or not any(key.needs_step for key in self.keys_of(wanted))
+        return self._executor.batch is not None or not any(key.needs_step for key in self.keys_of(wanted))
 
     def check(self, wanted: Nest) -> None:
         """Raises for a fetch that no step could give."""
@@ -147,13 +147,13 @@ class FetchReader:
         return dict(tf.nest.map_structure(lambda value: np.asarray(value)[()], self._metrics()))
 
     def _own_shares(self, applied: bool) -> list[Nest]:
-        batch = self._stepper.applied_batch if applied else self._stepper.batch
+        batch = self._executor.applied_batch if applied else self._executor.batch
         if batch is None:
             return []
         return self._program.layout.shares(batch)
 
     def _run_again(self, *keys: Key) -> None:
-        self._again = self._stepper.run_again([Key.from_message(key) for key in keys])
+        self._again = self._executor.run_again([Key.from_message(key) for key in keys])
 
 
 def _metric(key: Key, metrics: dict[str, Any]) -> Nest:

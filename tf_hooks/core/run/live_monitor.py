@@ -15,18 +15,18 @@ from tf_hooks.core.api.activity import Doing, Kind, Sighting, Whereabouts
 from tf_hooks.core.api.monitor import Glance, Monitor, ScalarListener, StallError
 from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.execution.graph_loop import Phase
-from tf_hooks.core.execution.step_executor import InFlight, Stepper
+from tf_hooks.core.execution.step_executor import InFlight, StepExecutor
 from tf_hooks.core.run.dispatch import HookSet
 from tf_hooks.core.run.progress import RunProgress
 from tf_hooks.core.step.step_clock import StepClock
 from tf_hooks.core.supervision import signal_deadline
 from tf_hooks.core.supervision.signals import Signals
-from tf_hooks.core.supervision.supervisor import Lookout
+from tf_hooks.core.supervision.supervisor import Supervisor
 from tf_hooks.core.tf_internals import frames as tensorflow_frames
 
 #: A front end's reading of a stack, the innermost frame first: what its framework is doing there, if anything.
 StackReader = Callable[[list[FrameType]], Sighting | None]
-_KINDS: dict[Phase, Kind] = {Phase.STEP: "step", Phase.INPUT: "input", Phase.GATE: "collective"}
+_KINDS: dict[Phase, Kind] = {Phase.STEP: "step", Phase.INPUT: "input", Phase.BARRIER: "collective"}
 # Only then is the graph asked how far a stretch has come.
 _LONG_STRETCH_SECS = 0.2
 _OVERLONG_SECS = 0.5
@@ -36,7 +36,7 @@ _LONGEST_RESCUE_SECS = 24 * 3600
 class Steps(NamedTuple):
     """The parts of a run that exist once its step is built. Only a training run has the last two."""
 
-    stepper: Stepper
+    executor: StepExecutor
     clock: StepClock
     cursor: DataCursor | None
     progress: RunProgress | None
@@ -47,32 +47,32 @@ class LiveMonitor(Monitor):
 
     Args:
         config: The run's.
-        lookout: That of the thread.
+        supervisor: That of the thread.
         hooks: The run's.
         signals: Those of the process.
         read_stack: The front end's.
     """
 
     def __init__(
-        self, config: RunConfig, lookout: Lookout, hooks: HookSet, signals: Signals, read_stack: StackReader
+        self, config: RunConfig, supervisor: Supervisor, hooks: HookSet, signals: Signals, read_stack: StackReader
     ) -> None:
         self.signals = signals
-        self._config, self._lookout, self._hooks, self._read_stack = config, lookout, hooks, read_stack
+        self._config, self._supervisor, self._hooks, self._read_stack = config, supervisor, hooks, read_stack
         self._news: dict[str, Any] = {}
         self._steps: Steps | None = None
         self._threads: list[threads.Repeating] = []
         self._closers: list[Callable[[BaseException | None], object]] = []
         self._listeners: list[ScalarListener] = []
         self._until_the_end = contextlib.ExitStack()
-        self._is_inner = bool(lookout.runs)
+        self._is_inner = bool(supervisor.runs)
 
     # What the run does with it.
 
     @contextlib.contextmanager
     def watching(self, *, is_training: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            self._lookout.runs.append(self)
-            stack.callback(self._lookout.runs.remove, self)
+            self._supervisor.runs.append(self)
+            stack.callback(self._supervisor.runs.remove, self)
             stack.enter_context(monitor_api.as_current(self))
             if self._is_inner and not is_training:
                 stack.enter_context(Doing("evaluation"))
@@ -85,21 +85,23 @@ class LiveMonitor(Monitor):
 
     def note_step(self) -> None:
         """Ends the start-up, unless this run is only an evaluation inside another."""
-        if not self._lookout.activity.has_stepped and (not self._is_inner or (self._steps and self._steps.cursor)):
-            self._lookout.activity.end_start_up()
+        if not self._supervisor.activity.has_stepped and (not self._is_inner or (self._steps and self._steps.cursor)):
+            self._supervisor.activity.end_start_up()
 
     def hold_signals(self, numbers: Collection[int], grace_secs: float) -> None:
         """Holds them back until the run has been taken down, which can hang too."""
         self._until_the_end.enter_context(self.signals.held_back(numbers))
         if numbers and threading.current_thread() is threading.main_thread():
-            self._until_the_end.enter_context(signal_deadline.keeping(grace_secs, numbers, self.signals, self._lookout))
+            self._until_the_end.enter_context(
+                signal_deadline.keeping(grace_secs, numbers, self.signals, self._supervisor)
+            )
 
     def part_from_the_workers(self) -> None:
         """Follows the last round of a run, or of the process."""
-        if self._lookout.link is not None:
-            self._lookout.link.part()
+        if self._supervisor.link is not None:
+            self._supervisor.link.part()
 
-    # What the lookout does with it.
+    # What the supervisor does with it.
 
     def step(self) -> int:
         steps = self._steps
@@ -109,11 +111,11 @@ class LiveMonitor(Monitor):
 
     def _flight(self) -> InFlight | None:
         steps = self._steps
-        return None if steps is None else steps.stepper.in_flight
+        return None if steps is None else steps.executor.in_flight
 
     def _batches_in_flight(self) -> int:
         flight = self._flight()
-        if flight is None or self._lookout.activity.secs_in_block < _LONG_STRETCH_SECS:
+        if flight is None or self._supervisor.activity.secs_in_block < _LONG_STRETCH_SECS:
             return 0
         return flight.loop.place().done
 
@@ -148,17 +150,17 @@ class LiveMonitor(Monitor):
 
     def hurry_if_overlong(self) -> None:
         flight = self._flight()
-        if flight is not None and flight.is_the_runs_own and self._lookout.activity.secs_in_block > _OVERLONG_SECS:
+        if flight is not None and flight.is_the_runs_own and self._supervisor.activity.secs_in_block > _OVERLONG_SECS:
             flight.loop.end_soon()
 
     def give_up(self, error: StallError) -> None:
         if self._steps is not None and self._steps.progress is not None:
-            stepper = self._steps.stepper
-            flight = stepper.in_flight
+            executor = self._steps.executor
+            flight = executor.in_flight
             if flight is not None:
                 place = flight.loop.halt_for_good()
                 if place.phase is not Phase.STEP:
-                    stepper.end_before_the_input(flight.feed, place.done)
+                    executor.end_before_the_input(flight.feed, place.done)
             self._steps.progress.note_failure()
         self._hooks.fail(error, last=self._hooks.current)
 
@@ -187,32 +189,32 @@ class LiveMonitor(Monitor):
         self._closers.append(checks.function("action", action))
 
     def holdup(self) -> Whereabouts:
-        return self._lookout.holdup(self._lookout.here())
+        return self._supervisor.holdup(self._supervisor.here())
 
     def glance(self) -> Glance:
-        seen = self._lookout.look()
-        here, seconds, steps = self._lookout.whereabouts(seen), self._lookout.activity.seconds(seen), self._steps
+        seen = self._supervisor.look()
+        here, seconds, steps = self._supervisor.whereabouts(seen), self._supervisor.activity.seconds(seen), self._steps
         if steps is None:
-            return Glance(here, self._lookout.holdup(here), 0, None, {}, seconds)
-        in_the_graph = min(seconds["steps"], steps.stepper.seconds_of_input_in_the_graph())
+            return Glance(here, self._supervisor.holdup(here), 0, None, {}, seconds)
+        in_the_graph = min(seconds["steps"], steps.executor.seconds_of_input_in_the_graph())
         seconds["steps"] -= in_the_graph
         seconds["input"] += in_the_graph
         per_step = steps.clock.calls_per_step
-        steps_run = (steps.stepper.batches_applied + self._batches_in_flight()) // per_step
+        steps_run = (steps.executor.batches_applied + self._batches_in_flight()) // per_step
         batches_left = None if steps.cursor is None else steps.cursor.left_in_all_epochs
         last_step = None if batches_left is None else (steps.clock.calls + batches_left) // per_step
-        return Glance(here, self._lookout.holdup(here), steps_run, last_step, steps.stepper.losses(), seconds)
+        return Glance(here, self._supervisor.holdup(here), steps_run, last_step, steps.executor.losses(), seconds)
 
     def doing(self, kind: Kind, place: str = "") -> contextlib.AbstractContextManager[None]:
         checks.one_of("kind", kind, ("hooks", "input", "save", "evaluation"))
         return Doing(kind, place)
 
     def note_progress(self) -> None:
-        self._lookout.activity.note_progress()
+        self._supervisor.activity.note_progress()
 
     def abandon(self, reason: str, status: int, within_secs: float) -> None:
         within_secs = min(checks.positive("within_secs", within_secs), _LONGEST_RESCUE_SECS)
-        self._lookout.abandon(str(reason), checks.integer("status", status, minimum=0), within_secs)
+        self._supervisor.abandon(str(reason), checks.integer("status", status, minimum=0), within_secs)
 
     def listen_to_scalars(self, listener: ScalarListener) -> None:
         self._listeners.append(checks.function("listener", listener))

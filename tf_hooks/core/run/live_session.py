@@ -18,7 +18,7 @@ from tf_hooks.core.api.hook_base import HookBase, StopReason
 from tf_hooks.core.api.session import BatchFunction, Data, Results, Session
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.execution.eager_replay import EagerReplayer
-from tf_hooks.core.execution.step_executor import Stepper
+from tf_hooks.core.execution.step_executor import StepExecutor
 from tf_hooks.core.execution.step_program import StepProgram
 from tf_hooks.core.run.dispatch import HookSet
 from tf_hooks.core.run.evaluations import Evaluation, Evaluator, IdentifyingEvaluator
@@ -27,8 +27,8 @@ from tf_hooks.core.run.fetch_reader import FetchReader
 from tf_hooks.core.run.live_monitor import LiveMonitor
 from tf_hooks.core.run.progress import RunProgress
 from tf_hooks.core.run.standing_requests import StandingRequests
-from tf_hooks.core.run.stop_state import Stopping
-from tf_hooks.core.run.worker_sync import Team
+from tf_hooks.core.run.stop_state import StopState
+from tf_hooks.core.run.worker_sync import WorkerSync
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step.step_clock import StepClock
 from tf_hooks.storage import event_files, summary_values
@@ -37,18 +37,18 @@ _CANNOT_WATCH = (Kind.NOTHING, Kind.GLOBAL_STEP, Kind.LEARNING_RATE, Kind.FEATUR
 
 
 @dataclasses.dataclass(frozen=True)
-class Parts:
+class RunParts:
     """The parts of one run, each with one job."""
 
     config: RunConfig
     program: StepProgram
     hooks: HookSet
     clock: StepClock
-    stepper: Stepper
+    executor: StepExecutor
     reader: FetchReader
     requests: StandingRequests
-    stopping: Stopping
-    team: Team
+    stopping: StopState
+    sync: WorkerSync
     writers: EventWriters
     monitor: LiveMonitor
     #: Only a training run has progress.
@@ -56,7 +56,7 @@ class Parts:
 
 
 class LiveSession(Session):
-    def __init__(self, parts: Parts, evaluator: Evaluator) -> None:
+    def __init__(self, parts: RunParts, evaluator: Evaluator) -> None:
         self._parts = parts
         self._evaluator = IdentifyingEvaluator(evaluator)
 
@@ -78,7 +78,7 @@ class LiveSession(Session):
 
     @property
     def num_workers(self) -> int:
-        return self._parts.team.peers.size
+        return self._parts.sync.peers.size
 
     @property
     def state(self) -> TrainingState:
@@ -199,7 +199,7 @@ class LiveSession(Session):
 
     @property
     def recent_steps(self) -> list[StepRecord]:
-        return list(self._parts.stepper.recent)
+        return list(self._parts.executor.recent)
 
     def hold_signals(
         self, signals: Iterable[str | int] = signal_names.DEFAULT, grace_secs: float | None = signal_names.GRACE_SECS

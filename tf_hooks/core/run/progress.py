@@ -19,16 +19,16 @@ from tf_hooks.core.data.data_identity import identify
 from tf_hooks.core.resume import recompile, restart, script_settings
 from tf_hooks.core.resume.fit_records import Limits
 from tf_hooks.core.resume.inexact_resume_warnings import InexactResumeWarnings
-from tf_hooks.core.resume.restart import Choice, Restart
+from tf_hooks.core.resume.restart import Restart, ResumeOptions
 from tf_hooks.core.resume.resumer import Resume, Resumer
 from tf_hooks.core.resume.rollback import Rollbacks
 from tf_hooks.core.resume.run_identity import RunIdentity
-from tf_hooks.core.resume.saved_parts import Saved
+from tf_hooks.core.resume.saved_parts import SavedParts
 from tf_hooks.core.resume.snapshotter import Snapshotter
 from tf_hooks.core.run.dispatch import HookSet
 from tf_hooks.core.run.standing_requests import StandingRequests
-from tf_hooks.core.run.stop_state import Stopping
-from tf_hooks.core.run.worker_sync import Team
+from tf_hooks.core.run.stop_state import StopState
+from tf_hooks.core.run.worker_sync import WorkerSync
 from tf_hooks.core.state.subject import Setting
 from tf_hooks.core.tf_internals import graphs
 from tf_hooks.core.workers import shard_checks
@@ -52,31 +52,31 @@ class RunProgress(Progress):
         arguments: Those of the front end.
         requests: Says whether anyone saves.
         stopping: Says how the run ends.
-        team: The workers.
+        sync: The workers.
     """
 
     def __init__(
         self,
-        run: Saved,
+        run: SavedParts,
         hooks: HookSet,
         arguments: Arguments,
         requests: StandingRequests,
-        stopping: Stopping,
-        team: Team,
+        stopping: StopState,
+        sync: WorkerSync,
     ) -> None:
         self._run, self._state, self._cursor = run, run.program.state, run.cursor
         self._hooks, self._arguments = hooks, arguments
         self._requests, self._stopping = requests, stopping
-        self._team, self._peers = team, team.peers
+        self._sync, self._peers = sync, sync.peers
         batch_size = run.cursor.input.batch_size
         of_the_data = {} if batch_size is None else {"batch_size": batch_size}
-        self._script = script_settings.Script(self._state, {**of_the_data, **arguments.settings})
+        self._script = script_settings.ScriptSettings(self._state, {**of_the_data, **arguments.settings})
         if run.clock.step == 0:
             self._script.forget_earlier_runs()
         run.program.spike_memory.forget()
-        self._snapshotter = Snapshotter(run, self._script, team.peers, self._described)
-        self._resumer = Resumer(run, self._script, team)
-        self._rollbacks = Rollbacks(run, team, self._snapshotter.forget_the_steps_weights)
+        self._snapshotter = Snapshotter(run, self._script, sync.peers, self._described)
+        self._resumer = Resumer(run, self._script, sync)
+        self._rollbacks = Rollbacks(run, sync, self._snapshotter.forget_the_steps_weights)
         self._warnings = InexactResumeWarnings(run.program, run.cursor.input.pipeline)
         self._changes: list[script_settings.Change] = []
         self._included: dict[str, Foreign] = {}
@@ -98,7 +98,7 @@ class RunProgress(Progress):
 
     @property
     def between_epochs(self) -> bool:
-        return not self._cursor.in_epoch and self._run.stepper.batch is not None
+        return not self._cursor.in_epoch and self._run.executor.batch is not None
 
     @property
     def is_past_the_end(self) -> bool:
@@ -151,8 +151,8 @@ class RunProgress(Progress):
             for one in self._peers.exchange(dataclass_dicts.as_saved(self._identity))
         ]
         identities = [one.data[0] for one in everyones]
-        shard_checks.share_the_data(self._peers, self._team.chief, self._cursor.reader, identities)
-        chiefs = everyones[self._team.chief]
+        shard_checks.share_the_data(self._peers, self._sync.chief, self._cursor.reader, identities)
+        chiefs = everyones[self._sync.chief]
         own_data = self._cursor.reader.sharding.by == "user"
         self._identity = dataclasses.replace(chiefs, data=identities if own_data else chiefs.data)
 
@@ -263,7 +263,7 @@ class RunProgress(Progress):
             self._restart.take_up(folder, continues=continues)
         except restart.AnotherRunError:
             # The chief may have other hooks, and decides for all.
-            if self._peers.rank == self._team.chief:
+            if self._peers.rank == self._sync.chief:
                 raise
         self._resumed |= self._restart.is_continued
         return None if self._restart.resumed is None else self._restart.resumed.ending
@@ -287,10 +287,10 @@ class RunProgress(Progress):
         self._run.program.find_state()
         self._way = data_position, replay_secs
         self._restore(
-            snapshot, Choice(differences=self._restart.differences_from(snapshot), keep_variables=keep_variables)
+            snapshot, ResumeOptions(differences=self._restart.differences_from(snapshot), keep_variables=keep_variables)
         )
 
-    def _restore(self, snapshot: Snapshot, choice: Choice) -> None:
+    def _restore(self, snapshot: Snapshot, choice: ResumeOptions) -> None:
         changes = [] if choice.keep_variables or choice.keep_settings else self._script.changes_since(snapshot)
         self._resumer.begin(Resume(snapshot, *self._way, choice, changes))
         self._changes, self._resumed = changes, True
@@ -310,7 +310,7 @@ class RunProgress(Progress):
         mine = [reader.saves_iterators, known is not None and known.is_earlier, self._cursor.epoch]
         everyones = self._peers.exchange(mine)
         reader.saves_iterators = any(saves_iterators for saves_iterators, _, _ in everyones)
-        _, self._is_earlier, epoch = everyones[self._team.chief]
+        _, self._is_earlier, epoch = everyones[self._sync.chief]
         self._resumed |= self._resumer.settle()
         if self._is_earlier and not self._resumer.has_a_position:
             self._cursor.go_to_epoch(epoch)
@@ -339,7 +339,7 @@ class RunProgress(Progress):
         with self._hooks.state_preserved():
             yield
         self._run.program.streams.follow_the_global_seed()
-        has_changed = recompile.follow(self._run, self._team)
+        has_changed = recompile.follow(self._run, self._sync)
         self._state.restore_what_fits(before)
         if has_changed:
             self._run.clock.start_at(step)
@@ -348,13 +348,13 @@ class RunProgress(Progress):
 
     def follow_recompile(self) -> bool:
         """Returns whether the step had changed. All workers call this together."""
-        has_changed = recompile.follow(self._run, self._team)
+        has_changed = recompile.follow(self._run, self._sync)
         if has_changed:
             self._rollbacks.hold_anew()
         return has_changed
 
     def note_batch(self) -> None:
-        self._cursor.reader.note_batch(self._run.stepper.batch)
+        self._cursor.reader.note_batch(self._run.executor.batch)
 
     # Rolling back.
 

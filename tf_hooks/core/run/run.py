@@ -12,14 +12,14 @@ from tf_hooks.core.api.fetches import Key
 from tf_hooks.core.api.hook_base import RunContext
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.data.cursor import DataCursor
-from tf_hooks.core.execution.step_executor import Feed, Ran
+from tf_hooks.core.execution.step_executor import Feed, StretchResult
 from tf_hooks.core.guard.step_checks import Status
 from tf_hooks.core.run import scheduler
-from tf_hooks.core.run.live_session import LiveSession, Parts
-from tf_hooks.core.run.stretch_length import Pace
+from tf_hooks.core.run.live_session import LiveSession, RunParts
+from tf_hooks.core.run.stretch_length import StretchLength
 from tf_hooks.core.run.worker_sync import Plan
 from tf_hooks.core.step.batches import Flat
-from tf_hooks.core.step.step_adapter import Adapter
+from tf_hooks.core.step.step_adapter import StepAdapter
 
 
 class StretchListener(Protocol):
@@ -58,7 +58,7 @@ class Run:
 
     def __init__(
         self,
-        parts: Parts,
+        parts: RunParts,
         session: LiveSession,
         cleanup: contextlib.ExitStack,
         listener: StretchListener | None,
@@ -66,16 +66,16 @@ class Run:
     ) -> None:
         self.session = session
         self.cleanup = cleanup
-        self.stopping, self.clock, self.stepper = parts.stopping, parts.clock, parts.stepper
-        self.peers = parts.team.peers
+        self.stopping, self.clock, self.executor = parts.stopping, parts.clock, parts.executor
+        self.peers = parts.sync.peers
         self._parts = parts
-        self._hooks, self._team, self._requests = parts.hooks, parts.team, parts.requests
+        self._hooks, self._sync, self._requests = parts.hooks, parts.sync, parts.requests
         self._listener = listener
         self._context = RunContext(session)
         self._anyone_listens = self._anyone_surrounds_input = False
         self._told_of_stop = False
         self._free_data = free_data
-        self._pace = Pace(parts.program, parts.stepper, is_alone=self.peers.size == 1)
+        self._pace = StretchLength(parts.program, parts.executor, is_alone=self.peers.size == 1)
         #: Whether no worker needs a turn between two stretches.
         self._is_free = False
         #: The plan that holds for the next stretch without a round.
@@ -99,7 +99,7 @@ class Run:
         self.end_turn()
 
     def end_turn(self) -> None:
-        self._team.after_turn()
+        self._sync.after_turn()
 
     def start(self) -> None:
         """Resumes or warm-starts, and agrees on what the hooks ask of every step."""
@@ -182,7 +182,7 @@ class Run:
             stretch = self._next_stretch(plan, feed.position)
         flat = None
         if stretch.due or (self._longest == 1 and not self._loops_for(plan)) or feed.iterator is None:
-            flat = self.stepper.pull(feed)
+            flat = self.executor.pull(feed)
             if flat is None:
                 return Advance(out_of_data=True)
         keys: tuple[Key, ...] = ()
@@ -198,7 +198,7 @@ class Run:
         hooks_run = stretch.due or ran.failure is not None
         with self._lending_the_weights(hooks_run):
             if ran.batches and self._listener is not None:
-                self._listener.after_stretch(feed.position - 1, self.stepper.results)
+                self._listener.after_stretch(feed.position - 1, self.executor.results)
             fault = None if ran.failure is None else self._fault(ran.failure)
             if hooks_run:
                 self._close_step(plan.deadline, fault)
@@ -209,7 +209,7 @@ class Run:
         return progress.with_the_steps_weights() if progress and (hooks_run or listens) else contextlib.nullcontext()
 
     def _plan(self, feed: Feed) -> tuple[Plan, bool]:
-        """Returns the plan for the next stretch, and whether this worker has news that must wait for the next gate."""
+        """Returns the plan for the next stretch, and whether this worker has news that must wait for the next barrier."""
         own_length = 0
         if self._is_free and self._free_data is not None:
             own_length = self._pace.length(self._free_data.left_in_all_epochs)
@@ -218,12 +218,12 @@ class Run:
         if standing is not None:
             stretch = self._next_stretch(standing, feed.position)
             if stretch.batches and not stretch.due:
-                return standing, self._team.has_news(mine, standing)
-        return self._team.after_turn(mine, stage="about to take a step"), False
+                return standing, self._sync.has_news(mine, standing)
+        return self._sync.after_turn(mine, stage="about to take a step"), False
 
     def _loops_for(self, plan: Plan) -> bool:
         """A step that has just been compiled anew has shown nothing of its pace or its shapes."""
-        return plan.own_length > 0 and not self._parts.program.adapter.settings.eager and self.stepper.suits_a_loop
+        return plan.own_length > 0 and not self._parts.program.adapter.settings.eager and self.executor.suits_a_loop
 
     def _next_stretch(self, plan: Plan, position: int) -> scheduler.Stretch:
         longest = self._longest
@@ -251,7 +251,7 @@ class Run:
     def _build_late(self) -> None:
         """Builds a step that had to wait for its first batch."""
         self._parts.program.build()
-        self._team.watch_variables()
+        self._sync.watch_variables()
         if self._parts.progress is not None:
             self._parts.progress.take_in_late_variables()
         self._parts.reader.check_what_had_to_wait()
@@ -264,32 +264,32 @@ class Run:
         if self._listener is not None:
             self._listener.before_stretch(feed.position)
         if opens_hooks or self._anyone_listens:
-            self._team.after_turn(in_step=True)
+            self._sync.after_turn(in_step=True)
 
     def _before_step(self) -> tuple[Key, ...]:
         """Gives the hooks that are due their turn, and returns what any worker wants of the step."""
         requests = self._hooks.open(self._context, self.clock.step + 1)
         self.stopping.put_off_until_step_ends()
         keys = {key for key in self._parts.reader.keys_of(requests) if key.needs_step}
-        return self._team.after_turn(Plan(keys=tuple(sorted(keys))), in_step=True).keys
+        return self._sync.after_turn(Plan(keys=tuple(sorted(keys))), in_step=True).keys
 
     def _run_stretch(
         self, feed: Feed, stretch: scheduler.Stretch, flat: Flat | None, keys: tuple[Key, ...], *, has_news: bool
-    ) -> Ran:
+    ) -> StretchResult:
         """Runs the batch `flat`, or else the stretch from the feed's iterator, and counts the batches used."""
         checks = self._requests.checks
-        if self.stepper.batch is None:
+        if self.executor.batch is None:
             self._parts.program.align_optimizers()
-            self._parts.program.doubt_the_slots()
-        self.stepper.begin_step()
+            self._parts.program.check_the_slots_again()
+        self.executor.begin_step()
         if flat is not None:
-            ran = self.stepper.run_batch(flat, keys, checks)
+            ran = self.executor.run_batch(flat, keys, checks)
         else:
-            ran = self.stepper.run_stretch(feed, stretch.batches, checks, end_soon=has_news)
+            ran = self.executor.run_stretch(feed, stretch.batches, checks, end_soon=has_news)
         if ran.failure is not None and ran.failure.symptoms and not self._requests.refuse:
             ran = ran._replace(failure=self._let_through(ran.failure, keys))
         feed.advance(ran.batches, ran_out=ran.ran_out)
-        self.stepper.end_step()
+        self.executor.end_step()
         if self._parts.progress is not None and ran.batches:
             self._parts.progress.note_batch()
         self._parts.monitor.note_step()
@@ -298,9 +298,11 @@ class Run:
     def _let_through(self, failure: Status, keys: tuple[Key, ...]) -> Status | None:
         """Shows an undone batch to hooks that only observe, and then applies it as a run without them would."""
         self._hooks.call("after_fault", self._context, self._fault(failure))
-        self._team.after_turn(in_step=True)
-        assert self.stepper.batch is not None
-        return self.stepper.run_batch(self.stepper.batch, keys, self._requests.checks._replace(numerics=False)).failure
+        self._sync.after_turn(in_step=True)
+        assert self.executor.batch is not None
+        return self.executor.run_batch(
+            self.executor.batch, keys, self._requests.checks._replace(numerics=False)
+        ).failure
 
     def _fault(self, failure: Status) -> Fault:
         if failure.symptoms:
@@ -316,7 +318,7 @@ class Run:
         self._hooks.close(self._context, self._parts.reader.read, fault, step_done=done)
 
 
-def longest_stretch(adapter: Adapter) -> int:
+def longest_stretch(adapter: StepAdapter) -> int:
     if adapter.settings.eager or adapter.mode == "predict":
         return 1
     return adapter.settings.steps_per_execution

@@ -16,30 +16,30 @@ from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import exit_status, log
 from tf_hooks.core.api.hook_base import HookBase
 from tf_hooks.core.data.cursor import DataCursor
-from tf_hooks.core.execution.step_executor import Stepper
+from tf_hooks.core.execution.step_executor import StepExecutor
 from tf_hooks.core.execution.step_program import StepProgram
-from tf_hooks.core.resume.saved_parts import Saved, Stateful
-from tf_hooks.core.run import worker_sync as teams
+from tf_hooks.core.resume.saved_parts import SavedParts, Stateful
+from tf_hooks.core.run import worker_sync as worker_sync
 from tf_hooks.core.run.dispatch import HookSet
 from tf_hooks.core.run.evaluations import Evaluator
 from tf_hooks.core.run.event_writers import EventWriters
 from tf_hooks.core.run.fetch_reader import FetchReader
 from tf_hooks.core.run.live_monitor import LiveMonitor, StackReader, Steps
-from tf_hooks.core.run.live_session import LiveSession, Parts
+from tf_hooks.core.run.live_session import LiveSession, RunParts
 from tf_hooks.core.run.progress import Arguments, RunProgress
 from tf_hooks.core.run.run import Run, StretchListener, longest_stretch
 from tf_hooks.core.run.standing_requests import StandingRequests
-from tf_hooks.core.run.stop_state import Stopping
+from tf_hooks.core.run.stop_state import StopState
 from tf_hooks.core.step.step_clock import StepClock
-from tf_hooks.core.supervision import supervisor as lookouts
+from tf_hooks.core.supervision import supervisor as supervisors
 from tf_hooks.core.supervision.signals import Signals
 from tf_hooks.core.tf_internals import private_names
 from tf_hooks.core.workers import shard_checks
-from tf_hooks.core.workers.rounds import Agreement
+from tf_hooks.core.workers.rounds import Rounds
 
 
 @dataclasses.dataclass(frozen=True)
-class Setup:
+class RunSetup:
     """What a front end brings to a run."""
 
     program: StepProgram
@@ -73,7 +73,7 @@ class Setup:
 
 
 @contextlib.contextmanager
-def open_run(setup: Setup) -> Iterator[Run]:
+def open_run(setup: RunSetup) -> Iterator[Run]:
     """Begins the hooks and builds the step. On any error, tells the other workers and the hooks."""
     private_names.check_tensorflow()
     adapter = setup.program.adapter
@@ -84,15 +84,15 @@ def open_run(setup: Setup) -> Iterator[Run]:
     task = run_config.task_name(config)
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(log.context(task, setup.end_line))
-        lookout = cleanup.enter_context(lookouts.shared(task))
-        monitor = LiveMonitor(config, lookout, hooks, setup.signals or Signals(), setup.read_stack)
+        supervisor = cleanup.enter_context(supervisors.shared(task))
+        monitor = LiveMonitor(config, supervisor, hooks, setup.signals or Signals(), setup.read_stack)
         cleanup.enter_context(monitor.watching(is_training=setup.cursor is not None))
-        link = cleanup.enter_context(lookout.linked(adapter.subject.strategy))
-        peers = Agreement(None if link is None else link.mailbox, lookout.alarm, setup.name)
+        link = cleanup.enter_context(supervisor.linked(adapter.subject.strategy))
+        peers = Rounds(None if link is None else link.mailbox, supervisor.alarm, setup.name)
         progress = None
         try:
             hooks.begin()
-            chief = teams.find_chief(peers, config.is_chief)
+            chief = worker_sync.find_chief(peers, config.is_chief)
             if setup.cursor is not None and peers.size == 1:
                 strategies.check_alone(config, expects_workers=setup.expects_workers)
             if setup.cursor is not None:
@@ -100,19 +100,19 @@ def open_run(setup: Setup) -> Iterator[Run]:
             setup.program.build()
             parts = _assemble(setup, hooks, monitor, peers, chief)
             progress = parts.progress
-            for part in (parts.writers, parts.team, parts.stopping, progress):
+            for part in (parts.writers, parts.sync, parts.stopping, progress):
                 if part is not None:
                     cleanup.callback(part.close)
-            monitor.follow(Steps(parts.stepper, parts.clock, setup.cursor, progress))
+            monitor.follow(Steps(parts.executor, parts.clock, setup.cursor, progress))
             free_data = setup.cursor if setup.is_free_between_stretches else None
             yield Run(parts, LiveSession(parts, setup.evaluator), cleanup, setup.listener, free_data)
-            if link is not None and lookout.is_last_on_the_link:
+            if link is not None and supervisor.is_last_on_the_link:
                 link.part()
         except BaseException as raised:
             cause = None if link is None else link.cause_of(raised)
             error = cause or raised
             peers.announce(error)
-            if link is not None and lookout.is_last_on_the_link:
+            if link is not None and supervisor.is_last_on_the_link:
                 link.tell_of(error)
             if progress is not None:
                 progress.note_failure()
@@ -121,7 +121,7 @@ def open_run(setup: Setup) -> Iterator[Run]:
                 # A cluster's error must come in time, however long tf.data takes.
                 cleanup.callback(setup.cursor.reader.drop_iterator_aside)
             _explain_a_stale_lock(error)
-            alarm = lookout.alarm()
+            alarm = supervisor.alarm()
             if alarm is not None and alarm.is_gone:
                 exit_status.use_if_uncaught(error, config.restart_exit_status)
             if error is not raised:
@@ -141,7 +141,7 @@ def _explain_a_stale_lock(error: BaseException) -> None:
         raise tf.errors.AlreadyExistsError(None, None, message) from error
 
 
-def _assemble(setup: Setup, hooks: HookSet, monitor: LiveMonitor, peers: Agreement, chief: int) -> Parts:
+def _assemble(setup: RunSetup, hooks: HookSet, monitor: LiveMonitor, peers: Rounds, chief: int) -> RunParts:
     program, subject = setup.program, setup.program.adapter.subject
     if setup.cursor is None:
         clock = StepClock(None, {})
@@ -149,16 +149,16 @@ def _assemble(setup: Setup, hooks: HookSet, monitor: LiveMonitor, peers: Agreeme
     else:
         clock = StepClock(program.adapter.counter(program.state, program.applied_optimizers), subject.memo)
         global_step = lambda: clock.step  # noqa: E731
-    stepper = Stepper(program, clock, peers)
-    reader = FetchReader(program, stepper, clock, peers, global_step, setup.metrics or subject.metric_results)
+    executor = StepExecutor(program, clock, peers)
+    reader = FetchReader(program, executor, clock, peers, global_step, setup.metrics or subject.metric_results)
     requests = StandingRequests()
-    stopping = Stopping(monitor.signals)
-    team = teams.Team(peers, chief, stopping, program)
+    stopping = StopState(monitor.signals)
+    sync = worker_sync.WorkerSync(peers, chief, stopping, program)
     progress = None
     if setup.cursor is not None:
-        saved = Saved(program, stepper, clock, setup.cursor, hooks, setup.result)
-        progress = RunProgress(saved, hooks, setup.arguments, requests, stopping, team)
+        saved = SavedParts(program, executor, clock, setup.cursor, hooks, setup.result)
+        progress = RunProgress(saved, hooks, setup.arguments, requests, stopping, sync)
     writers = EventWriters(monitor)
-    return Parts(
-        monitor.config, program, hooks, clock, stepper, reader, requests, stopping, team, writers, monitor, progress
+    return RunParts(
+        monitor.config, program, hooks, clock, executor, reader, requests, stopping, sync, writers, monitor, progress
     )

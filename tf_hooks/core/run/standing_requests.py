@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tf_hooks.core.api.faults import SpikeRule
 from tf_hooks.core.api.fetches import Fetch, Key
 from tf_hooks.core.guard.step_checks import NO_CHECKS, Checks
-from tf_hooks.core.workers.rounds import Agreement
+from tf_hooks.core.workers.rounds import Rounds
 
 
 class _Asked(NamedTuple):
@@ -66,7 +66,7 @@ class StandingRequests:
         if self._fixed:
             raise RuntimeError(f"{method} came too late: the steps have begun. Call it from after_create_session.")
 
-    def fix(self, peers: Agreement) -> None:
+    def fix(self, peers: Rounds) -> None:
         """Adds what the other workers' hooks have asked."""
         mine = _Asked(
             self._numerics,

@@ -9,7 +9,7 @@ from tf_hooks.core.api.hook_base import StopReason
 from tf_hooks.core.supervision.signals import Signals
 
 
-class Wish(NamedTuple):
+class StopRequest(NamedTuple):
     """What one worker says about stopping, in a round."""
 
     #: The step and the words of its reason.
@@ -17,7 +17,7 @@ class Wish(NamedTuple):
     signal: int | None
 
 
-class Stopping:
+class StopState:
     """A stop is first asked for, by a hook or a signal on any worker. Once a round has agreed on it, the run halts.
 
     Args:
@@ -81,14 +81,14 @@ class Stopping:
             waiting, self._after_step = self._after_step, None
             self.ask(StopReason(waiting.hook, step, waiting.reason), firmly=False)
 
-    def wish(self) -> Wish:
+    def stop_request(self) -> StopRequest:
         if self._asked is None:
-            return Wish(None, self.signals.pending)
-        return Wish((self._asked.step, str(self._asked)), self.signals.pending)
+            return StopRequest(None, self.signals.pending)
+        return StopRequest((self._asked.step, str(self._asked)), self.signals.pending)
 
-    def agree(self, wishes: Sequence[Wish], *, may_halt: bool = True) -> None:
-        """Takes in every worker's wish, this one's too. Inside a step, the run may not halt yet."""
-        for stop, signal in wishes:
+    def agree(self, stop_requests: Sequence[StopRequest], *, may_halt: bool = True) -> None:
+        """Takes in every worker's request, this one's too. Inside a step, the run may not halt yet."""
+        for stop, signal in stop_requests:
             if stop is not None:
                 self.ask(StopReason(None, *stop), firmly=False)
             if signal is not None:

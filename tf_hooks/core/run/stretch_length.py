@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tf_hooks.core.execution.step_executor import Stepper
+from tf_hooks.core.execution.step_executor import StepExecutor
 from tf_hooks.core.execution.step_program import StepProgram
 
 #: A stretch of the run's own lasts about this long, which keeps hooks that go by the clock prompt.
@@ -15,19 +15,19 @@ _SHORTEST = 8
 _LONGEST = 1000
 
 
-class Pace:
+class StretchLength:
     """A step gives the same bits in a stretch of any length, and between two stretches the host has work to do.
 
     So where nothing needs to see each batch, the run chooses stretches longer than `steps_per_execution`.
 
     Args:
         program: The step.
-        stepper: What runs it.
+        executor: What runs it.
         is_alone: Whether there are no other workers. With others, a loop pays at any length, as it needs no round.
     """
 
-    def __init__(self, program: StepProgram, stepper: Stepper, *, is_alone: bool) -> None:
-        self._program, self._stepper, self._is_alone = program, stepper, is_alone
+    def __init__(self, program: StepProgram, executor: StepExecutor, *, is_alone: bool) -> None:
+        self._program, self._executor, self._is_alone = program, executor, is_alone
         self._step_secs: float | None = None
 
     def note(self, batches: int, secs: float) -> None:
@@ -39,7 +39,7 @@ class Pace:
     def length(self, batches_to_come: int | None) -> int:
         """Returns the length of stretch that this worker would like; 0 for none of its own."""
         program = self._program
-        if self._step_secs is None or program.adapter.settings.eager or not self._stepper.suits_a_loop:
+        if self._step_secs is None or program.adapter.settings.eager or not self._executor.suits_a_loop:
             return 0
         length = max(1, min(_LONGEST, int(STRETCH_SECS / max(self._step_secs, 1e-6))))
         if self._is_alone and length < _SHORTEST:

@@ -17,7 +17,7 @@ from tf_hooks.core.api.values import Foreign, Variable
 Setting = bool | int | float | str | None
 
 
-class Contents(Protocol):
+class NonVariableState(Protocol):
     """State that is no variable."""
 
     @property
@@ -55,7 +55,7 @@ class Inventory:
     seeds: dict[str, Variable] = dataclasses.field(default_factory=dict)
     metric_variables: dict[str, Variable] = dataclasses.field(default_factory=dict)
     tables: dict[str, Foreign] = dataclasses.field(default_factory=dict)
-    vocabularies: dict[str, Contents] = dataclasses.field(default_factory=dict)
+    vocabularies: dict[str, NonVariableState] = dataclasses.field(default_factory=dict)
     #: Variables of no other kind, such as the states of a stateful RNN or a weight of the loss.
     others: dict[str, Variable] = dataclasses.field(default_factory=dict)
     #: The weights that lie in a `tf.Module` or a loss, and that the framework does not list as the model's.
@@ -98,7 +98,7 @@ class Subject(Protocol):
         """Returns words for the layers that hold these variables."""
 
     def remaps(
-        self, contents: Contents, saved: Sequence[Value], layers: Mapping[str, Foreign], saved_shape: SavedShape
+        self, contents: NonVariableState, saved: Sequence[Value], layers: Mapping[str, Foreign], saved_shape: SavedShape
     ) -> list[Remap] | None:
         """Returns how tables follow a vocabulary that is no longer the `saved` one; None if the saved one is to stay.
 

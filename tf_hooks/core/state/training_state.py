@@ -16,7 +16,7 @@ from tf_hooks.core.api.state import KINDS, EntryKind, RunState, Snapshot, Value,
 from tf_hooks.core.api.values import Foreign, Variable
 from tf_hooks.core.state import stable_names
 from tf_hooks.core.state.stable_names import Directory
-from tf_hooks.core.state.subject import Contents, Inventory, Setting, Subject
+from tf_hooks.core.state.subject import Inventory, NonVariableState, Setting, Subject
 from tf_hooks.core.tf_internals import coordination, graphs, resources, variables
 
 #: How the names start of what the step captures outside the subject, and of what the user has added.
@@ -81,7 +81,7 @@ class TableEntry:
 
 @dataclasses.dataclass(frozen=True)
 class VocabularyEntry:
-    contents: Contents
+    contents: NonVariableState
     kind: EntryKind = "vocabulary"
     per_replica: bool = False
     copies: tuple[tf.Variable, ...] = ()

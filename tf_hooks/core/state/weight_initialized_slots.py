@@ -13,10 +13,10 @@ import numpy as np
 from tf_hooks.core.state.training_state import TrainingState
 
 #: For each such slot, its weight.
-Followers = dict[str, str]
+WeightInitializedSlots = dict[str, str]
 
 
-def find(state: TrainingState) -> Followers:
+def find(state: TrainingState) -> WeightInitializedSlots:
     """Looks at the optimizers that have taken no step."""
     found = {}
     for optimizer in state.optimizers:
@@ -30,7 +30,7 @@ def _is_unused(state: TrainingState, optimizer: str) -> bool:
     return count is not None and not np.any(count.read()[0])
 
 
-def _of_optimizer(state: TrainingState, optimizer: str) -> Followers:
+def _of_optimizer(state: TrainingState, optimizer: str) -> WeightInitializedSlots:
     slots: dict[str, dict[str, str]] = {}
     for name, entry in state.entries.items():
         weight, _, kind = name.removeprefix(f"{optimizer}/").rpartition("/")
@@ -55,11 +55,11 @@ def _varies(array: np.ndarray) -> bool:
     return bool(array.size > 1 and (array != array.flat[0]).any())
 
 
-def catch_up(state: TrainingState, followers: Followers, fresh: Collection[str] = ()) -> None:
+def catch_up(state: TrainingState, weight_initialized: WeightInitializedSlots, fresh: Collection[str] = ()) -> None:
     """Copies the weights as they are now to the slots that are `fresh`, or whose optimizer has still taken no step."""
-    if not followers:
+    if not weight_initialized:
         return
     unused = tuple(f"{optimizer}/" for optimizer in state.optimizers if _is_unused(state, optimizer))
-    for name, weight in followers.items():
+    for name, weight in weight_initialized.items():
         if name in state.entries and (name in fresh or name.startswith(unused)):
             state.entries[name].assign(state.entries[weight].read()[:1])

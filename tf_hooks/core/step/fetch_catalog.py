@@ -58,7 +58,7 @@ def _key_of_name(name: str, state: TrainingState) -> Key:
 
 
 @dataclasses.dataclass
-class Catalog:
+class FetchCatalog:
     """What a step turned out to compute."""
 
     state: TrainingState

@@ -38,12 +38,12 @@ class RandomStreams:
         if shapes is not None and shapes not in self.static_shapes:
             self.static_shapes.append(shapes)
         slot = 0 if shapes is None else min(1 + self.static_shapes.index(shapes), _TRACES - 1)
-        return random_ops.kept_in(_Trace(self, replica, slot, for_xla))
+        return random_ops.kept_in(_TracedStreams(self, replica, slot, for_xla))
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
         """Surrounds an eager run of the step, which then draws what the trace that has run most would."""
-        with random_ops.kept_in(_Replay([stream[0] for stream in self._streams])):
+        with random_ops.kept_in(_EagerStreams([stream[0] for stream in self._streams])):
             yield
 
     def variable(self, index: int, replica: int, seeds: tuple[int, int]) -> tf.Variable:
@@ -101,7 +101,7 @@ def _take(variable: tf.Variable, slot: int, distance: tf.Tensor) -> tf.Tensor:
     return taken
 
 
-class _Trace:
+class _TracedStreams:
     def __init__(self, streams: RandomStreams, replica: int, slot: int, for_xla: bool) -> None:
         self._streams, self._replica, self._slot, self._for_xla = streams, replica, slot, for_xla
         self._graph = tf.compat.v1.get_default_graph()
@@ -122,7 +122,7 @@ class _Trace:
         return functools.partial(_take, self._streams.variable(self._count - 1, self._replica, seeds), self._slot)
 
 
-class _Replay:
+class _EagerStreams:
     trace_key = None
 
     def __init__(self, variables: list[tf.Variable]) -> None:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 _local = threading.local()
 
 
-class Tame(NamedTuple):
+class UpdateBound(NamedTuple):
     """An optimizer's word that moderate gradients and slots cannot make these variables other than finite."""
 
     weights: list[Variable]
@@ -40,7 +40,7 @@ class Update(NamedTuple):
     dynamic_scale: tf.Tensor | None
     #: The numbers of the ops that it has added to the graph.
     ops: range = range(0)
-    tame: Tame | None = None
+    bound: UpdateBound | None = None
 
 
 class Noted(NamedTuple):

@@ -13,10 +13,10 @@ from tf_hooks.core.api.fetches import Key, Kind, Watch
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step import recording, replica_values
-from tf_hooks.core.step.fetch_catalog import Catalog
+from tf_hooks.core.step.fetch_catalog import FetchCatalog
 from tf_hooks.core.step.recording import Recording
 from tf_hooks.core.step.replica_values import Reduce
-from tf_hooks.core.step.step_adapter import Adapter
+from tf_hooks.core.step.step_adapter import StepAdapter
 from tf_hooks.core.tf_internals import coordination, op_outputs
 from tf_hooks.core.workers import collectives
 
@@ -36,8 +36,12 @@ class _Replica(NamedTuple):
 
 
 def run(
-    adapter: Adapter, state: TrainingState, shares: list[Nest], watched: Collection[Key], around: Around | None = None
-) -> tuple[Outputs, Catalog]:
+    adapter: StepAdapter,
+    state: TrainingState,
+    shares: list[Nest],
+    watched: Collection[Key],
+    around: Around | None = None,
+) -> tuple[Outputs, FetchCatalog]:
     """Runs or traces the step.
 
     Args:
@@ -50,7 +54,7 @@ def run(
     with contextlib.ExitStack() as stack:
         made = stack.enter_context(op_outputs.collecting()) if watched else []
         replicas, all_rows = _run_replicas(adapter, state, shares, around)
-    found = _Findings(state, replicas)
+    found = _OutputBuilder(state, replicas)
     found.outputs[fetches.ROWS] = all_rows
     found.add_recorded_values()
     for key in watched:
@@ -67,7 +71,7 @@ def run(
 
 
 def _run_replicas(
-    adapter: Adapter, state: TrainingState, shares: list[Nest], around: Around | None
+    adapter: StepAdapter, state: TrainingState, shares: list[Nest], around: Around | None
 ) -> tuple[list[_Replica], tf.Tensor]:
     """Returns the rows of the whole batch too."""
     strategy = state.subject.strategy
@@ -98,7 +102,7 @@ def _run_replicas(
     return [_Replica(recordings[index], results[index], portions[index]) for index in range(len(shares))], all_rows
 
 
-class _Findings:
+class _OutputBuilder:
     """Turns what the replicas recorded and returned into outputs."""
 
     def __init__(self, state: TrainingState, replicas: list[_Replica]) -> None:
@@ -109,13 +113,13 @@ class _Findings:
         self._reductions: dict[Key, Reduce] = {}
         self.outputs: Outputs = {}
 
-    def catalog(self) -> Catalog:
+    def catalog(self) -> FetchCatalog:
         losses = [fetches.LOSS]
         if fetches.LOSS not in self.outputs:
             losses = [Key(Kind.RESULT, name) for name in recording.names_of_losses(self._first.results)]
         # Without their gradients, which an eager step would keep alive.
         updates = [one._replace(gradients=dict.fromkeys(one.gradients)) for one in self._first.recording.updates]
-        return Catalog(self._state, self._reductions, self._first.recording.enclosed, updates, losses)
+        return FetchCatalog(self._state, self._reductions, self._first.recording.enclosed, updates, losses)
 
     def add(self, key: Key, parts: list[Nest], reduce: Reduce) -> None:
         if key not in self.outputs:

@@ -45,7 +45,7 @@ class Settings(NamedTuple):
     sums_results: bool = False
 
 
-class Adapter(Protocol):
+class StepAdapter(Protocol):
     """One step of a subject: for training, testing or predicting."""
 
     @property

@@ -11,13 +11,13 @@ from typing import NoReturn, Protocol
 
 from tf_hooks.common import exit_timer, log, stacks, threads
 from tf_hooks.core.api.monitor import StallError
-from tf_hooks.core.supervision.worker_link import Link
+from tf_hooks.core.supervision.worker_link import WorkerLink
 from tf_hooks.core.workers.messages import Alarm
-from tf_hooks.core.workers.rounds import Agreement
+from tf_hooks.core.workers.rounds import Rounds
 
 # The most time for a part other than the save, and the most that it gets of the whole.
 _SHORT_SECS, _SHORT_SHARE = 2.0, 0.1
-_BACKSTOP_SECS = _HEARING_SECS = 5.0
+_EXIT_TIMER_SECS = _HEARING_SECS = 5.0
 
 
 class Rescuable(Protocol):
@@ -28,12 +28,12 @@ class Rescuable(Protocol):
         """Tells those who asked to hear of the end."""
 
 
-def save_and_exit(runs: Sequence[Rescuable], link: Link | None, alarm: Alarm) -> NoReturn:
+def save_and_exit(runs: Sequence[Rescuable], link: WorkerLink | None, alarm: Alarm) -> NoReturn:
     """Each part has a thread and a time limit, since it may need a lock or a disk on which the run is stuck."""
     assert alarm.status is not None
     error, deadline = StallError(alarm.reason), time.monotonic() + alarm.within_secs
     short_secs = min(_SHORT_SECS, _SHORT_SHARE * alarm.within_secs)
-    exit_timer.arm(error, alarm.within_secs + _BACKSTOP_SECS, alarm.status)
+    exit_timer.arm(error, alarm.within_secs + _EXIT_TIMER_SECS, alarm.status)
 
     def left_but_for(short_parts: int) -> float:
         return max(0.0, deadline - time.monotonic() - short_parts * short_secs)
@@ -49,7 +49,7 @@ def save_and_exit(runs: Sequence[Rescuable], link: Link | None, alarm: Alarm) ->
     try:
         if link is not None:
             link.sound(alarm)
-            Agreement(link.mailbox).leave_word("abandoning")
+            Rounds(link.mailbox).leave_word("abandoning")
         message = f"{alarm.reason}\n{stacks.of_all_threads()}"
         threads.within(short_secs, "log", lambda: log.event(message))
         has_ended = threads.within(left_but_for(2), "save", give_up)
@@ -61,9 +61,9 @@ def save_and_exit(runs: Sequence[Rescuable], link: Link | None, alarm: Alarm) ->
         exit_timer.exit_now(alarm.status)
 
 
-def _wait_for_the_others(link: Link, secs: float) -> None:
+def _wait_for_the_others(link: WorkerLink, secs: float) -> None:
     """A launcher ends all tasks soon after the first, and the chief may still be saving."""
-    peers = Agreement(link.mailbox, link.alarm)
+    peers = Rounds(link.mailbox, link.alarm)
     peers.leave_word("abandoned")
 
     def wait() -> None:

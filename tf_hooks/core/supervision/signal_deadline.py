@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator
 from tf_hooks.common import exit_timer, log, threads
 from tf_hooks.core.api.monitor import StallError
 from tf_hooks.core.supervision.signals import Signals
-from tf_hooks.core.supervision.supervisor import Lookout
+from tf_hooks.core.supervision.supervisor import Supervisor
 
 _POLL_SECS = 0.1
 _LAST_WORD_SECS = 0.3
@@ -28,7 +28,7 @@ _LAST_MOMENT = 0.98
 
 
 @contextlib.contextmanager
-def keeping(secs: float, numbers: Collection[int], signals: Signals, lookout: Lookout) -> Iterator[None]:
+def keeping(secs: float, numbers: Collection[int], signals: Signals, supervisor: Supervisor) -> Iterator[None]:
     """Ends the process within `secs` of one of these signals, unless the block has ended. For the main thread."""
     if _is_interactive():
         # Ctrl-C must not take a notebook's kernel with it.
@@ -37,7 +37,7 @@ def keeping(secs: float, numbers: Collection[int], signals: Signals, lookout: Lo
     with reader, writer:
         writer.setblocking(False)
         previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-        grace = _Grace(secs, signals, lookout)
+        grace = _Grace(secs, signals, supervisor)
         thread = threads.start("signals", lambda: grace.listen(reader, numbers, previous))
         try:
             yield
@@ -55,8 +55,8 @@ def _is_interactive() -> bool:
 
 
 class _Grace:
-    def __init__(self, secs: float, signals: Signals, lookout: Lookout) -> None:
-        self._secs, self._signals, self._lookout = secs, signals, lookout
+    def __init__(self, secs: float, signals: Signals, supervisor: Supervisor) -> None:
+        self._secs, self._signals, self._supervisor = secs, signals, supervisor
         #: When each signal first came, in their order.
         self._came_at: dict[int, float] = {}
 
@@ -89,14 +89,14 @@ class _Grace:
     def _say_why(self, number: int) -> None:
         error = StallError(f"A second {signal.Signals(number).name} has come, so the process ends now.")
         log.event(str(error))
-        for run in self._lookout.runs[::-1]:
+        for run in self._supervisor.runs[::-1]:
             run.close(error)
 
     def _press(self) -> None:
         """Helps the run to its save, and gives it up if it does not get there."""
         number, came_at = next(iter(self._came_at.items()))
-        self._lookout.hear_of_signal(number)
-        holdup = self._lookout.holdup(self._lookout.here())
+        self._supervisor.hear_of_signal(number)
+        holdup = self._supervisor.holdup(self._supervisor.here())
         spent_secs = time.monotonic() - came_at
         if holdup.kind in ("step", "tracing", "save") or self._signals.is_in_the_users_handler:
             share = _ANYWHERE
@@ -109,4 +109,4 @@ class _Grace:
                 f"{signal.Signals(number).name} came {spent_secs:.1f} s ago, and {holdup}. The run is given up, to end "
                 f"within signal_grace_secs={self._secs:g}."
             )
-            self._lookout.abandon(reason, 128 + number, _LAST_MOMENT * self._secs - spent_secs)
+            self._supervisor.abandon(reason, 128 + number, _LAST_MOMENT * self._secs - spent_secs)

@@ -16,7 +16,7 @@ from tf_hooks.core.api import activity
 from tf_hooks.core.api.activity import Activity, Sighting, Whereabouts
 from tf_hooks.core.supervision import rescue
 from tf_hooks.core.supervision.signals import Signals
-from tf_hooks.core.supervision.worker_link import Link
+from tf_hooks.core.supervision.worker_link import WorkerLink
 from tf_hooks.core.tf_internals import coordination
 from tf_hooks.core.workers.messages import Alarm
 
@@ -44,12 +44,12 @@ class Watched(rescue.Rescuable, Protocol):
         """Does so for a stretch that the run has chosen itself, and whose steps have since become slow."""
 
 
-class Lookout:
+class Supervisor:
     """Knows where the run is, says so when it waits long, and frees it from workers that are gone."""
 
     def __init__(self, task: str) -> None:
         self.activity = Activity()
-        self.link: Link | None = None
+        self.link: WorkerLink | None = None
         #: The outermost first.
         self.runs: list[Watched] = []
         self._task = task
@@ -127,12 +127,12 @@ class Lookout:
         return line if alarm is None else f"{line} {alarm.reason}"
 
     @contextlib.contextmanager
-    def linked(self, strategy: tf.distribute.Strategy) -> Iterator[Link | None]:
+    def linked(self, strategy: tf.distribute.Strategy) -> Iterator[WorkerLink | None]:
         """Yields the link to the strategy's other workers, if it has any. The last run to leave closes it."""
         if coordination.rank_and_size(strategy)[1] == 1:
             yield None
             return
-        link = self.link = self.link or Link(strategy, self)
+        link = self.link = self.link or WorkerLink(strategy, self)
         self._runs_on_the_link += 1
         try:
             yield link
@@ -148,7 +148,7 @@ class Lookout:
 
 
 class _OfThisThread(threading.local):
-    lookout: Lookout | None = None
+    supervisor: Supervisor | None = None
     ticking: threads.Repeating | None = None
     users = 0
 
@@ -157,19 +157,19 @@ _this_thread = _OfThisThread()
 
 
 @contextlib.contextmanager
-def shared(task: str) -> Iterator[Lookout]:
-    """Yields this thread's lookout, which lasts until the last of its runs has ended."""
+def shared(task: str) -> Iterator[Supervisor]:
+    """Yields this thread's supervisor, which lasts until the last of its runs has ended."""
     mine = _this_thread
-    if mine.lookout is None:
-        mine.lookout = Lookout(task)
-        mine.ticking = threads.Repeating("the lookout", _TICK_SECS, mine.lookout.tick)
-        activity.use(mine.lookout.activity)
+    if mine.supervisor is None:
+        mine.supervisor = Supervisor(task)
+        mine.ticking = threads.Repeating("the supervisor", _TICK_SECS, mine.supervisor.tick)
+        activity.use(mine.supervisor.activity)
     mine.users += 1
     try:
-        yield mine.lookout
+        yield mine.supervisor
     finally:
         mine.users -= 1
         if not mine.users and mine.ticking is not None:
             mine.ticking.stop()
-            mine.lookout = mine.ticking = None
+            mine.supervisor = mine.ticking = None
             activity.use(None)

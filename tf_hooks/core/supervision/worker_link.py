@@ -39,13 +39,13 @@ class Worker(Protocol):
     def abandon(self, reason: str, status: int, within_secs: float) -> None: ...
 
 
-class Link:
+class WorkerLink:
     """It lasts as long as the outermost run that the workers share."""
 
     def __init__(self, strategy: tf.distribute.Strategy, worker: Worker) -> None:
         # The strategy may be the user's own.
         sigterm.take_back()
-        self.mailbox = coordination.Mailbox(strategy)
+        self.mailbox = coordination.CoordinationMailbox(strategy)
         self._worker = worker
         self._alarm: Alarm | None = None
         self._alarmed_at = self._answered_at = time.monotonic()

@@ -1,6 +1,6 @@
 """How the workers of a cluster take a batch: each its own share, and then all through one small collective op.
 
-At that gate they learn who has a batch. Nobody starts a step before all have come to it, so a worker whose input hangs
+At that barrier they learn who has a batch. Nobody starts a step before all have come to it, so a worker whose input hangs
 or raises leaves the others with their variables whole. TensorFlow's own iterator has such an op only for finite data,
 and hides which of the two waits it is in.
 """
@@ -22,8 +22,8 @@ _HAS_ONE, _CAN_DO_WITHOUT, _CANNOT_GO_ON = 1, 0, -1
 _GATE = "a wait for the other workers' input"
 
 
-class Verdict(NamedTuple):
-    """What all workers know after the gate."""
+class BarrierResult(NamedTuple):
+    """What all workers know after the barrier."""
 
     has_batch: tf.Tensor
     #: Whether any of them has raised its flag.
@@ -48,7 +48,7 @@ def is_shared(iterator: object) -> bool:
     return distributed is not None and coordination.rank_and_size(distributed._strategy)[1] > 1
 
 
-class Share:
+class LocalBatch:
     """This worker's part of the next batch, traced or eager. Making one waits for this worker's input alone."""
 
     def __init__(self, iterator: Iterator[Nest]) -> None:
@@ -64,7 +64,7 @@ class Share:
             else:
                 self.state = tf.where(tf.reduce_all(present), _HAS_ONE, _CANNOT_GO_ON)
 
-    def pass_gate(self, flag: tf.Tensor | bool = False) -> Verdict:
+    def pass_barrier(self, flag: tf.Tensor | bool = False) -> BarrierResult:
         """Waits for the other workers."""
         rank, size = coordination.rank_and_size(self.strategy)
         with tf.device(self._device):
@@ -72,10 +72,10 @@ class Share:
         everyones = tf.reshape(self.strategy.reduce("SUM", tf.cast(mine, tf.int64), axis=None), [size + 1])
         states, flags = everyones[:size], everyones[size]
         by_worker = tf.equal(states, _HAS_ONE)
-        return Verdict(tf.reduce_any(by_worker) & (tf.reduce_min(states) > _CANNOT_GO_ON), flags > 0, by_worker)
+        return BarrierResult(tf.reduce_any(by_worker) & (tf.reduce_min(states) > _CANNOT_GO_ON), flags > 0, by_worker)
 
     def get_value(self) -> Nest:
-        """Returns the batch, once the gate has said that there is one."""
+        """Returns the batch, once the barrier has said that there is one."""
         iterator = self._iterator
         shares = input_lib._get_value_or_dummy(
             iterator._input_workers, [self._optionals], produce_dummy=iterator._enable_get_next_as_optional
@@ -95,9 +95,9 @@ def next_batch(iterator: Iterator[Nest], *, all_need_one: bool = False) -> Nest 
         with Doing("input"):
             return next(iterator, None)
     with Doing("input"):
-        share = Share(iterator)
+        share = LocalBatch(iterator)
     with Doing("collective", _GATE):
-        verdict = share.pass_gate()
+        verdict = share.pass_barrier()
     if all_need_one:
         require_a_share_for_each(coordination.task_names(share.strategy), verdict.by_worker.numpy().tolist())
     if not verdict.has_batch:
@@ -114,13 +114,13 @@ def require_a_share_for_each(names: list[str], has_one: list[bool]) -> None:
         )
 
 
-class Gated:
+class BarrierIterator:
     """An iterator for a framework that takes each batch itself, with `next`."""
 
     def __init__(self, source: Iterator[Nest]) -> None:
         self.source = source
 
-    def __iter__(self) -> Gated:
+    def __iter__(self) -> BarrierIterator:
         return self
 
     def __next__(self) -> Nest:

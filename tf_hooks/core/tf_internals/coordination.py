@@ -50,7 +50,7 @@ def abort_collectives(reason: str) -> None:
     context.context().abort_collective_ops(tf.errors.UNAVAILABLE, reason)
 
 
-class Mailbox:
+class CoordinationMailbox:
     """Messages between the workers of one run, kept by the first worker's process.
 
     A write to a frozen process never returns, so a thread of the mailbox's does the writing.

@@ -32,7 +32,7 @@ _NO_ARGUMENTS = ("_variant_tensor_attr", "_name", "_seed", "_seed2")
 _READERS = ("ReadFile", "MatchingFiles", "Record", "TextLine", "Csv", "CSV", "Sql", "Load", "PyFunc")
 
 
-class Part(NamedTuple):
+class PipelinePart(NamedTuple):
     role: Role
     #: A tensor, or a name or a number as text.
     value: tf.Tensor | str
@@ -245,19 +245,19 @@ class Pipeline:
         tensors = [value for _, value in self.parts() if isinstance(value, tf.Tensor) and value.dtype == tf.string]
         return {string for tensor in tensors for string in tf.reshape(tensor, [-1]).numpy()}
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[PipelinePart]:
         """Yields all that it is built from, but for its seeds."""
         for stage in self.stages:
-            yield Part("tuning", type(stage).__name__)
-            yield Part(_role_of(stage), _kind(stage))
+            yield PipelinePart("tuning", type(stage).__name__)
+            yield PipelinePart(_role_of(stage), _kind(stage))
             yield from self._arguments_of(stage)
             for function in _functions_of(stage):
                 captured = [one for one in function.graph.external_captures if one.dtype.is_numpy_compatible]
-                yield from (Part(_role_of(stage), tensor) for tensor in captured)
+                yield from (PipelinePart(_role_of(stage), tensor) for tensor in captured)
         for stage, graph in self._graphs:
-            yield from (Part(_role_of(stage), value) for value in _contents_of(graph))
+            yield from (PipelinePart(_role_of(stage), value) for value in _contents_of(graph))
 
-    def _arguments_of(self, stage: tf.data.Dataset) -> Iterator[Part]:
+    def _arguments_of(self, stage: tf.data.Dataset) -> Iterator[PipelinePart]:
         for name, argument in vars(stage).items():
             role = _ROLES_OF_ARGUMENTS.get(name, _role_of(stage))
             is_a_buffer = name == "_buffer_size" and role != "order"
@@ -268,11 +268,11 @@ class Pipeline:
                 role = "rows"
             for leaf in () if name in _NO_ARGUMENTS else _leaves(argument):
                 if isinstance(leaf, str):
-                    yield Part(role, tf.constant(leaf))
+                    yield PipelinePart(role, tf.constant(leaf))
                 elif isinstance(leaf, (bool, int, float)):
-                    yield Part(role, f"{name} {leaf}")
+                    yield PipelinePart(role, f"{name} {leaf}")
                 elif isinstance(leaf, tf.Tensor) and leaf.dtype != tf.resource and not _holds_datasets(leaf):
-                    yield Part(role, leaf)
+                    yield PipelinePart(role, leaf)
 
 
 def _leaves(argument: Any) -> list[Any]:

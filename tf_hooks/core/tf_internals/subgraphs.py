@@ -71,7 +71,7 @@ class Nodes:
     def constants_among(self, names: Iterable[str]) -> set[str]:
         return {name for name in names if self._by_name[name].op == "Const" and not self._by_name[name].input}
 
-    def part(self, names: Collection[str]) -> Part:
+    def part(self, names: Collection[str]) -> Subgraph:
         graph = tf.compat.v1.GraphDef(versions=self._whole.versions)
         graph.node.extend(
             node for node in self._whole.node if node.name in names and node.name not in self._placeholders
@@ -83,7 +83,7 @@ class Nodes:
         library = self._library
         called = _closure(_called(graph.node, library), lambda name: _called(library[name].node_def, library))
         graph.library.function.extend(library[name] for name in sorted(called))
-        return Part(graph)
+        return Subgraph(graph)
 
     def inputs_from(self, arguments: Sequence[tf.Tensor], used: Collection[str]) -> dict[str, tf.Tensor]:
         """Returns, inside another trace, what stands for those of the function's placeholders that are `used`."""
@@ -92,7 +92,7 @@ class Nodes:
         return {inside.name: graph.capture(outside) for inside, outside in pairs if inside.op.name in used}
 
 
-class Part:
+class Subgraph:
     """Some nodes of a graph. Tensors go by their names there, and an op that others wait for by `^name`."""
 
     def __init__(self, graph: Any) -> None:

@@ -10,16 +10,16 @@ import tensorflow as tf
 
 from tf_hooks.core.state.training_state import INCLUDED, TrainingState
 from tf_hooks.core.workers import collectives
-from tf_hooks.core.workers.rounds import Agreement
+from tf_hooks.core.workers.rounds import Rounds
 
 # Above this many values, a collective op is quicker than a message.
 _LARGE = 2**16
 
 
-class Mirror:
+class AssignmentBroadcast:
     """Variables go by their place among those watched, since automatic names can differ between workers."""
 
-    def __init__(self, state: TrainingState, peers: Agreement, chief: int) -> None:
+    def __init__(self, state: TrainingState, peers: Rounds, chief: int) -> None:
         self._state = state
         self._peers = peers
         self._chief = chief

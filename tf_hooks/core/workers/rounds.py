@@ -24,7 +24,7 @@ _LAST_WORD_SECS = 10.0
 _LONGEST_MESSAGE = 2**18
 
 
-class Agreement:
+class Rounds:
     """In a round, each worker says one thing and hears all.
 
     Each sends its message to the first worker, which sends back one digest of all. So a round takes a number of

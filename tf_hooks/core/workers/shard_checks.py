@@ -10,11 +10,11 @@ import tensorflow as tf
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.data import digests, python_objects
 from tf_hooks.core.data.data_identity import DataIdentity
-from tf_hooks.core.data.pass_reader import Reader
+from tf_hooks.core.data.pass_reader import PassReader
 from tf_hooks.core.data.training_input import Input
 from tf_hooks.core.tf_internals import batch_barrier
 from tf_hooks.core.tf_internals.seed_generators import UNSEEDED
-from tf_hooks.core.workers.rounds import Agreement, Payload
+from tf_hooks.core.workers.rounds import Payload, Rounds
 
 _REMEDY = (
     "Give all the same data; or else make each worker's with distribute_datasets_from_function, or turn that cut off "
@@ -23,21 +23,21 @@ _REMEDY = (
 _SEED_IT = "Call keras.utils.set_random_seed with the same seed on every worker, before the data is made."
 
 
-class _Share(NamedTuple):
+class _ShardDescription(NamedTuple):
     steps: int | None
     batches: int | None
     shard_indices: list[int]
     is_cut: bool
 
 
-def _difference(peers: Agreement, values: list[Payload]) -> str | None:
+def _difference(peers: Rounds, values: list[Payload]) -> str | None:
     for rank, value in enumerate(values):
         if value != values[0]:
             return f"{values[0]} on {peers.names[0]} and {value} on {peers.names[rank]}"
     return None
 
 
-def have_one_length(peers: Agreement, source: Input, call: str) -> bool:
+def have_one_length(peers: Rounds, source: Input, call: str) -> bool:
     """For `evaluate` and `predict`: returns whether the length of a worker's data is the steps that all must take.
 
     Raises:
@@ -46,8 +46,10 @@ def have_one_length(peers: Agreement, source: Input, call: str) -> bool:
     if peers.size == 1:
         return True
     pipeline = source.pipeline
-    mine = _Share(source.steps_per_epoch, source.num_batches, pipeline.shard_indices, pipeline.is_cut_for_workers)
-    shares = [_Share(*share) for share in peers.exchange(mine)]
+    mine = _ShardDescription(
+        source.steps_per_epoch, source.num_batches, pipeline.shard_indices, pipeline.is_cut_for_workers
+    )
+    shares = [_ShardDescription(*share) for share in peers.exchange(mine)]
     steps = _difference(peers, [share.steps for share in shares])
     if steps is not None:
         raise ValueError(f"The steps of {call} are {steps}. Give every worker the same steps or validation_steps.")
@@ -62,7 +64,7 @@ def have_one_length(peers: Agreement, source: Input, call: str) -> bool:
     return all(share.is_cut for share in shares)
 
 
-def require_a_first_batch(peers: Agreement, has_one: bool) -> None:
+def require_a_first_batch(peers: Rounds, has_one: bool) -> None:
     """For data whose first batch has been read already: all workers must have one, or none."""
     everyones = peers.exchange(has_one)
     if peers.size > 1:
@@ -73,7 +75,7 @@ def _refusal(why: str, remedy: str) -> ValueError:
     return ValueError(f"Training would not use each row once: {why}. {remedy}")
 
 
-def share_the_data(peers: Agreement, chief: int, reader: Reader, identities: list[DataIdentity]) -> None:
+def share_the_data(peers: Rounds, chief: int, reader: PassReader, identities: list[DataIdentity]) -> None:
     """Gives every worker the chief's order of the rows, where `tf.distribute` counts on that.
 
     Raises:
@@ -93,7 +95,7 @@ def share_the_data(peers: Agreement, chief: int, reader: Reader, identities: lis
     if peers.anyone(not tracker.take_the_row_order_of(chiefs)):
         raise _refusal("the workers hold the same rows in different orders", _SEED_IT)
     if reader.sharding.by == "batch":
-        reader.shared = _SharedBatches(peers, chief, source)
+        reader.shared = _ComparedBatches(peers, chief, source)
         tracker.set_permutations(reader.shared.from_the_chief(tracker.permutations))
         _require_one_order(peers, reader)
 
@@ -110,7 +112,7 @@ def _require_own_data(source: Input, identities: list[DataIdentity]) -> None:
         )
 
 
-def _require_one_order_before_shards(peers: Agreement, source: Input, identities: list[DataIdentity]) -> None:
+def _require_one_order_before_shards(peers: Rounds, source: Input, identities: list[DataIdentity]) -> None:
     by_row_order, shuffles = source.pipeline.before_shards()
     everyones = peers.exchange([seed for _, seeds in shuffles for seed in seeds])
     is_unseeded = peers.anyone(any(seeds == UNSEEDED for _, seeds in shuffles))
@@ -123,7 +125,7 @@ def _require_one_order_before_shards(peers: Agreement, source: Input, identities
         )
 
 
-def _require_one_order(peers: Agreement, reader: Reader) -> None:
+def _require_one_order(peers: Rounds, reader: PassReader) -> None:
     assert reader.tracker is not None
     source, pipeline = reader.tracker.source, reader.input.pipeline
     if pipeline.selects_at_random:
@@ -138,10 +140,10 @@ def _require_one_order(peers: Agreement, reader: Reader) -> None:
         )
 
 
-class _SharedBatches:
+class _ComparedBatches:
     """What Python code makes cannot be known beforehand, so the workers compare the first batch of each pass."""
 
-    def __init__(self, peers: Agreement, chief: int, source: Input) -> None:
+    def __init__(self, peers: Rounds, chief: int, source: Input) -> None:
         self._peers, self._chief, self._input = peers, chief, source
         self._has_python = source.kind == "python" or source.pipeline.usage.calls_python
         #: For each tensor its digest, and whether all its rows are alike.

@@ -7,17 +7,17 @@ import math
 
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.data.cursor import DataCursor
-from tf_hooks.frontends.keras.callback_side_effects import Steering
+from tf_hooks.frontends.keras.callback_side_effects import CallbackSideEffects
 from tf_hooks.frontends.keras.flavors.shared import calls
 
 
 class BatchGroups:
     """Hooks may cut a group into several stretches, and callbacks see nothing of that."""
 
-    def __init__(self, call: calls.FitCall, cursor: DataCursor, steering: Steering) -> None:
+    def __init__(self, call: calls.FitCall, cursor: DataCursor, side_effects: CallbackSideEffects) -> None:
         self._call = call
         self._cursor = cursor
-        self._tell = steering.tell_callbacks
+        self._tell = side_effects.tell_callbacks
         self._size = call.steps_per_execution
         #: The first batch of the group that has begun and not ended.
         self._first: int | None = None

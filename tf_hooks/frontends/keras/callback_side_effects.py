@@ -13,7 +13,7 @@ from tf_hooks.frontends.keras.flavors.shared import calls, kinds, support_checks
 _METHODS = ("on_epoch_begin", "on_epoch_end", "on_train_batch_begin", "on_train_batch_end")
 
 
-class _Call(NamedTuple):
+class _CallbackCall(NamedTuple):
     #: Its class, and its place among those of that class.
     callback: str
     method: str
@@ -22,13 +22,13 @@ class _Call(NamedTuple):
     logs: dict[str, float]
 
 
-class Steering:
+class CallbackSideEffects:
     state_key = "keras.steering"
 
     def __init__(self, call: calls.FitCall) -> None:
         self._call, self._watched = call, call.watched
         self._memo = support_checks.memo(call.model)
-        self._recompiles: list[_Call] = []
+        self._recompiles: list[_CallbackCall] = []
         #: The callback that set `stop_training` in the last call, if one did.
         self._stopper: str | None = None
         #: Whether the callbacks have been seen to clear it again, and so to end only an epoch with it.
@@ -41,7 +41,7 @@ class Steering:
         arguments = [number] if logs is None else [number, logs]
         getattr(self._call.callbacks, method)(*arguments)
         if self._watched.recompiler is not None:
-            recompile = _Call(self._name_of(self._watched.recompiler), method, number, _numbers_in(logs))
+            recompile = _CallbackCall(self._name_of(self._watched.recompiler), method, number, _numbers_in(logs))
             # A resumed epoch begins a second time.
             if recompile not in self._recompiles[-1:]:
                 self._recompiles.append(recompile)
@@ -70,14 +70,14 @@ class Steering:
     def set_state(self, state: dict[str, Any]) -> None:
         """No checkpoint can hold what a callback compiled, so that callback is called again as it was then."""
         self._stopper, self._stops_end_epochs = state["stopper"], state["stops_end_epochs"]
-        self._recompiles = [_Call(*saved) for saved in state["recompiles"]]
+        self._recompiles = [_CallbackCall(*saved) for saved in state["recompiles"]]
         # This very model may have been through them.
         if self._memo.get("recompiles", []) != self._recompiles:
             for recompile in self._recompiles:
                 self._repeat(recompile)
             self._memo["recompiles"] = self._recompiles
 
-    def _repeat(self, saved: _Call) -> None:
+    def _repeat(self, saved: _CallbackCall) -> None:
         for callback in self._watched:
             if self._name_of(callback) == saved.callback and saved.method in _METHODS:
                 getattr(callback, saved.method)(saved.number, dict(saved.logs))

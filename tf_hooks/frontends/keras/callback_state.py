@@ -65,7 +65,7 @@ class _Own:
         self._callback.set_state(state["state"])
 
 
-class _History:
+class _HistoryState:
     state_key = "keras.History"
 
     def __init__(self, callback: keras.callbacks.History) -> None:
@@ -137,7 +137,7 @@ def stateful_among(callbacks: Iterable[keras.callbacks.Callback]) -> list[Statef
         if attributes is not None:
             found += [attributes, *attributes.of_helpers()]
         if kinds.is_a(callback, "callbacks.History"):
-            found.append(_History(callback))
+            found.append(_HistoryState(callback))
         if kinds.is_a(callback, "callbacks.CSVLogger") and files.is_local(callback.filename):
             found.append(_CsvRows(callback))
         if _has_own_state(callback):
@@ -146,7 +146,7 @@ def stateful_among(callbacks: Iterable[keras.callbacks.Callback]) -> list[Statef
 
 
 def history_among(stateful: Iterable[Stateful]) -> Stateful | None:
-    return next((one for one in stateful if isinstance(one, _History)), None)
+    return next((one for one in stateful if isinstance(one, _HistoryState)), None)
 
 
 def out_of_patience(callback: keras.callbacks.Callback | None) -> str | None:

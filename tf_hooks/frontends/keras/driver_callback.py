@@ -10,7 +10,7 @@ import keras
 
 from tf_hooks.core.api.hook_base import HookBase
 from tf_hooks.core.run.run import Run
-from tf_hooks.core.run.run_builder import Setup
+from tf_hooks.core.run.run_builder import RunSetup
 from tf_hooks.core.step.step_adapter import Mode
 from tf_hooks.frontends.keras import (
     current_call,
@@ -71,7 +71,7 @@ class _Driver(kinds.Callback):
         if self._training is not None and not step_functions.is_keras_own(call.model, mode):
             return
         step_functions.require_keras_own(call.model, mode)
-        setup = Setup(
+        setup = RunSetup(
             model_adapter.program_of(call.model, mode, call.input.dataset.element_spec),
             call.hooks,
             model_evaluator.ModelEvaluator(),

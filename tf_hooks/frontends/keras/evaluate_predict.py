@@ -9,27 +9,27 @@ from collections.abc import Iterator
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.run.iterator_feed import IteratorFeed
 from tf_hooks.core.run.run import Run
-from tf_hooks.core.run.run_builder import Setup, open_run
+from tf_hooks.core.run.run_builder import RunSetup, open_run
 from tf_hooks.core.step import replica_values
 from tf_hooks.core.tf_internals import batch_barrier, coordination, iterators
 from tf_hooks.core.workers import collectives, shard_checks
 from tf_hooks.frontends.keras.flavors.shared import calls
 
 
-def stand_in(call: calls.Call, setup: Setup) -> None:
+def stand_in(call: calls.Call, setup: RunSetup) -> None:
     """Has a run stand in for the test or predict function, for the length of the call's loop."""
     if _resets_in_the_run(call, setup):
         call.pass_over_the_next_reset()
     call.wrap_loop(functools.partial(_standing_in, call, setup))
 
 
-def _resets_in_the_run(call: calls.Call, setup: Setup) -> bool:
+def _resets_in_the_run(call: calls.Call, setup: RunSetup) -> bool:
     """Resetting a metric is a collective op. It must wait for a round that shows that every worker is evaluating."""
     return setup.program.adapter.mode == "test" and coordination.rank_and_size(call.model.distribute_strategy)[1] > 1
 
 
 @contextlib.contextmanager
-def _standing_in(call: calls.Call, setup: Setup) -> Iterator[None]:
+def _standing_in(call: calls.Call, setup: RunSetup) -> Iterator[None]:
     mode = setup.program.adapter.mode
     with open_run(setup) as run:
         functions = _Functions(call, run)
@@ -54,7 +54,7 @@ class _Functions:
         self._limit = call.input.steps_per_epoch
         self._run = run
 
-    def test(self, iterator: batch_barrier.Gated) -> Nest:
+    def test(self, iterator: batch_barrier.BarrierIterator) -> Nest:
         run, wanted = self._run, self._call.group_size
         if self._limit:
             wanted = min(wanted, self._limit - run.clock.step)
@@ -64,13 +64,13 @@ class _Functions:
             raise StopIteration
         if run.stopping.halted:
             self._call.stop("test")
-        return run.stepper.results
+        return run.executor.results
 
     def predict(self, batches: list[Nest]) -> Nest:
         run, outputs = self._run, []
         feed = IteratorFeed(iter(batches), run.clock.step, len(batches))
         while run.advance(feed).batches:
-            outputs += collectives.in_batch_order(run.peers.exchange(run.stepper.results))
+            outputs += collectives.in_batch_order(run.peers.exchange(run.executor.results))
         if run.stopping.halted:
             self._call.stop("predict")
         if not outputs:

@@ -15,7 +15,7 @@ from tf_hooks.core.api.state import Values
 from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.run.progress import Arguments
 from tf_hooks.core.run.run import Run
-from tf_hooks.core.run.run_builder import Setup, open_run
+from tf_hooks.core.run.run_builder import RunSetup, open_run
 from tf_hooks.core.tf_internals import iterators
 from tf_hooks.frontends.keras import (
     callback_frames,
@@ -28,7 +28,7 @@ from tf_hooks.frontends.keras import (
     optimizers,
 )
 from tf_hooks.frontends.keras.batch_groups import BatchGroups
-from tf_hooks.frontends.keras.callback_side_effects import Steering
+from tf_hooks.frontends.keras.callback_side_effects import CallbackSideEffects
 from tf_hooks.frontends.keras.flavors.shared import calls, step_functions, support_checks
 from tf_hooks.frontends.keras.validation_state import ValidationState
 
@@ -52,10 +52,10 @@ class _EpochMetrics:
         self._closed = None
 
 
-class _Parts(NamedTuple):
+class _FitParts(NamedTuple):
     cursor: DataCursor
     metrics: _EpochMetrics
-    steering: Steering
+    side_effects: CallbackSideEffects
     groups: BatchGroups
 
 
@@ -65,16 +65,19 @@ def opening(call: calls.FitCall) -> Iterator[Fit]:
     model = call.model
     step_functions.require_keras_own(model, "train")
     program = model_adapter.program_of(model, "train", call.input.dataset.element_spec)
-    cursor, steering = DataCursor(call.input, program.state, call.initial_epoch, call.epochs), Steering(call)
+    cursor, side_effects = (
+        DataCursor(call.input, program.state, call.initial_epoch, call.epochs),
+        CallbackSideEffects(call),
+    )
     cursor.go_to_epoch(call.initial_epoch, call.initial_batch)
-    parts = _Parts(cursor, _EpochMetrics(model), steering, BatchGroups(call, cursor, steering))
+    parts = _FitParts(cursor, _EpochMetrics(model), side_effects, BatchGroups(call, cursor, side_effects))
     validation_data, stateful = call.given["validation_data"], keras_state.stateful_among(calls.members(call.callbacks))
-    setup = Setup(
+    setup = RunSetup(
         program,
         call.hooks,
         model_evaluator.ModelEvaluator(),
         cursor,
-        stateful=[steering, ValidationState(model, validation_data), *stateful],
+        stateful=[side_effects, ValidationState(model, validation_data), *stateful],
         result=keras_state.history_among(stateful),
         listener=parts.groups if call.has_batch_callbacks() else None,
         is_free_between_stretches=True,
@@ -103,12 +106,12 @@ def opening(call: calls.FitCall) -> Iterator[Fit]:
 class Fit:
     """Trains as Keras' own loop would, and tells Keras' callbacks the same things."""
 
-    def __init__(self, call: calls.FitCall, run: Run, parts: _Parts) -> None:
+    def __init__(self, call: calls.FitCall, run: Run, parts: _FitParts) -> None:
         self.run = run
         self._call = call
         self._model = call.model
         self._cursor, self._metrics, self._groups = parts.cursor, parts.metrics, parts.groups
-        self._steering, self._tell_callbacks = parts.steering, parts.steering.tell_callbacks
+        self._side_effects, self._tell_callbacks = parts.side_effects, parts.side_effects.tell_callbacks
         self._has_listeners = call.has_batch_callbacks()
         self._swappers = list(filter(keras_state.swaps_in_averages, calls.members(call.callbacks)))
         #: Whether a callback on this worker is why the run is stopping.
@@ -123,7 +126,7 @@ class Fit:
         with self._turn():
             self._swap_as_the_last_epoch_did()
             self._stop_if_patience_was_spent()
-        epoch_was_ended = self._steering.resumes_in_an_ended_epoch(in_epoch=self._cursor.in_epoch)
+        epoch_was_ended = self._side_effects.resumes_in_an_ended_epoch(in_epoch=self._cursor.in_epoch)
         run.session.progress.take_up_the_data()
         # A fit that was stopped inside an epoch closed that after its last save, and so does a rerun.
         while self._cursor.epoch < self._cursor.epochs and (
@@ -163,7 +166,7 @@ class Fit:
         if run.peers.anyone(run.stopping.is_firm or (self._callback_stops and self._model.stop_training)):
             return
         run.take_back_stop()
-        self._steering.note_cleared_stop()
+        self._side_effects.note_cleared_stop()
         self._model.stop_training = self._callback_stops = False
         if was_cut_short:
             self._cursor.end_epoch(early=True)
@@ -215,7 +218,7 @@ class Fit:
             raise
 
     def _end_last_group(self, *, is_stopped: bool) -> None:
-        results = self.run.stepper.results or self._model.get_metrics_result()
+        results = self.run.executor.results or self._model.get_metrics_result()
         with self._turn():
             if self._has_listeners:
                 self._groups.end_epoch(results, is_stopped=is_stopped)
@@ -277,7 +280,7 @@ class Fit:
         run = self.run
         metrics = self._model.get_metrics_result()
         # An epoch resumed after its last batch has no step to say what its logs are.
-        logs = models.final_logs(self._model, run.stepper.results or metrics)
+        logs = models.final_logs(self._model, run.executor.results or metrics)
         before = run.session.state.snapshot(("metric", "seed"))
         with run.turn():
             logs.update(self._call.validate(epoch))

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_hooks.common import log
 from tf_hooks.core.api.state import Value
-from tf_hooks.core.state.subject import Contents, Remap, SavedShape
+from tf_hooks.core.state.subject import NonVariableState, Remap, SavedShape
 from tf_hooks.core.tf_internals import variables
 from tf_hooks.frontends.keras import derived_values, vocabulary_tables
 from tf_hooks.frontends.keras.flavors.shared import kinds
@@ -111,8 +111,8 @@ class Boundaries:
         return False
 
 
-def among(layers: Mapping[str, keras.Layer]) -> dict[str, Contents]:
-    found: dict[str, Contents] = {}
+def among(layers: Mapping[str, keras.Layer]) -> dict[str, NonVariableState]:
+    found: dict[str, NonVariableState] = {}
     for path, layer in layers.items():
         if has_vocabulary(layer):
             found[path] = Vocabulary(layer, path)

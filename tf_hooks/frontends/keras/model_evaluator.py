@@ -15,7 +15,7 @@ from tf_hooks.core.api.session import Data, Results, made
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.run.evaluations import Evaluation
 from tf_hooks.core.run.iterator_feed import IteratorFeed
-from tf_hooks.core.run.run_builder import Setup, open_run
+from tf_hooks.core.run.run_builder import RunSetup, open_run
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.tf_internals import graphs, patches
 from tf_hooks.frontends.keras import current_call, evaluate_predict, model_adapter, models, step_recording
@@ -24,7 +24,7 @@ from tf_hooks.frontends.keras.model_subject import ModelSubject
 from tf_hooks.frontends.plain import function_steps
 
 #: Takes the spec of the batches.
-_MakeSetup = Callable[[Nest], Setup]
+_MakeSetup = Callable[[Nest], RunSetup]
 
 
 class ModelEvaluator:
@@ -44,7 +44,7 @@ class ModelEvaluator:
             )
         variant = "averaged" if state.has_averages else "local"
 
-        def make_setup(element_spec: Nest) -> Setup:
+        def make_setup(element_spec: Nest) -> RunSetup:
             return function_steps.setup_for(
                 evaluation, model_adapter.program_of(model, "test", element_spec, variant), self
             )
@@ -90,7 +90,7 @@ def _batch_by_batch(model: keras.Model, source: Data, steps: int | None, make_se
         if feed.position == 0 and not run.stopping.halted:
             raise ValueError(function_steps.NO_BATCH)
         run.finish()
-        return models.final_logs(model, run.stepper.results)
+        return models.final_logs(model, run.executor.results)
 
 
 def _by_the_model(model: keras.Model, source: Data, steps: int | None, make_setup: _MakeSetup) -> dict[str, Any]:

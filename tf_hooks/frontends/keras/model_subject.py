@@ -14,7 +14,7 @@ import tensorflow as tf
 from tf_hooks.core.api import values
 from tf_hooks.core.api.state import Value
 from tf_hooks.core.api.values import Foreign, Variable
-from tf_hooks.core.state.subject import Contents, Inventory, Remap, SavedShape, Setting
+from tf_hooks.core.state.subject import Inventory, NonVariableState, Remap, SavedShape, Setting
 from tf_hooks.core.tf_internals import variables
 from tf_hooks.frontends.keras import (
     derived_values,
@@ -53,7 +53,7 @@ class KerasParts:
         return list(dict.fromkeys(names.values()))
 
     def remaps(
-        self, contents: Contents, saved: Sequence[Value], layers: Mapping[str, Foreign], saved_shape: SavedShape
+        self, contents: NonVariableState, saved: Sequence[Value], layers: Mapping[str, Foreign], saved_shape: SavedShape
     ) -> list[Remap] | None:
         return (
             contents.remaps(saved, layers, saved_shape)

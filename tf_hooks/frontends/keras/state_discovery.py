@@ -21,7 +21,7 @@ _KINDS = "a model, a layer, a tf.Module, an optimizer, a metric, a variable, a t
 
 
 @dataclasses.dataclass
-class Contents:
+class DiscoveredState:
     """Each kind of thing by its path, such as `generator/dense`."""
 
     layers: dict[str, keras.Layer] = dataclasses.field(default_factory=dict)
@@ -34,7 +34,7 @@ class Contents:
     metrics: dict[str, keras.Metric] = dataclasses.field(default_factory=dict)
     tables: dict[str, Foreign] = dataclasses.field(default_factory=dict)
     #: What the layers hold beside their weights.
-    hidden: Contents | None = None
+    hidden: DiscoveredState | None = None
 
 
 def _hidden_kinds() -> tuple[type, ...]:
@@ -75,16 +75,16 @@ def _can_hold_state(thing: object) -> bool:
     )
 
 
-def contents_of(things: Mapping[str, Foreign]) -> Contents:
+def contents_of(things: Mapping[str, Foreign]) -> DiscoveredState:
     """What lies under two paths goes by the first."""
-    search = _Search()
+    search = _StateSearch()
     for path, thing in things.items():
         search.visit(path, thing)
     search.visit_what_layers_hide()
     return search.found
 
 
-def inventory_of(found: Contents, metrics: Iterable[keras.Metric], root_name: str = "") -> Inventory:
+def inventory_of(found: DiscoveredState, metrics: Iterable[keras.Metric], root_name: str = "") -> Inventory:
     """Names all the variables.
 
     Args:
@@ -92,7 +92,7 @@ def inventory_of(found: Contents, metrics: Iterable[keras.Metric], root_name: st
         metrics: The metrics that are part of the run.
         root_name: What the user calls the model.
     """
-    hidden = found.hidden or Contents()
+    hidden = found.hidden or DiscoveredState()
     weights = layer_names.weights_of(found.layers)
     _add_new(weights, found.variables)
     # Of what Keras does not list, only that which is trained counts as a weight.
@@ -136,9 +136,9 @@ def _inside(path: str, name: str) -> str:
     return f"{path}/{name}".lstrip("/")
 
 
-class _Search:
+class _StateSearch:
     def __init__(self) -> None:
-        self.found = Contents()
+        self.found = DiscoveredState()
         self._seen: set[int] = set()
 
     def visit(self, path: str, thing: Foreign) -> None:
@@ -171,7 +171,7 @@ class _Search:
 
     def visit_what_layers_hide(self) -> None:
         """Keras lists a layer's weights, and not its modules, tables, losses and loose variables."""
-        own, self.found = self.found, Contents()
+        own, self.found = self.found, DiscoveredState()
         self._seen.update(id(weight) for layer in own.layers.values() for weight in models.own_weights(layer))
         for path, layer in own.layers.items():
             if lookup_vocabularies.has_vocabulary(layer):
@@ -209,7 +209,7 @@ class _Search:
         if isinstance(optimizer, tf.compat.v1.train.Optimizer):
             own = variables.of_a_v1_optimizer(optimizer)
         elif own is None:
-            search = _Search()
+            search = _StateSearch()
             search._visit_attributes("", optimizer)
             own = search.found.variables.values()
         elif callable(own):

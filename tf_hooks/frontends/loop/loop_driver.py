@@ -133,7 +133,7 @@ class Loop:
         return self._stream.kind == "python" or self.run.peers.size == 1
 
     def _look_ahead(self) -> None:
-        with self.run.stepper.waiting_for_input():
+        with self.run.executor.waiting_for_input():
             self._cursor.peek()
         self._follow_spec()
 
@@ -143,7 +143,7 @@ class Loop:
             self._program.use_spec(self._spec)
 
     def _results(self) -> Nest:
-        results, adapter = self.run.stepper.results, self._program.adapter
+        results, adapter = self.run.executor.results, self._program.adapter
         if not results:
             return None
         converted = {name: _to_numpy(value) for name, value in results.items()}

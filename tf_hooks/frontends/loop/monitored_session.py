@@ -17,7 +17,7 @@ from tf_hooks.core.api.session import BatchFunction, Data, Session, made
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.execution.step_program import StepProgram
-from tf_hooks.core.run.run_builder import Setup, open_run
+from tf_hooks.core.run.run_builder import RunSetup, open_run
 from tf_hooks.core.step.step_adapter import Settings
 from tf_hooks.core.tf_internals import graphs, iterators
 from tf_hooks.frontends.keras import callback_frames, model_evaluator, state_discovery, step_recording
@@ -133,7 +133,7 @@ class MonitoredSession:
         stream = function_inputs.Stream(() if self._data is None else made(self._data), self._subject.strategy)
         program = self._program_for(stream)
         cursor = DataCursor(stream, program.state, epoch=0, epochs=1)
-        setup = Setup(
+        setup = RunSetup(
             program,
             self._hooks,
             model_evaluator.ModelEvaluator(),

@@ -16,7 +16,7 @@ from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.execution.step_program import StepProgram
 from tf_hooks.core.run.evaluations import Evaluation, Evaluator
 from tf_hooks.core.run.iterator_feed import IteratorFeed
-from tf_hooks.core.run.run_builder import Setup, open_run
+from tf_hooks.core.run.run_builder import RunSetup, open_run
 from tf_hooks.core.state.subject import Subject
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step.step_adapter import Mode, Settings
@@ -122,10 +122,10 @@ class FunctionEvaluator:
             run.start()
             feed = IteratorFeed(batches(), limit=evaluation.steps)
             while run.advance(feed).batches:
-                assert run.stepper.batch is not None
-                rows = program.layout.count_rows(run.stepper.batch)
+                assert run.executor.batch is not None
+                rows = program.layout.count_rows(run.executor.batch)
                 all_rows += rows
-                for name, value in run.stepper.results.items():
+                for name, value in run.executor.results.items():
                     if isinstance(value, tf.Tensor) and value.shape.rank <= 1 and value.dtype != tf.string:
                         totals[name] += rows * float(np.mean(value))
             if all_rows == 0 and not run.stopping.halted:
@@ -134,9 +134,9 @@ class FunctionEvaluator:
         return {name: total / all_rows for name, total in totals.items()}
 
 
-def setup_for(evaluation: Evaluation, program: StepProgram, evaluator: Evaluator) -> Setup:
+def setup_for(evaluation: Evaluation, program: StepProgram, evaluator: Evaluator) -> RunSetup:
     """Returns the setup of the run that an evaluation is."""
-    return Setup(
+    return RunSetup(
         program,
         evaluation.hooks,
         evaluator,

@@ -17,7 +17,7 @@ from tf_hooks.warm_starting.sources.source import (
     Format,
     Naming,
     Source,
-    Stored,
+    SourceTensor,
     natural_order,
     unreadable,
 )
@@ -56,7 +56,7 @@ def read_safetensors(path: str, shards: list[str]) -> Source:
             if not 0 <= begin <= end <= room or end - begin != math.prod(shape) * dtype.itemsize:
                 raise ValueError(f"{name!r} does not fit in the file, which may have been cut short")
             read = functools.partial(_read_at, shard, 8 + length + begin, dtype, shape)
-            source.tensors[name] = Stored(shape, dtype.name, read)
+            source.tensors[name] = SourceTensor(shape, dtype.name, read)
     return source
 
 
@@ -83,7 +83,7 @@ def read_npz(path: str, archive: zipfile.ZipFile) -> Source:
             message = f"{name} in {path} holds pickled objects, which are never loaded. Save each array by itself."
             source.tensors[name] = unreadable(shape, dtype.name, message)
         else:
-            source.tensors[name] = Stored(shape, dtype.name, functools.partial(read, member))
+            source.tensors[name] = SourceTensor(shape, dtype.name, functools.partial(read, member))
     if all(re.fullmatch(r"arr_[0-9]+", name) for name in source.tensors):
         source.naming = Naming.NONE
         source.order = sorted(source.tensors, key=natural_order)

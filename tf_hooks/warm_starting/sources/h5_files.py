@@ -13,14 +13,14 @@ import tensorflow as tf
 
 from tf_hooks.common.unique_names import unique
 from tf_hooks.warm_starting.sources import hdf5
-from tf_hooks.warm_starting.sources.source import Format, Naming, Source, Stored
+from tf_hooks.warm_starting.sources.source import Format, Naming, Source, SourceTensor
 
 _MODELS_OWN = "top_level_model_weights"
 # Keras 1 has a tensor for each gate, such as `lstm_1_W_i`. Later versions join those of an LSTM or a GRU in this order.
 _GATE_ORDERS = ("ifco", "zrh")
 
 
-def read(path: str, contents: hdf5.Contents) -> Source:
+def read(path: str, contents: hdf5.Hdf5Contents) -> Source:
     """Lists a whole model's file, or one of weights only."""
     source = Source(path, Format.KERAS_2, naming=Naming.SCOPED)
     names = {}
@@ -69,7 +69,7 @@ def _names_in(group: h5py.Group, attribute: str) -> list[str]:
     return [_text(name) for part in parts for name in group.attrs[part]]
 
 
-def _unnamed_step(contents: hdf5.Contents) -> int | None:
+def _unnamed_step(contents: hdf5.Hdf5Contents) -> int | None:
     """Early versions call all of an optimizer's variables `Variable_<n>`. The count of steps is the first."""
     if "optimizer_weights" not in contents.groups:
         return None
@@ -80,7 +80,7 @@ def _unnamed_step(contents: hdf5.Contents) -> int | None:
     return None
 
 
-def _layers(contents: hdf5.Contents, root: str, names: Mapping[str, str]) -> list[list[str]]:
+def _layers(contents: hdf5.Hdf5Contents, root: str, names: Mapping[str, str]) -> list[list[str]]:
     layers = []
     for layer in [*_names_in(contents.groups[root], "layer_names"), _MODELS_OWN]:
         key = f"{root}/{layer}".lstrip("/")
@@ -107,10 +107,10 @@ def _with_gates_joined(source: Source, layer: list[str]) -> list[str]:
         if stem not in weights:
             parts = [source.tensors[gate] for gate in gates]
             shape = (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts))
-            source.tensors[stem] = Stored(shape, parts[0].dtype, functools.partial(_joined, parts))
+            source.tensors[stem] = SourceTensor(shape, parts[0].dtype, functools.partial(_joined, parts))
             weights.append(stem)
     return weights
 
 
-def _joined(parts: list[Stored]) -> np.ndarray:
+def _joined(parts: list[SourceTensor]) -> np.ndarray:
     return np.concatenate([part.read() for part in parts], axis=-1)

@@ -10,13 +10,13 @@ import h5py
 import numpy as np
 
 from tf_hooks.common import codec
-from tf_hooks.warm_starting.sources.source import Stored, natural_order
+from tf_hooks.warm_starting.sources.source import SourceTensor, natural_order
 
 _MAX_OBJECTS = 1_000_000
 
 
 @dataclasses.dataclass
-class Contents:
+class Hdf5Contents:
     """The objects of a file or of its shards.
 
     Attributes:
@@ -28,7 +28,7 @@ class Contents:
     datasets: dict[str, h5py.Dataset]
 
 
-def contents_of(shards: Sequence[h5py.File]) -> Contents:
+def contents_of(shards: Sequence[h5py.File]) -> Hdf5Contents:
     groups: dict[str, h5py.Group] = {"": shards[0]}
     datasets: dict[str, h5py.Dataset] = {}
     for shard in shards:
@@ -37,7 +37,7 @@ def contents_of(shards: Sequence[h5py.File]) -> Contents:
                 datasets.setdefault(key, item)
             elif key not in groups or "name" in item.attrs:
                 groups[key] = item
-    return Contents(groups, {key: datasets[key] for key in sorted(datasets, key=natural_order)})
+    return Hdf5Contents(groups, {key: datasets[key] for key in sorted(datasets, key=natural_order)})
 
 
 def _walk(file: h5py.File) -> dict[str, h5py.HLObject]:
@@ -59,11 +59,11 @@ def _walk(file: h5py.File) -> dict[str, h5py.HLObject]:
     return found
 
 
-def stored(dataset: h5py.Dataset, *, is_weight: bool) -> Stored:
+def stored(dataset: h5py.Dataset, *, is_weight: bool) -> SourceTensor:
     dtype = dataset.dtype
     if dataset.attrs.get("dtype") == "bfloat16":
         dtype = codec.dtype_named("bfloat16")
-    return Stored(tuple(dataset.shape or ()), dtype.name, functools.partial(_read, dataset, dtype), is_weight)
+    return SourceTensor(tuple(dataset.shape or ()), dtype.name, functools.partial(_read, dataset, dtype), is_weight)
 
 
 def _read(dataset: h5py.Dataset, dtype: np.dtype) -> np.ndarray:

@@ -17,11 +17,11 @@ _STATE = re.compile(r"(^|/)_?(\w*optimizer|metrics|\w*_metrics|loss_tracker|comp
 OPTIMIZER_KEYS = ("optimizer/inner_optimizer/vars", "optimizer/vars")
 
 
-def is_its_format(contents: hdf5.Contents) -> bool:
+def is_its_format(contents: hdf5.Hdf5Contents) -> bool:
     return any(re.search(r"(^|/)vars/[^/]+$", key) for key in contents.datasets)
 
 
-def read(path: str, contents: hdf5.Contents) -> Source:
+def read(path: str, contents: hdf5.Hdf5Contents) -> Source:
     """Lists the weights as `<layer>/<number>` where the file has names for layers, and otherwise by their keys."""
     source = Source(path, Format.KERAS_3, naming=Naming.NUMBERED)
     layer_names = {}

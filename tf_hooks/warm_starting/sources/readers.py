@@ -33,7 +33,7 @@ from tf_hooks.warm_starting.sources import (
     tf_checkpoints,
 )
 from tf_hooks.warm_starting.sources.source import MAX_JSON_BYTES, Source, shards_of
-from tf_hooks.warm_starting.sources.source_location import Kind, Location
+from tf_hooks.warm_starting.sources.source_location import Location, SourceKind
 from tf_hooks.warm_starting.warm_start_report import WarmStartError
 
 #: What reading a damaged file of any format raises.
@@ -76,19 +76,19 @@ def read_tensor(source: Source, name: str) -> np.ndarray:
 
 def _open(location: Location, stack: contextlib.ExitStack) -> Source:
     path, kind = location
-    if kind is Kind.CHECKPOINT:
+    if kind is SourceKind.CHECKPOINT:
         return tf_checkpoints.read_checkpoint(path, stack.enter_context(bundle_reader.open_bundle(path)))
-    if kind is Kind.SHARD_INDEX:
+    if kind is SourceKind.SHARD_INDEX:
         parts = [_local(shard, stack) for shard in shards_of(path)]
         kind = source_location.locate(parts[0]).kind
     else:
         parts = [_local(path, stack)]
-    if kind is Kind.SAFETENSORS:
+    if kind is SourceKind.SAFETENSORS:
         return array_files.read_safetensors(path, parts)
-    if kind is Kind.HDF5:
+    if kind is SourceKind.HDF5:
         return _open_hdf5(path, parts, stack)
     archive = stack.enter_context(zipfile.ZipFile(parts[0]))
-    if kind is Kind.NPZ:
+    if kind is SourceKind.NPZ:
         return array_files.read_npz(path, archive)
     return _open_keras(path, archive, stack)
 

@@ -44,7 +44,7 @@ class Naming(enum.Enum):
     NONE = enum.auto()
 
 
-class Stored(NamedTuple):
+class SourceTensor(NamedTuple):
     """One tensor of a source, which has not been read yet."""
 
     shape: tuple[int, ...]
@@ -58,13 +58,13 @@ class Stored(NamedTuple):
     is_readable: bool = True
 
 
-def unreadable(shape: tuple[int, ...], dtype: str, message: str) -> Stored:
+def unreadable(shape: tuple[int, ...], dtype: str, message: str) -> SourceTensor:
     """Returns a tensor that can be listed, and fails only if it is needed."""
 
     def refuse() -> np.ndarray:
         raise WarmStartError(message)
 
-    return Stored(shape, dtype, refuse, is_readable=False)
+    return SourceTensor(shape, dtype, refuse, is_readable=False)
 
 
 @dataclasses.dataclass
@@ -95,7 +95,7 @@ class Source:
 
     path: str
     format: Format
-    tensors: dict[str, Stored] = dataclasses.field(default_factory=dict)
+    tensors: dict[str, SourceTensor] = dataclasses.field(default_factory=dict)
     step: int | None = None
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)
     naming: Naming = Naming.PLAIN

@@ -11,7 +11,7 @@ from tf_hooks.storage import files
 from tf_hooks.storage.files import gfile
 from tf_hooks.warm_starting.sources import readers, source_location
 from tf_hooks.warm_starting.sources.source import shards_of
-from tf_hooks.warm_starting.sources.source_location import Kind
+from tf_hooks.warm_starting.sources.source_location import SourceKind
 from tf_hooks.warm_starting.warm_start_report import WarmStartError
 from tf_hooks.warm_starting.warm_start_settings import WarmStartSettings
 
@@ -26,14 +26,14 @@ def digest_of(settings: WarmStartSettings) -> str | None:
         return None
 
 
-def _of(path: str, kind: Kind) -> str:
-    if kind in (Kind.KERAS, Kind.NPZ):
+def _of(path: str, kind: SourceKind) -> str:
+    if kind in (SourceKind.KERAS, SourceKind.NPZ):
         with gfile.GFile(path, "rb") as file:
             members = zipfile.ZipFile(file).infolist()
         # A config holds the ids of Python objects, and the metadata a date.
         return digests.of_text([member.CRC for member in members if not member.filename.endswith(".json")])
-    paths = shards_of(path) if kind is Kind.SHARD_INDEX else [path]
-    if kind is Kind.CHECKPOINT:
+    paths = shards_of(path) if kind is SourceKind.SHARD_INDEX else [path]
+    if kind is SourceKind.CHECKPOINT:
         # An index has a checksum of each tensor.
         paths = [path + bundle_reader.INDEX] if files.exists(path + bundle_reader.INDEX) else sorted(gfile.glob(path))
     return digests.of_hashes(digests.of_files(paths))

@@ -20,7 +20,7 @@ FORMATS = "a TensorFlow checkpoint, a SavedModel, a Keras .h5 or .keras file, sa
 KERAS_WEIGHTS = "model.weights.h5"
 
 
-class Kind(enum.Enum):
+class SourceKind(enum.Enum):
     CHECKPOINT = enum.auto()
     HDF5 = enum.auto()
     #: A `.keras` file.
@@ -35,14 +35,14 @@ class Kind(enum.Enum):
 
 #: What is said of a file that looks like weights and cannot give any.
 _REFUSALS = {
-    Kind.PICKLE: "is a pickle, which is never loaded. Save its tensors as safetensors.",
-    Kind.LFS_POINTER: "is a Git LFS pointer, and not the file itself. Run `git lfs pull` in its repository.",
+    SourceKind.PICKLE: "is a pickle, which is never loaded. Save its tensors as safetensors.",
+    SourceKind.LFS_POINTER: "is a Git LFS pointer, and not the file itself. Run `git lfs pull` in its repository.",
 }
 
 
 class Location(NamedTuple):
     path: str
-    kind: Kind
+    kind: SourceKind
 
 
 def locate(path: str) -> Location:
@@ -52,13 +52,13 @@ def locate(path: str) -> Location:
         return _in_folder(path)
     for prefix in (path, re.sub(r"\.(index|meta|data-[0-9]{5}-of-[0-9]{5})$", "", path)):
         if files.exists(prefix + bundle_reader.INDEX):
-            return Location(prefix, Kind.CHECKPOINT)
+            return Location(prefix, SourceKind.CHECKPOINT)
     if not files.exists(path):
         return _of_shards(path)
     kind = kind_of(path)
     if kind in _REFUSALS:
         raise WarmStartError(f"{path} {_REFUSALS[kind]}")
-    if kind is Kind.CHECKPOINT:
+    if kind is SourceKind.CHECKPOINT:
         return Location(bundle_reader.as_pattern(path), kind)
     if kind is not None:
         return Location(path, kind)
@@ -89,7 +89,7 @@ def _of_shards(path: str) -> Location:
     for entry in files.names_in(folder or "."):
         pattern = bundle_reader.as_pattern(entry)
         if pattern != entry and name in (pattern, bundle_reader.ANY_SHARD.sub("", pattern)):
-            return Location(path.removesuffix(name) + pattern, Kind.CHECKPOINT)
+            return Location(path.removesuffix(name) + pattern, SourceKind.CHECKPOINT)
     raise WarmStartError(f"There is no file, folder or checkpoint at {path}. Give {FORMATS}.")
 
 
@@ -97,12 +97,12 @@ def _in_folder(folder: str) -> Location:
     entries = files.names_in(folder)
     checkpoints = model_folders.checkpoints_in(folder, entries)
     if checkpoints:
-        return Location(_latest_whole(folder, checkpoints).prefix, Kind.CHECKPOINT)
+        return Location(_latest_whole(folder, checkpoints).prefix, SourceKind.CHECKPOINT)
     if model_folders.SAVED_MODEL_FILES.intersection(entries):
         return locate(files.join(folder, "variables", "variables"))
     paths = [files.join(folder, entry) for entry in entries]
     kinds = {path: kind_of(path) for path in paths if not files.is_folder(path)}
-    sources = [path for path, kind in kinds.items() if kind is Kind.SHARD_INDEX]
+    sources = [path for path, kind in kinds.items() if kind is SourceKind.SHARD_INDEX]
     if not sources:
         sources = [path for path, kind in kinds.items() if kind is not None and kind not in _REFUSALS]
     if len(sources) == 1:
@@ -127,7 +127,7 @@ def _latest_whole(folder: str, checkpoints: list[Checkpoint]) -> Checkpoint:
     return latest
 
 
-def _advice(folder: str, kinds: dict[str, Kind | None]) -> str:
+def _advice(folder: str, kinds: dict[str, SourceKind | None]) -> str:
     pointer = listing.pointer_in(folder)
     if pointer is not None:
         return f"Its checkpoint file names {pointer.path}, which is missing or remote. Give the checkpoint's own path."
@@ -137,41 +137,41 @@ def _advice(folder: str, kinds: dict[str, Kind | None]) -> str:
     return f"Give {FORMATS}."
 
 
-def kind_of(path: str) -> Kind | None:
+def kind_of(path: str) -> SourceKind | None:
     """Returns None for a file that is no source of weights."""
     return files.retried(f"read {path}", lambda: _kind_by_content(path))
 
 
-def _kind_by_content(path: str) -> Kind | None:
+def _kind_by_content(path: str) -> SourceKind | None:
     with gfile.GFile(path, "rb") as file:
         head = file.read(4096)
         if head.startswith(b"PK\x03\x04"):
             return _kind_of_archive(file)
     if head.startswith(b"\x89HDF\r\n\x1a\n"):
-        return Kind.HDF5
+        return SourceKind.HDF5
     if head[5:9] == b"\0\0\0{":
-        return Kind.SAFETENSORS
+        return SourceKind.SAFETENSORS
     if b'"weight_map"' in head.replace(b"\0", b""):
-        return Kind.SHARD_INDEX
+        return SourceKind.SHARD_INDEX
     if head.startswith(b"version https://git-lfs"):
-        return Kind.LFS_POINTER
+        return SourceKind.LFS_POINTER
     if bundle_reader.ends_like_a_table(path):
-        return Kind.CHECKPOINT
+        return SourceKind.CHECKPOINT
     if re.match(rb"\x80[\x02-\x05]", head):
-        return Kind.PICKLE
+        return SourceKind.PICKLE
     return None
 
 
-def _kind_of_archive(file: gfile.GFile) -> Kind | None:
+def _kind_of_archive(file: gfile.GFile) -> SourceKind | None:
     try:
         members = zipfile.ZipFile(file).namelist()
     except zipfile.BadZipFile:
         # It may be the very file that the user means, so opening it is left to say that it is damaged.
-        return Kind.KERAS
+        return SourceKind.KERAS
     if KERAS_WEIGHTS in members:
-        return Kind.KERAS
+        return SourceKind.KERAS
     if all(member.endswith(".npy") for member in members):
-        return Kind.NPZ
+        return SourceKind.NPZ
     if any(member.endswith(".pkl") for member in members):
-        return Kind.PICKLE
+        return SourceKind.PICKLE
     return None

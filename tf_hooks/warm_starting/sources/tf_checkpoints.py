@@ -12,12 +12,12 @@ import numpy as np
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from tf_hooks.checkpoints import checkpoint_format
-from tf_hooks.checkpoints.bundle_reader import Reader
+from tf_hooks.checkpoints.bundle_reader import BundleReader
 from tf_hooks.common import codec
 from tf_hooks.common.unique_names import unique
 from tf_hooks.warm_starting.sources import saved_tokens
 from tf_hooks.warm_starting.sources.object_graph import ObjectGraph
-from tf_hooks.warm_starting.sources.source import Format, Naming, Source, Stored, natural_order
+from tf_hooks.warm_starting.sources.source import Format, Naming, Source, SourceTensor, natural_order
 
 _GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -35,7 +35,7 @@ _SLOT_LISTS = {
 }
 
 
-def read_checkpoint(prefix: str, reader: Reader) -> Source:
+def read_checkpoint(prefix: str, reader: BundleReader) -> Source:
     """Lists a checkpoint, whose tensors can be read while `reader` is open."""
     if checkpoint_format.META_KEY in reader.shapes:
         return _ours(prefix, reader)
@@ -49,12 +49,12 @@ def read_checkpoint(prefix: str, reader: Reader) -> Source:
     return source
 
 
-def _stored(reader: Reader, key: str, *, is_weight: bool, label: str = "") -> Stored:
+def _stored(reader: BundleReader, key: str, *, is_weight: bool, label: str = "") -> SourceTensor:
     shape, dtype = tuple(reader.shapes[key]), reader.dtypes[key]
-    return Stored(shape, dtype.name, lambda: np.asarray(reader.read(key)), is_weight, label)
+    return SourceTensor(shape, dtype.name, lambda: np.asarray(reader.read(key)), is_weight, label)
 
 
-def _ours(prefix: str, reader: Reader) -> Source:
+def _ours(prefix: str, reader: BundleReader) -> Source:
     meta = checkpoint_format.read_meta(reader, prefix)
     source = Source(prefix, Format.OURS, step=meta["step"], lora_alphas=_lora_alphas(meta))
     for name, (kind, count) in meta["variables"].items():
@@ -67,7 +67,7 @@ def _ours(prefix: str, reader: Reader) -> Source:
     return source
 
 
-def _tokens_in(stored: Stored) -> list[str]:
+def _tokens_in(stored: SourceTensor) -> list[str]:
     """A `Discretization` has boundaries in their place."""
     return [] if stored.dtype.startswith("float") else saved_tokens.as_texts(stored.read())
 
@@ -78,7 +78,7 @@ def _lora_alphas(meta: Mapping[str, Any]) -> dict[str, float]:
     return {key.removesuffix("/lora_alpha"): alpha for key, alpha in settings.items() if key.endswith("/lora_alpha")}
 
 
-def _object_based(prefix: str, reader: Reader) -> Source:
+def _object_based(prefix: str, reader: BundleReader) -> Source:
     nodes = TrackableObjectGraph.FromString(reader.read(_GRAPH_KEY)).nodes
     children = [{child.local_name: child.node_id for child in node.children} for node in nodes]
     optimizers = [index for index, node in enumerate(nodes) if node.slot_variables or _is_optimizer(children[index])]

@@ -46,10 +46,10 @@ class Call(calls.Call):
                 self.model._steps_per_execution.assign(size)
 
     def _test(self, iterator: Iterator[Nest]) -> Nest:
-        return self._function(batch_barrier.Gated(iterator))
+        return self._function(batch_barrier.BarrierIterator(iterator))
 
     def _predict(self, iterator: Iterator[Nest]) -> Nest:
-        batches = list(itertools.islice(batch_barrier.Gated(iterator), self.group_size))
+        batches = list(itertools.islice(batch_barrier.BarrierIterator(iterator), self.group_size))
         if not batches:
             raise StopIteration
         return self._function(batches)

@@ -65,8 +65,8 @@ class _Interceptor:
             # Gradients that the optimizer does not sum have been summed by whoever gives them.
             if tf.distribute.get_strategy().num_replicas_in_sync > 1:
                 shown = {key: sums.get(key, gradient) for key, gradient in shown.items()}
-            ops, tame = range(first_op, graphs.ops_so_far() + 1), self._tame(pairs)
-            active.note_update(recording.Update(self._optimizer, shown, True, scale, ops, tame))
+            ops, bound = range(first_op, graphs.ops_so_far() + 1), self._bound(pairs)
+            active.note_update(recording.Update(self._optimizer, shown, True, scale, ops, bound))
 
     def _dynamic_scale(self) -> tf.Tensor | None:
         for part in (self._optimizer, *optimizers.held_by(self._optimizer)):
@@ -74,10 +74,13 @@ class _Interceptor:
                 return part.loss_scale
         return None
 
-    def _tame(self, pairs: Pairs) -> recording.Tame | None:
+    def _bound(self, pairs: Pairs) -> recording.UpdateBound | None:
         workers = optimizers.workers_of(self._optimizer)
         wrappers = [one for one in (self._optimizer, *optimizers.held_by(self._optimizer)) if one not in workers]
         weights = {str(index): variable for index, (gradient, variable) in enumerate(pairs) if gradient is not None}
         slots = [one for name, one in optimizers.slots_of(self._optimizer, weights).items() if name != "learning_rate"]
-        parts = [finite_update_bounds.Part(worker, functools.partial(optimizers.rate_of, worker)) for worker in workers]
+        parts = [
+            finite_update_bounds.InnerOptimizer(worker, functools.partial(optimizers.rate_of, worker))
+            for worker in workers
+        ]
         return finite_update_bounds.of(parts, wrappers, list(weights.values()), slots)

@@ -35,7 +35,9 @@ class Call(calls.Call):
     @contextlib.contextmanager
     def calling(self, mode: str, function: Callable[[Any], Nest]) -> Iterator[None]:
         with (
-            patches.patched(self._loop, "_get_iterator", lambda: batch_barrier.Gated(iter(self.input.dataset))),
+            patches.patched(
+                self._loop, "_get_iterator", lambda: batch_barrier.BarrierIterator(iter(self.input.dataset))
+            ),
             patches.patched(self.model, f"{mode}_function", function),
         ):
             yield

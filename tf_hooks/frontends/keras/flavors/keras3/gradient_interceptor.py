@@ -74,8 +74,8 @@ class _Interceptor:
             return self.original(everything, trainable_variables)
         finally:
             if active is not None and update is not None:
-                tame = _tame(self.optimizer, [one for one in variables if id(stored(one)) in update.gradients])
-                active.note_update(update._replace(ops=range(first_op, graphs.ops_so_far() + 1), tame=tame))
+                bound = _bound(self.optimizer, [one for one in variables if id(stored(one)) in update.gradients])
+                active.note_update(update._replace(ops=range(first_op, graphs.ops_so_far() + 1), bound=bound))
 
     def _prepared(self, given: Gradients, variables: Sequence[Variable]) -> tuple[Gradients, recording.Update | None]:
         """Returns the gradients to apply, and what hooks are to see of them."""
@@ -117,13 +117,16 @@ class _Interceptor:
         return recording.Update(self.optimizer, by_variable, reduced, dynamic_scale)
 
 
-def _tame(optimizer: keras.Optimizer, weights: Sequence[Variable]) -> recording.Tame | None:
+def _bound(optimizer: keras.Optimizer, weights: Sequence[Variable]) -> recording.UpdateBound | None:
     parts = optimizers.workers_of(optimizer)
     wrappers = [one for one in (optimizer, optimizers.inner(optimizer)) if one not in parts]
     rates = {id(getattr(part, "_learning_rate", None)) for part in parts}
     slots = [one for owner in (*wrappers, *parts) for one in optimizers.own_variables(owner) if id(one) not in rates]
     return finite_update_bounds.of(
-        [finite_update_bounds.Part(part, functools.partial(_rate_of, part)) for part in parts], wrappers, weights, slots
+        [finite_update_bounds.InnerOptimizer(part, functools.partial(_rate_of, part)) for part in parts],
+        wrappers,
+        weights,
+        slots,
     )
 
 

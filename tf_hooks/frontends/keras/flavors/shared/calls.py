@@ -140,7 +140,7 @@ class Call(abc.ABC):
 
     @abc.abstractmethod
     def calling(self, mode: str, function: Callable[[Any], Nest]) -> contextlib.AbstractContextManager[None]:
-        """Has the loop call a function for each group: for "test" with a `Gated`, for "predict" with the batches."""
+        """Has the loop call a function for each group: for "test" with a `BarrierIterator`, for "predict" with the batches."""
 
     @property
     @abc.abstractmethod
@@ -156,7 +156,7 @@ class Call(abc.ABC):
         """Has the loop go on until the iterator ends, whatever length it takes the data to have."""
 
 
-class _Watched(list[keras.callbacks.Callback]):
+class _ObservedCallbacks(list[keras.callbacks.Callback]):
     """A list of callbacks that notes which of them sets `stop_training`, and which compiles the model."""
 
     def __init__(self, callbacks: list[keras.callbacks.Callback], model: keras.Model) -> None:
@@ -192,7 +192,7 @@ class FitCall(Call):
             if name not in given:
                 raise support_checks.unsupported(f"{name} in Model.fit")
         self.epochs: int = given["epochs"]
-        self.watched = _Watched(self.callbacks.callbacks, self.model)
+        self.watched = _ObservedCallbacks(self.callbacks.callbacks, self.model)
 
     def watching_callbacks(self) -> contextlib.AbstractContextManager[None]:
         return patches.patched(self.callbacks, "callbacks", self.watched)

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Foreign, Variable
-from tf_hooks.core.step.recording import Tame
+from tf_hooks.core.step.recording import UpdateBound
 from tf_hooks.frontends.keras.flavors.shared import kinds
 
 _KINDS = ("SGD", "Adam", "AdamW", "Adamax", "Nadam", "Adagrad", "RMSprop", "Lion")
@@ -36,7 +36,7 @@ _RANGES = {
 }
 
 
-class Part(NamedTuple):
+class InnerOptimizer(NamedTuple):
     """An optimizer that updates weights itself, and is no wrapper."""
 
     optimizer: Foreign
@@ -45,8 +45,8 @@ class Part(NamedTuple):
 
 
 def of(
-    parts: Sequence[Part], wrappers: Sequence[Foreign], weights: Sequence[Variable], slots: Sequence[Variable]
-) -> Tame | None:
+    parts: Sequence[InnerOptimizer], wrappers: Sequence[Foreign], weights: Sequence[Variable], slots: Sequence[Variable]
+) -> UpdateBound | None:
     """Returns None unless every part of the optimizer is one that we know.
 
     Args:
@@ -55,19 +55,19 @@ def of(
         weights: What they update.
         slots: Their variables, but for the learning rates.
     """
-    if not all(_is_tame(part.optimizer) for part in parts) or not all(map(_is_of_keras, wrappers)):
+    if not all(_is_bounded(part.optimizer) for part in parts) or not all(map(_is_of_keras, wrappers)):
         return None
     if any(values.stored(weight).dtype not in (tf.float32, tf.float64) for weight in weights):
         return None
     unconstrained = [weight for weight in weights if getattr(weight, "constraint", None) is None]
-    return Tame(unconstrained, list(slots), functools.partial(_rates_are_moderate, parts))
+    return UpdateBound(unconstrained, list(slots), functools.partial(_rates_are_moderate, parts))
 
 
 def _is_of_keras(optimizer: Foreign) -> bool:
     return type(optimizer).__module__.startswith(kinds.MODULES)
 
 
-def _is_tame(optimizer: Foreign) -> bool:
+def _is_bounded(optimizer: Foreign) -> bool:
     if type(optimizer).__name__ not in _KINDS or not _is_of_keras(optimizer):
         return False
     # A centred RMSprop takes the root of a difference, which rounding can make negative.
@@ -90,7 +90,7 @@ def _setting(optimizer: Foreign, name: str) -> object:
     return value
 
 
-def _rates_are_moderate(parts: Sequence[Part]) -> tf.Tensor:
+def _rates_are_moderate(parts: Sequence[InnerOptimizer]) -> tf.Tensor:
     verdicts = []
     for part in parts:
         # Weight decay multiplies by 1 less the rate times the decay.
