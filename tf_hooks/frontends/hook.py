@@ -8,7 +8,8 @@ import keras
 
 from tf_hooks.core.api.hook_base import HookBase
 from tf_hooks.frontends.keras import driver_callback
-from tf_hooks.frontends.keras.flavors.shared import kinds, support_checks
+from tf_hooks.frontends.keras.flavors.choice import check_stack
+from tf_hooks.frontends.keras.flavors.shared import kinds
 
 
 class Hook(HookBase, kinds.Callback):
@@ -41,7 +42,7 @@ class Hook(HookBase, kinds.Callback):
     params: dict[str, Any] | None = None
 
     def set_model(self, model: keras.Model) -> None:
-        support_checks.check_stack(model)
+        check_stack(model)
         self._note_model(model)
         driver_callback.attach(self)
 

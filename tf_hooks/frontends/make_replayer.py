@@ -9,8 +9,8 @@ from tf_hooks.core.api import values
 from tf_hooks.core.api.replayer import Replayer
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.execution.eager_replay import EagerReplayer
-from tf_hooks.frontends.keras import model_adapter, models
-from tf_hooks.frontends.keras.flavors.shared import support_checks
+from tf_hooks.frontends.keras import model_adapter
+from tf_hooks.frontends.keras.flavors.choice import check_stack, flavor_of
 from tf_hooks.frontends.loop.monitored_session import MonitoredSession
 
 
@@ -33,8 +33,8 @@ def make_replayer(target: keras.Model | MonitoredSession, batch: Nest) -> Replay
     if isinstance(target, MonitoredSession):
         program = target.new_program(spec)
     else:
-        support_checks.check_stack(target)
-        if not models.is_compiled(target):
+        check_stack(target)
+        if not flavor_of(target).models.is_compiled(target):
             raise ValueError("A replay needs the model compiled as in the run.")
         program = model_adapter.program_of(target, "train", spec)
     if program.adapter.subject.strategy.num_replicas_in_sync > 1:

@@ -24,7 +24,7 @@ from tf_hooks.core.state.training_state import CAPTURED, TrainingState
 from tf_hooks.core.supervision import supervisor
 from tf_hooks.core.supervision.signals import Signals
 from tf_hooks.frontends.keras import model_evaluator, models, optimizers
-from tf_hooks.frontends.keras.flavors.keras3 import models as models3
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
 from tf_hooks.frontends.keras.model_subject import ModelSubject
 from tf_hooks.jobs.evaluators import JobEvaluations
@@ -131,16 +131,17 @@ class _CheckpointFollower:
 
     def _build(self, model: keras.Model) -> None:
         if not all(layer.built for layer in (model, *insides.sublayers(model))):
-            if model_evaluator.overrides_evaluate(model) or kinds.is_keras2(model):
+            build_from_spec = flavor_of(model).build_from_spec
+            if model_evaluator.overrides_evaluate(model) or build_from_spec is None:
                 # Only the model knows what it makes of the data.
                 self._evaluator(Evaluation(self._state, self._spec.data, 1, [], self._config, 0, Signals()))
             else:
-                models3.build_symbolically(model, models.local_input(model, made(self._spec.data)).dataset.element_spec)
+                build_from_spec(model, models.local_input(model, made(self._spec.data)).dataset.element_spec)
         if kinds.is_optimizer(model.optimizer) and optimizers.keeps_averages(model.optimizer):
             self._kinds.append("optimizer")
-            if not optimizers.is_built(model.optimizer):
-                with models.scope(model):
-                    optimizers.build(model.optimizer, model.trainable_variables)
+            if not flavor_of(model.optimizer).optimizers.is_built(model.optimizer):
+                with flavor_of(model).models.scope(model):
+                    flavor_of(model.optimizer).optimizers.build(model.optimizer, model.trainable_variables)
         self._state.rediscover()
 
     def follow(self, max_steps: int | None) -> None:

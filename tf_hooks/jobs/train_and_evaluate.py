@@ -15,7 +15,7 @@ from tf_hooks.core.api.session import Session, made
 from tf_hooks.core.tf_internals import coordination
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.frontends.keras import driver_callback
-from tf_hooks.frontends.keras.flavors.shared import support_checks
+from tf_hooks.frontends.keras.flavors.choice import check_stack
 from tf_hooks.jobs import evaluator_task, evaluators
 from tf_hooks.jobs.specs import EvalSpec, TrainSpec
 from tf_hooks.jobs.standard import standard_hooks
@@ -75,7 +75,7 @@ def train_and_evaluate(
         ValueError: If there is no `model_dir`, or this task is a parameter server.
         TypeError: If a spec is of another class.
     """
-    support_checks.check_stack(model)
+    check_stack(model)
     config = run_config.resolve(config)
     for name, spec, kind in (("train_spec", train_spec, TrainSpec), ("eval_spec", eval_spec, EvalSpec)):
         if not isinstance(spec, kind):

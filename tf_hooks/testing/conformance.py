@@ -22,7 +22,8 @@ from tf_hooks.core.api.hook_base import RunContext, RunValues
 from tf_hooks.core.api.values import Nest, Variable
 from tf_hooks.core.tf_internals import graphs
 from tf_hooks.frontends.hook import Hook
-from tf_hooks.frontends.keras import layer_names, models, optimizers
+from tf_hooks.frontends.keras import layer_names
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.keras3 import models as models3
 from tf_hooks.frontends.keras.model_queries import global_step
 from tf_hooks.frontends.loop.monitored_session import MonitoredSession
@@ -54,16 +55,19 @@ class _ReusedModel:
         self._start = [variable.numpy() for variable in self._variables()]
         self._step = tf.function(model.train_step)
         # That build makes an iterator for one batch and drops it, which is slow.
-        models.skip_early_build(model)
+        flavor_of(model).models.skip_early_build(model)
         # Stock Keras cannot run stretches under every strategy, so the measure is a hook that only stops.
         self.train([StopAtStepHook(last_step=_STOP)])
         self.expected = model.get_weights()
 
     def _variables(self) -> list[keras.Variable]:
-        if not optimizers.is_built(self.model.optimizer):
+        if not flavor_of(self.model.optimizer).optimizers.is_built(self.model.optimizer):
             with self.model.distribute_strategy.scope():
-                optimizers.build(self.model.optimizer, self.model.trainable_variables)
-        return [*self.model.variables, *optimizers.slots_of(self.model.optimizer, self._weights()).values()]
+                flavor_of(self.model.optimizer).optimizers.build(self.model.optimizer, self.model.trainable_variables)
+        return [
+            *self.model.variables,
+            *flavor_of(self.model.optimizer).optimizers.slots_of(self.model.optimizer, self._weights()).values(),
+        ]
 
     def _weights(self) -> dict[str, Variable]:
         return layer_names.weights_of(layer_names.layers_of(self.model))

@@ -11,7 +11,8 @@ import numpy as np
 from tf_hooks.common import checks
 from tf_hooks.core.api.values import note_origin, stored
 from tf_hooks.core.tf_internals import coordination
-from tf_hooks.frontends.keras import derived_values, optimizers
+from tf_hooks.frontends.keras import derived_values
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.warm_starting import assignment, lookup_layers, problems
 from tf_hooks.warm_starting.planned_values import Value
 from tf_hooks.warm_starting.slot_plan import add_slots, built_optimizer
@@ -110,7 +111,10 @@ def load(
 
     def finish() -> None:
         if report.step is not None:
-            optimizers.set_calls(target.optimizer, report.step * optimizers.calls_per_update(target.optimizer))
+            flavor_of(target.optimizer).optimizers.set_calls(
+                target.optimizer,
+                report.step * flavor_of(target.optimizer).optimizers.calls_per_update(target.optimizer),
+            )
         for name, value in values.items() if digests else ():
             note_origin(value.variable, digests[report.sources[name]])
         for path, idf_weights in (item for plan in plans for item in plan.idf_weights.items()):

@@ -11,6 +11,7 @@ from tf_hooks.common import log
 from tf_hooks.core.api.values import Variable
 from tf_hooks.core.state import stable_names
 from tf_hooks.frontends.keras import derived_values, lookup_vocabularies, vocabulary_tables
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.warm_starting.matching.source_prefix import Portion
 from tf_hooks.warm_starting.problems import Problem
@@ -74,7 +75,7 @@ class ChangedVocabularies:
 
 
 def has_idf_weights(layer: keras.Layer) -> bool:
-    return bool(kinds.is_keras2(layer) and layer.output_mode == "tf_idf")
+    return bool(not flavor_of(layer).lists_idf_weights and layer.output_mode == "tf_idf")
 
 
 def _by_token(saved: np.ndarray, old: list[str], new: list[str], layer: keras.Layer) -> np.ndarray:

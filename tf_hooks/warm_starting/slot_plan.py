@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from tf_hooks.core.api.values import copies
-from tf_hooks.frontends.keras import models, optimizers
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.warm_starting import planned_values, slots
 from tf_hooks.warm_starting.planned_values import Value
@@ -22,12 +22,12 @@ def built_optimizer(target: Target) -> keras.Optimizer:
     optimizer, model = target.optimizer, target.root
     if not kinds.is_optimizer(optimizer):
         raise WarmStartError("training_state=True needs a model with an optimizer. Call compile first.")
-    if optimizers.is_built(optimizer):
+    if flavor_of(optimizer).optimizers.is_built(optimizer):
         return optimizer
     if not kinds.is_model(model):
         raise WarmStartError("training_state=True needs the optimizer's slots. Call optimizer.build(variables) first.")
-    with models.scope(model):
-        optimizers.build(optimizer, model.trainable_variables)
+    with flavor_of(model).models.scope(model):
+        flavor_of(optimizer).optimizers.build(optimizer, model.trainable_variables)
     return optimizer
 
 

@@ -9,6 +9,7 @@ import keras
 
 from tf_hooks.core.api.values import Variable
 from tf_hooks.frontends.keras import optimizers
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.warm_starting.sources import keras_files
 from tf_hooks.warm_starting.sources.source import Format, Source
@@ -55,7 +56,7 @@ class SavedSlot(NamedTuple):
 def slots_of(optimizer: keras.Optimizer, weights: Mapping[str, Variable]) -> list[Slot]:
     """Returns all of an optimizer's variables that belong to a weight."""
     slots = []
-    for name, variable in optimizers.slots_of(optimizer, weights).items():
+    for name, variable in flavor_of(optimizer).optimizers.slots_of(optimizer, weights).items():
         weight, _, kind = name.rpartition("/")
         if weight in weights:
             slots.append(Slot(weight, kind, variable))
@@ -109,7 +110,7 @@ class SlotFinder:
             return None
         if suffix == "Momentum":
             # TF1 sums gradients where Keras sums the steps taken.
-            return SavedSlot(tensor, -float(optimizers.learning_rate(self._optimizer)))
+            return SavedSlot(tensor, -float(flavor_of(self._optimizer).optimizers.learning_rate(self._optimizer)))
         return SavedSlot(tensor)
 
     def _of_keras(self, kind: str, weight: str) -> SavedSlot | None:

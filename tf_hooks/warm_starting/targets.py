@@ -15,16 +15,14 @@ from tf_hooks.core.api.state import RunState
 from tf_hooks.core.api.values import Foreign, Variable, is_variable, stored
 from tf_hooks.core.state.stable_names import Directory, split_number
 from tf_hooks.frontends.keras import layer_names, lookup_vocabularies, models
-from tf_hooks.frontends.keras.flavors.keras2 import file_layout as saving2
+from tf_hooks.frontends.keras.flavors.choice import check_stack, flavor_of
 from tf_hooks.frontends.keras.flavors.keras3 import file_layout as saving3
-from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides, support_checks
+from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
 from tf_hooks.frontends.keras.model_subject import ModelSubject
 from tf_hooks.warm_starting.warm_start_report import WarmStartError
 
 #: What `warm_start` can fill. A layer may be a model, and of either Keras.
 Fillable: TypeAlias = "keras.Layer | tf.Module | RunState | Variable | Iterable[Variable] | Mapping[str, Variable]"
-
-_keys_in_keras_files = kinds.either(saving3.keys_in_keras_files, saving2.keys_in_keras_files)
 
 
 @dataclasses.dataclass
@@ -107,7 +105,7 @@ class Target:
     def keys_of(self, layer: keras.Layer) -> dict[str, str]:
         """Returns the key of each of a layer's own weights in `.keras` and `.weights.h5` files."""
         if id(layer) not in self._keys:
-            keys = _keys_in_keras_files(layer)
+            keys = flavor_of(layer).keys_in_keras_files(layer)
             variables = {name: self.variables[name] for name in self._own_weights(layer)}
             self._keys[id(layer)] = {name: keys[id(one)] for name, one in variables.items() if id(one) in keys}
         return self._keys[id(layer)]
@@ -117,7 +115,9 @@ class Target:
         return None if layer is None else self.keys_of(layer).get(name)
 
     def _own_weights(self, layer: keras.Layer) -> list[str]:
-        names = self._names_of([*models.own_weights(layer), *models.loose_weights(layer)])
+        names = self._names_of(
+            [*flavor_of(layer).models.own_weights(layer), *flavor_of(layer).models.loose_weights(layer)]
+        )
         return [name for name in names if name in self.listed]
 
     def weights_in_order(self, path: str) -> list[str]:
@@ -172,7 +172,7 @@ def _parts_of_a_run(state: RunState) -> _TargetParts:
 
 
 def _parts_of_a_model(model: keras.Model) -> _TargetParts:
-    support_checks.check_stack(model)
+    check_stack(model)
     if not (model.built or models.weights_inside(model)):
         return _TargetParts(model, {})
     found = ModelSubject(model).discover()

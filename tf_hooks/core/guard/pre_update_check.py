@@ -1,8 +1,8 @@
 """The numeric checks of a large model, which hold old values only for a step that gives cause for doubt.
 
 To hold a variable's old value while it is updated is to copy it. So the traced step is cut in two, before the update
-of the optimizers that have an `UpdateBound`. The first half shows whether anything can go wrong in the second. Only then are the
-old values held, and the new ones checked. The ops are the step's own either way, and so are the bits.
+of the optimizers that have an `UpdateBound`. The first half shows whether anything can go wrong in the second.
+Only then are the old values held, and the new ones checked. The ops are the step's own either way, and so are the bits.
 """
 
 from __future__ import annotations

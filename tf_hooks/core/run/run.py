@@ -209,7 +209,7 @@ class Run:
         return progress.with_the_steps_weights() if progress and (hooks_run or listens) else contextlib.nullcontext()
 
     def _plan(self, feed: Feed) -> tuple[Plan, bool]:
-        """Returns the plan for the next stretch, and whether this worker has news that must wait for the next barrier."""
+        """Returns the plan for the next stretch, and whether this worker has news for the next barrier."""
         own_length = 0
         if self._is_free and self._free_data is not None:
             own_length = self._pace.length(self._free_data.left_in_all_epochs)

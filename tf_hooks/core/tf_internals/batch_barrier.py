@@ -1,8 +1,8 @@
 """How the workers of a cluster take a batch: each its own share, and then all through one small collective op.
 
-At that barrier they learn who has a batch. Nobody starts a step before all have come to it, so a worker whose input hangs
-or raises leaves the others with their variables whole. TensorFlow's own iterator has such an op only for finite data,
-and hides which of the two waits it is in.
+At that barrier they learn who has a batch. Nobody starts a step before all have come to it, so a worker whose input
+hangs or raises leaves the others with their variables whole. TensorFlow's own iterator has such an op only for finite
+data, and hides which of the two waits it is in.
 """
 
 from __future__ import annotations

@@ -15,6 +15,7 @@ from tf_hooks.core.api.hook_base import HookBase
 from tf_hooks.core.resume.callback_attributes import PlainAttributes
 from tf_hooks.core.resume.run_identity import DATA, VALIDATION
 from tf_hooks.core.resume.saved_parts import Stateful
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.shared import kinds, support_checks
 from tf_hooks.storage import files
 from tf_hooks.storage.best_effort import BestEffort
@@ -109,23 +110,12 @@ class _CsvRows:
             present = files.read(logger.filename) if logger.append else b""
             if not (present.startswith(text) or text.startswith(present)):
                 return
-            self._replace_the_rows(text)
+            flavor_of(logger).replace_csv_rows(logger, text)
             logger.keys = state["keys"]
             if logger.keys is not None:
                 logger.writer = csv.DictWriter(logger.csv_file, ["epoch", *logger.keys], delimiter=logger.sep)
             elif logger.append:
                 logger.append_header = not text
-
-    def _replace_the_rows(self, text: bytes) -> None:
-        logger = self._callback
-        if kinds.is_keras2(logger):
-            logger.csv_file.close()
-            files.write(logger.filename, text)
-            logger.csv_file = files.gfile.GFile(logger.filename, "a")
-        else:
-            logger.csv_file.truncate(0)
-            logger.csv_file.buffer.write(text)
-            logger.csv_file.flush()
 
 
 def stateful_among(callbacks: Iterable[keras.callbacks.Callback]) -> list[Stateful]:

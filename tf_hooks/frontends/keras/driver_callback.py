@@ -21,7 +21,8 @@ from tf_hooks.frontends.keras import (
     model_queries,
     models,
 )
-from tf_hooks.frontends.keras.flavors.shared import calls, kinds, step_functions, support_checks
+from tf_hooks.frontends.keras.flavors.choice import check_stack, flavor_of
+from tf_hooks.frontends.keras.flavors.shared import calls, kinds, step_functions
 
 
 class _Driver(kinds.Callback):
@@ -126,10 +127,10 @@ def prepare_multi_worker(model: keras.Model) -> keras.Model:
     Raises:
         ValueError: If the model is not compiled.
     """
-    support_checks.check_stack(model)
-    if not models.is_compiled(model):
+    check_stack(model)
+    if not flavor_of(model).models.is_compiled(model):
         raise ValueError(f"prepare_multi_worker needs a compiled model. Call compile on {model.name!r} first.")
-    models.skip_early_build(model)
+    flavor_of(model).models.skip_early_build(model)
     models.note_prepared_for_workers(model)
     for mode in ("train", "test", "predict"):
         calls.after_each_call(model, f"make_{mode}_function", attach)

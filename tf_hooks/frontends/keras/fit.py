@@ -29,6 +29,7 @@ from tf_hooks.frontends.keras import (
 )
 from tf_hooks.frontends.keras.batch_groups import BatchGroups
 from tf_hooks.frontends.keras.callback_side_effects import CallbackSideEffects
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.shared import calls, step_functions, support_checks
 from tf_hooks.frontends.keras.validation_state import ValidationState
 
@@ -280,7 +281,7 @@ class Fit:
         run = self.run
         metrics = self._model.get_metrics_result()
         # An epoch resumed after its last batch has no step to say what its logs are.
-        logs = models.final_logs(self._model, run.executor.results or metrics)
+        logs = flavor_of(self._model).models.final_logs(self._model, run.executor.results or metrics)
         before = run.session.state.snapshot(("metric", "seed"))
         with run.turn():
             logs.update(self._call.validate(epoch))
@@ -312,5 +313,8 @@ class Fit:
         if not hasattr(optimizer, "finalize_variable_values") or self._call.epochs == 0:
             return
         # Before the first update the moving averages are zeros, which Keras would copy into the weights.
-        if not optimizers.keeps_averages(optimizer) or optimizers.calls_variable(optimizer).numpy() > 0:
+        if (
+            not optimizers.keeps_averages(optimizer)
+            or flavor_of(optimizer).optimizers.calls_variable(optimizer).numpy() > 0
+        ):
             optimizer.finalize_variable_values(self._model.trainable_weights)

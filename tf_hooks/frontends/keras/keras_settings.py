@@ -15,7 +15,8 @@ import tensorflow as tf
 
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.core.state.subject import Inventory, Setting
-from tf_hooks.frontends.keras import models, optimizers
+from tf_hooks.frontends.keras import optimizers
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.shared import calls, kinds
 
 # These differ between two runs of one script.
@@ -30,14 +31,13 @@ def settings_of(model: Foreign, inventory: Inventory) -> dict[str, Setting]:
         found.update({f"{path}/{key}": value for key, value in _of_layer(layer).items()})
     layers = [layer for layer in inventory.layers.values() if not kinds.is_a(layer, "layers.InputLayer")]
     counts = collections.Counter(type(layer).__name__ for layer in layers)
-    # The two Kerases make one model out of different layers, so each has these under names of its own.
-    prefix = "tf_keras " if any(map(kinds.is_keras2, layers)) else ""
+    prefix = max((flavor_of(layer).settings_prefix for layer in layers), default="")
     found[f"{prefix}layers"] = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
     found[f"{prefix}compute_dtype"] = ", ".join(sorted({str(layer.compute_dtype) for layer in layers}))
-    if kinds.is_model(model) and models.is_compiled(model):
+    if kinds.is_model(model) and flavor_of(model).models.is_compiled(model):
         losses = tf.nest.flatten(vars(model).get("loss"))
         found["loss"] = ", ".join(map(described, losses))
-        weights = models.loss_weights(model)
+        weights = flavor_of(model).models.loss_weights(model)
         found["loss_weights"] = ", ".join(map(described, tf.nest.flatten(weights)))
     return found
 
@@ -54,17 +54,17 @@ def of_the_call(call: calls.FitCall) -> dict[str, Setting]:
 
 def _of_optimizer(optimizer: keras.Optimizer) -> dict[str, Setting]:
     found: dict[str, Setting] = {"class": type(optimizer).__name__}
-    if not optimizers.is_group(optimizer):
+    if not flavor_of(optimizer).optimizers.is_group(optimizer):
         found.update(_plain_config(optimizer))
         if not optimizers.keeps_averages(optimizer):
             # These then do nothing, and the two Kerases have different defaults for them.
             found = {key: value for key, value in found.items() if not key.startswith("ema_")}
-        schedule = optimizers.schedule_of(optimizer)
+        schedule = flavor_of(optimizer).optimizers.schedule_of(optimizer)
         if schedule is None:
-            found["learning_rate"] = float(optimizers.learning_rate(optimizer))
+            found["learning_rate"] = float(flavor_of(optimizer).optimizers.learning_rate(optimizer))
         else:
             found["learning_rate"] = described(schedule)
-        found["gradient_accumulation_steps"] = optimizers.calls_per_update(optimizer)
+        found["gradient_accumulation_steps"] = flavor_of(optimizer).optimizers.calls_per_update(optimizer)
     return found
 
 

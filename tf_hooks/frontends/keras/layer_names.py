@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_hooks.common.unique_names import unique
 from tf_hooks.core.api.values import Variable, stored
-from tf_hooks.frontends.keras import models, optimizers
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.keras3 import models as models3
 from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
 
@@ -26,7 +26,7 @@ def layers_of(root: keras.Layer) -> dict[str, keras.Layer]:
         for layer in insides.children(parent):
             if id(layer) not in seen:
                 seen.add(id(layer))
-                path = unique(prefix + models.name_of(layer), found)
+                path = unique(prefix + flavor_of(layer).models.name_of(layer), found)
                 found[path] = layer
                 queue.append((path + "/", layer))
     return found
@@ -37,10 +37,10 @@ def weights_of(layers: Layers) -> dict[str, Variable]:
     found: dict[str, Variable] = {}
     seen: set[int] = set()
     for path, layer in layers.items():
-        for variable in (*models.own_weights(layer), *models.loose_weights(layer)):
+        for variable in (*flavor_of(layer).models.own_weights(layer), *flavor_of(layer).models.loose_weights(layer)):
             if models3.has_value(variable) and id(stored(variable)) not in seen:
                 seen.add(id(stored(variable)))
-                name = models.name_in(layer, variable)
+                name = flavor_of(layer).models.name_in(layer, variable)
                 found[unique(f"{path}/{name}".lstrip("/"), found)] = variable
     return found
 
@@ -49,7 +49,7 @@ def seeds_of(layers: Layers) -> dict[str, Variable]:
     found = {}
     for path, layer in layers.items():
         generators = [generator.state for _, generator in insides.attributes(layer, tf.random.Generator)]
-        for index, state in enumerate([*models.own_seeds(layer), *generators]):
+        for index, state in enumerate([*flavor_of(layer).models.own_seeds(layer), *generators]):
             found[f"{path}/seed{index}".lstrip("/")] = state
     shared = models3.global_seed()
     if shared is not None:
@@ -69,8 +69,11 @@ def optimizers_of(layers: Layers) -> dict[str, keras.Optimizer]:
 def add_optimizer(found: dict[str, keras.Optimizer], name: str, optimizer: keras.Optimizer) -> None:
     """Adds an optimizer unless it is there already. The parts of a group get the name, and the group one of its own."""
     named = [(name, optimizer)]
-    if optimizers.is_group(optimizer):
-        named = [*((name, part) for part in optimizers.workers_of(optimizer)), (f"{name}_group", optimizer)]
+    if flavor_of(optimizer).optimizers.is_group(optimizer):
+        named = [
+            *((name, part) for part in flavor_of(optimizer).optimizers.workers_of(optimizer)),
+            (f"{name}_group", optimizer),
+        ]
     for wanted, one in named:
         if not any(one is known for known in found.values()):
             found[unique(wanted, found)] = one
@@ -80,7 +83,7 @@ def all_slots(found: Mapping[str, keras.Optimizer], weights: Mapping[str, Variab
     return {
         f"{prefix}/{name}": variable
         for prefix, optimizer in found.items()
-        for name, variable in optimizers.slots_of(optimizer, weights).items()
+        for name, variable in flavor_of(optimizer).optimizers.slots_of(optimizer, weights).items()
     }
 
 
@@ -94,16 +97,11 @@ def metric_variables(metrics: Iterable[keras.Metric]) -> dict[str, Variable]:
     }
 
 
-def holds_metrics(metric: keras.Metric) -> bool:
-    """In tf_keras each metric is a layer, and so has a list of metrics."""
-    return hasattr(metric, "metrics") and not kinds.is_keras2(metric)
-
-
 def metric_names(metrics: Iterable[keras.Metric]) -> list[str]:
     """Returns the names of metrics, and for one that only holds others, theirs."""
     names = []
     for metric in metrics:
-        if holds_metrics(metric):
+        if flavor_of(metric).models.holds_metrics(metric):
             names += metric_names(metric.metrics)
         else:
             names.append(metric.name)

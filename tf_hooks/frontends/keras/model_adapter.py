@@ -12,9 +12,9 @@ from tf_hooks.core.api.values import Nest
 from tf_hooks.core.execution.step_program import StepProgram
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step.step_adapter import Mode, Settings
-from tf_hooks.frontends.keras import models, optimizers, step_recording
-from tf_hooks.frontends.keras.flavors.keras3 import models as models3
-from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides, step_functions, support_checks
+from tf_hooks.frontends.keras import optimizers, step_recording
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
+from tf_hooks.frontends.keras.flavors.shared import layers as insides, step_functions, support_checks
 from tf_hooks.frontends.keras.model_subject import ModelSubject
 
 #: In a model's memo: where the `tf.random` ops of a test step that has yet to be made are to go on from.
@@ -34,7 +34,7 @@ def program_of(model: keras.Model, mode: Mode, element_spec: Nest, variant: str 
     keras_function = None
     if mode != "train" and not variant:
         keras_function = id(getattr(model, f"{mode}_function"))
-    settings = models.settings_of(model)
+    settings = flavor_of(model).models.settings_of(model)
     key = mode, repr(element_spec), variant, keras_function, settings, getattr(model, f"{mode}_step")
     programs: dict[object, StepProgram] = support_checks.memo(model).setdefault("programs", {})
     if key not in programs:
@@ -71,7 +71,7 @@ def random_ops_in_tests(model: keras.Model) -> list[str]:
 
 class ModelAdapter:
     def __init__(self, model: keras.Model, mode: Mode, settings: Settings) -> None:
-        self._model = model
+        self._model, self._flavor = model, flavor_of(model)
         self.subject = ModelSubject(model)
         self.mode = mode
         self.settings = settings
@@ -90,7 +90,9 @@ class ModelAdapter:
 
     def accept_change(self) -> None:
         step_functions.require_keras_own(self._model, "train")
-        if not optimizers.belongs_to(self._model.optimizer, self._model.distribute_strategy):
+        if not flavor_of(self._model.optimizer).optimizers.belongs_to(
+            self._model.optimizer, self._model.distribute_strategy
+        ):
             raise ValueError(
                 "A callback has compiled the model with an optimizer that was not made under the model's strategy. "
                 "Make it, and call compile, inside `with self.model.distribute_strategy.scope():`."
@@ -99,10 +101,12 @@ class ModelAdapter:
         support_checks.keep_memo(self._model, self._memo)
         self._function = self._model.train_function
         # The groups of batches were laid out when `fit` began.
-        self.settings = models.settings_of(self._model)._replace(steps_per_execution=self.settings.steps_per_execution)
+        self.settings = self._flavor.models.settings_of(self._model)._replace(
+            steps_per_execution=self.settings.steps_per_execution
+        )
 
     def step(self, share: Nest) -> Nest:
-        return models.step(self._model, self.mode, share)
+        return self._flavor.models.step(self._model, self.mode, share)
 
     @contextlib.contextmanager
     def observing(self, state: TrainingState) -> Iterator[None]:
@@ -110,15 +114,15 @@ class ModelAdapter:
             yield
 
     def build(self, state: TrainingState, spec: Nest) -> bool:
-        if kinds.is_keras2(self._model):
-            return False  # Even its metrics are made by the first trace.
+        if self._flavor.build_from_spec is None:
+            return False
         layers_built = all(layer.built for layer in (self._model, *state.layers.values()))
         if layers_built and self.mode != "train":
             return True
         if self.settings.eager or (layers_built and insides.has_stock_step(self._model)):
             # If this fails, the step itself will say why.
             with contextlib.suppress(Exception):
-                models3.build_symbolically(self._model, spec)
+                self._flavor.build_from_spec(self._model, spec)
                 return True
         return False
 
@@ -131,7 +135,7 @@ class ModelAdapter:
             return None
         if insides.has_stock_step(self._model):
             # An eager model of tf_keras gets its weights in the first step.
-            is_unbuilt = kinds.is_keras2(self._model) and not self._model.built
+            is_unbuilt = self._flavor.build_from_spec is None and not self._model.built
             counts = is_unbuilt or bool(self._model.trainable_weights)
         else:
             used = applied()

@@ -19,6 +19,7 @@ from tf_hooks.core.run.run_builder import RunSetup, open_run
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.tf_internals import graphs, patches
 from tf_hooks.frontends.keras import current_call, evaluate_predict, model_adapter, models, step_recording
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.frontends.keras.model_subject import ModelSubject
 from tf_hooks.frontends.plain import function_steps
@@ -37,7 +38,7 @@ class ModelEvaluator:
         if evaluation.eval_fn is not None:
             return self._by_function(evaluation)
         state, model = evaluation.state, evaluation.state.model
-        if not (kinds.is_model(model) and models.is_compiled(model)):
+        if not (kinds.is_model(model) and flavor_of(model).models.is_compiled(model)):
             raise ValueError(
                 "There is no compiled model to evaluate. Give the evaluator eval_fn, a function from a batch to a "
                 "dict of tensors."
@@ -90,7 +91,7 @@ def _batch_by_batch(model: keras.Model, source: Data, steps: int | None, make_se
         if feed.position == 0 and not run.stopping.halted:
             raise ValueError(function_steps.NO_BATCH)
         run.finish()
-        return models.final_logs(model, run.executor.results)
+        return flavor_of(model).models.final_logs(model, run.executor.results)
 
 
 def _by_the_model(model: keras.Model, source: Data, steps: int | None, make_setup: _MakeSetup) -> dict[str, Any]:

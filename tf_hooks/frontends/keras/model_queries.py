@@ -7,6 +7,7 @@ import keras
 from tf_hooks.core.api.hook_base import StopReason
 from tf_hooks.core.step import step_clock
 from tf_hooks.frontends.keras import layer_names, optimizers
+from tf_hooks.frontends.keras.flavors.choice import check_stack
 from tf_hooks.frontends.keras.flavors.shared import kinds, support_checks
 
 #: In a model's memo: what stopped its last `fit`.
@@ -27,7 +28,7 @@ def global_step(model: keras.Model) -> int:
     Raises:
         TypeError: If it is neither.
     """
-    support_checks.check_stack(model)
+    check_stack(model)
     count = support_checks.memo(model, create=False).get(step_clock.OWN_COUNT)
     if count is not None:
         return int(count)
@@ -54,5 +55,5 @@ def stop_reason(model: keras.Model) -> StopReason | None:
     Raises:
         TypeError: If it is neither.
     """
-    support_checks.check_stack(model)
+    check_stack(model)
     return support_checks.memo(model, create=False).get(STOP_REASON)

@@ -21,10 +21,9 @@ from tf_hooks.frontends.keras import (
     keras_settings,
     layer_names,
     lookup_vocabularies,
-    models,
-    optimizers,
     state_discovery,
 )
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.keras3 import models as models3
 from tf_hooks.frontends.keras.flavors.shared import kinds, support_checks
 
@@ -46,7 +45,7 @@ class KerasParts:
         names = {id(variable): f"the variable {values.plain_name(variable)}" for variable in variables}
         of_layers = kinds.classes("layers.Layer") if names else ()
         for layer in (thing for thing in gc.get_objects() if issubclass(type(thing), of_layers)):
-            seeds = models.own_seeds(layer) if "_trainable" in vars(layer) else []
+            seeds = flavor_of(layer).models.own_seeds(layer) if "_trainable" in vars(layer) else []
             for seed in (values.copies(seed)[0] for seed in seeds if models3.has_value(seed)):
                 if id(seed) in names:
                     names[id(seed)] = f"the layer {layer.name}"
@@ -65,7 +64,7 @@ class KerasParts:
         return keras_settings.settings_of(self.model, inventory)
 
     def learning_rate(self, optimizer: keras.Optimizer) -> np.floating:
-        return optimizers.learning_rate(optimizer)
+        return flavor_of(optimizer).optimizers.learning_rate(optimizer)
 
     def refresh(self, inventory: Inventory) -> None:
         derived_values.refresh(self._all_layers(inventory))
@@ -74,7 +73,10 @@ class KerasParts:
         return derived_values.changes()
 
     def has_averages(self, inventory: Inventory) -> bool:
-        return any(optimizers.averages(optimizer, inventory.weights) for optimizer in inventory.optimizers.values())
+        return any(
+            flavor_of(optimizer).optimizers.averages(optimizer, inventory.weights)
+            for optimizer in inventory.optimizers.values()
+        )
 
     @contextlib.contextmanager
     def localized(self, inventory: Inventory, *, averaged: bool, detached: bool) -> Iterator[None]:
@@ -82,16 +84,16 @@ class KerasParts:
         stand_ins = {id(variable): values.copies(variable)[0] for variable in everything}
         if averaged:
             for optimizer in inventory.optimizers.values():
-                for weight, average in optimizers.averages(optimizer, inventory.weights):
+                for weight, average in flavor_of(optimizer).optimizers.averages(optimizer, inventory.weights):
                     stand_ins[id(weight)] = values.copies(average)[0]
         with contextlib.ExitStack() as stack:
             if tf.distribute.has_strategy():
                 stack.enter_context(variables.outside_strategy_scope())
             for layer in self._all_layers(inventory):
                 if kinds.is_model(layer):
-                    stack.enter_context(models.without_strategy(layer))
+                    stack.enter_context(flavor_of(layer).models.without_strategy(layer))
             for optimizer in inventory.optimizers.values():
-                stack.enter_context(optimizers.without_strategy(optimizer))
+                stack.enter_context(flavor_of(optimizer).optimizers.without_strategy(optimizer))
             for variable in everything:
                 stack.enter_context(_standing_for(variable, stand_ins[id(variable)], detached=detached))
             yield
@@ -136,9 +138,9 @@ class ModelSubject(KerasParts):
 
     def discover(self) -> Inventory:
         found = state_discovery.inventory_of(
-            state_discovery.contents_of({"": self.model}), models.metrics_of(self.model)
+            state_discovery.contents_of({"": self.model}), flavor_of(self.model).models.metrics_of(self.model)
         )
-        found.metric_variables.update(models.counters_of(self.model))
+        found.metric_variables.update(flavor_of(self.model).models.counters_of(self.model))
         return found
 
     def metric_names(self) -> list[str]:

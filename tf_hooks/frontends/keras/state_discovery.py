@@ -13,7 +13,8 @@ from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Foreign, Variable
 from tf_hooks.core.state.subject import Inventory
 from tf_hooks.core.tf_internals import variables
-from tf_hooks.frontends.keras import layer_names, lookup_vocabularies, models
+from tf_hooks.frontends.keras import layer_names, lookup_vocabularies
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.keras3 import models as models3
 from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
 
@@ -172,7 +173,9 @@ class _StateSearch:
     def visit_what_layers_hide(self) -> None:
         """Keras lists a layer's weights, and not its modules, tables, losses and loose variables."""
         own, self.found = self.found, DiscoveredState()
-        self._seen.update(id(weight) for layer in own.layers.values() for weight in models.own_weights(layer))
+        self._seen.update(
+            id(weight) for layer in own.layers.values() for weight in flavor_of(layer).models.own_weights(layer)
+        )
         for path, layer in own.layers.items():
             if lookup_vocabularies.has_vocabulary(layer):
                 continue  # Its tables serve only `adapt`.

@@ -17,7 +17,8 @@ from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step import recording
 from tf_hooks.core.step.recording import Recording
 from tf_hooks.core.tf_internals import patches
-from tf_hooks.frontends.keras import models, optimizers
+from tf_hooks.frontends.keras import optimizers
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
 
 #: Takes a method's result and arguments, and returns the result to use.
@@ -31,19 +32,20 @@ def layers_and_optimizers(state: TrainingState) -> Iterator[None]:
         keys.append((state.model, fetches.PREDICTIONS))
     with contextlib.ExitStack() as stack:
         for layer, key in keys:
-            stack.enter_context(models.with_call_wrapped(layer, _wrap_with(functools.partial(_note_output, key))))
+            stack.enter_context(
+                flavor_of(layer).models.with_call_wrapped(layer, _wrap_with(functools.partial(_note_output, key)))
+            )
         for optimizer in optimizers.outermost(state.optimizers.values()):
-            stack.enter_context(optimizers.intercepting(optimizer, state.subject.strategy))
+            stack.enter_context(flavor_of(optimizer).intercepting(optimizer, state.subject.strategy))
         yield
 
 
 @contextlib.contextmanager
 def losses(model: keras.Model) -> Iterator[None]:
-    # tf_keras trains on several workers by itself, so there its way with uneven shares is the one to equal.
-    weighs_shares = not insides.sums_losses(model) and not kinds.is_keras2(model)
+    weighs_shares = not insides.sums_losses(model) and flavor_of(model).weighs_shares
     with contextlib.ExitStack() as stack:
         stack.enter_context(_observed(model, "compute_loss", functools.partial(_note_computed_loss, weighs_shares)))
-        for metric in {id(metric): metric for metric in models.metrics_of(model)}.values():
+        for metric in {id(metric): metric for metric in flavor_of(model).models.metrics_of(model)}.values():
             if metric.name == "loss" and kinds.is_a(metric, "metrics.Mean"):
                 stack.enter_context(_observed(metric, "update_state", _note_tracked_loss))
         yield

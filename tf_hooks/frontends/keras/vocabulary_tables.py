@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_hooks.core.api.values import Variable
 from tf_hooks.core.state.subject import Remap, SavedShape
 from tf_hooks.frontends.keras import models
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
 
 #: These give the ids that they are given.
@@ -98,11 +99,11 @@ def positions(old: Sequence[Any], new: Sequence[Any], rows: int) -> np.ndarray:
 
 
 def _table_of(layer: keras.Layer) -> Variable:
-    return models.own_weights(layer)[0]
+    return flavor_of(layer).models.own_weights(layer)[0]
 
 
 def _is_an_embedding(layer: keras.Layer) -> bool:
-    return kinds.is_a(layer, "layers.Embedding") and bool(models.own_weights(layer))
+    return kinds.is_a(layer, "layers.Embedding") and bool(flavor_of(layer).models.own_weights(layer))
 
 
 def _consumers(layer: Any) -> Iterator[Any]:
@@ -160,7 +161,11 @@ def _may_predict_tokens(tables: list[Variable], layers: list[keras.Layer]) -> bo
     """The last layer of a language model has a column for each token, and nothing shows that these are its tokens."""
     last = [layer for layer in layers if kinds.is_a(layer, "layers.Dense") and not list(_consumers(layer))]
     rows, own = {table.shape[0] for table in tables}, set(map(id, tables))
-    return any(layer.units in rows and id(_table_of(layer)) not in own for layer in last if models.own_weights(layer))
+    return any(
+        layer.units in rows and id(_table_of(layer)) not in own
+        for layer in last
+        if flavor_of(layer).models.own_weights(layer)
+    )
 
 
 def as_list(tokens: Any) -> list[Any]:

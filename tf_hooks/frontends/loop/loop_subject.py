@@ -16,6 +16,7 @@ from tf_hooks.core.state.subject import Inventory
 from tf_hooks.core.step import step_clock
 from tf_hooks.core.tf_internals import patches
 from tf_hooks.frontends.keras import layer_names, optimizers, state_discovery
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.frontends.keras.model_subject import KerasParts
 
@@ -48,7 +49,7 @@ class LoopSubject(KerasParts):
     def metric_names(self) -> list[str]:
         names = []
         for name, metric in self._contents.metrics.items():
-            names += layer_names.metric_names([metric]) if layer_names.holds_metrics(metric) else [name]
+            names += layer_names.metric_names([metric]) if flavor_of(metric).models.holds_metrics(metric) else [name]
         return names
 
     def name_of_metric(self, metric: keras.Metric) -> str:

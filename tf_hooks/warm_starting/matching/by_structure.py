@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import tensorflow as tf
 
 from tf_hooks.core.api.values import is_variable
+from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.warm_starting.matching import by_order, by_path
 from tf_hooks.warm_starting.matching.source_prefix import Candidates, Pairs, Portion
@@ -33,7 +34,7 @@ def by_structure(target: Target, portion: Portion) -> Pairs:
 def by_attributes(target: Target, portion: Portion) -> Pairs:
     """Is `by_structure` for a source that says which attribute held each layer. Otherwise it matches nothing."""
     source = portion.source
-    if source.naming is Naming.NUMBERED and target.root_path is not None and not kinds.is_keras2(target.root):
+    if source.naming is Naming.NUMBERED and target.root_path is not None and flavor_of(target.root).has_attribute_paths:
         return by_path.by_place(target, target.root_path, source, portion.key)
     if source.graph is None or portion.node is None:
         return {}

@@ -16,6 +16,8 @@ from tf_hooks.frontends.keras.flavors.shared import calls, kinds
 
 
 class Call(calls.Call):
+    _BAR_WIDTH = "_total_width"
+
     def __init__(self, given: dict[str, Any], wrapped: Sequence[HookBase] = ()) -> None:
         super().__init__(given, wrapped)
         self.input = data.Input(self._loop, self._given_data(), given.get("class_weight"), self._workers())

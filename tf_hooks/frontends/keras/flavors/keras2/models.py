@@ -111,6 +111,11 @@ def metrics_of(model: keras.Model) -> list[keras.Metric]:
     return [*of_the_loss, *model.metrics, *kinds.package_of(model).Model.metrics.fget(model)]
 
 
+def holds_metrics(metric: keras.Metric) -> bool:
+    """Each metric is a layer, and so has a list of metrics, which says nothing."""
+    return False
+
+
 def counters_of(model: keras.Model) -> dict[str, Variable]:
     """`TensorBoard` numbers its batches by this one."""
     return {"batches": model._train_counter}

@@ -195,7 +195,6 @@ def _in_order(optimizer: keras.Optimizer, weights: Mapping[str, Variable]) -> li
 
 
 def averages(optimizer: keras.Optimizer, weights: Mapping[str, Variable]) -> list[tuple[Variable, Variable]]:
-    """Returns each weight with its moving average, once there has been an update to average."""
     if calls_variable(optimizer).numpy() == 0:
         return []
     slots = slots_of(optimizer, weights)

@@ -19,6 +19,7 @@ from tf_hooks.frontends.keras.flavors.shared import calls
 
 class Call(calls.Call):
     input: Input
+    _BAR_WIDTH = "_prev_total_width"
 
     def __init__(self, given: dict[str, Any], wrapped: Sequence[HookBase] = ()) -> None:
         super().__init__(given, wrapped)

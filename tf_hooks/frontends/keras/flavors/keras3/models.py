@@ -22,7 +22,6 @@ def own_weights(layer: keras.Layer) -> list[Variable]:
 
 
 def loose_weights(layer: keras.Layer) -> list[tf.Variable]:
-    """Returns the plain variables that a layer holds, which Keras does not list."""
     return [variable for _, variable in attributes(layer, tf.Variable)]
 
 
@@ -117,6 +116,10 @@ def is_compiled(model: keras.Model) -> bool:
 def metrics_of(model: keras.Model) -> list[keras.Metric]:
     """A subclass that overrides `metrics` hides the ones that Keras made for it."""
     return [*model.metrics, *keras.Model.metrics.fget(model)]
+
+
+def holds_metrics(metric: keras.Metric) -> bool:
+    return hasattr(metric, "metrics")
 
 
 def counters_of(model: keras.Model) -> dict[str, Variable]:

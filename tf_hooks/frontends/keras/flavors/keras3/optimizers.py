@@ -26,7 +26,6 @@ def inner(optimizer: keras.Optimizer) -> keras.Optimizer:
 
 
 def is_group(optimizer: keras.Optimizer) -> bool:
-    """Whether it hands each gradient on to one of several others, as `MultiOptimizer` does."""
     return hasattr(inner(optimizer), "optimizers")
 
 
@@ -37,7 +36,6 @@ def workers_of(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
 
 
 def held_by(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    """Returns the optimizers that only this one calls."""
     return workers_of(optimizer) if is_group(optimizer) else []
 
 
@@ -58,7 +56,6 @@ def scales_loss(optimizer: keras.Optimizer) -> bool:
 
 
 def calls_variable(optimizer: keras.Optimizer) -> tf.Variable:
-    """Returns the count of batches applied, of which several make one update under accumulation."""
     return values.copies(inner(optimizer)._iterations)[0]
 
 
@@ -73,12 +70,10 @@ def calls_per_update(optimizer: keras.Optimizer) -> int:
 
 
 def learning_rate(optimizer: keras.Optimizer) -> np.floating:
-    """Returns the rate now, also where it follows a schedule."""
     return np.asarray(values.to_numpy(workers_of(optimizer)[0].learning_rate)).flat[0]
 
 
 def schedule_of(optimizer: keras.Optimizer) -> object | None:
-    """Returns the schedule or function that gives the rate; None if a variable holds it."""
     given = optimizer._learning_rate
     return None if values.is_variable(given) else given
 
@@ -106,7 +101,6 @@ def own_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
 
 
 def averages(optimizer: keras.Optimizer, weights: Mapping[str, Variable]) -> list[tuple[Variable, Variable]]:
-    """Returns each weight with its moving average, once there has been an update to average."""
     core = inner(optimizer)
     if not (core.use_ema and core.built and calls_variable(core).numpy() > 0):
         return []
@@ -156,7 +150,6 @@ def taking_reduced_gradients(optimizer: keras.Optimizer, *, clipped: bool) -> It
 
 
 def slots_of(optimizer: keras.Optimizer, weights: Mapping[str, Variable]) -> dict[str, Variable]:
-    """Returns an optimizer's variables, a slot as `<weight>/<slot>`: `dense/kernel/momentum`."""
     owners = _weights_by_stem(optimizer, weights)
     found: dict[str, Variable] = {}
     uses: collections.Counter[str] = collections.Counter()

@@ -84,6 +84,8 @@ class Call(abc.ABC):
     """
 
     input: Input
+    #: The attribute in which the progress bar keeps the width of its last line.
+    _BAR_WIDTH: str
 
     def __init__(self, given: dict[str, Any], wrapped: Sequence[HookBase] = ()) -> None:
         self.given = given
@@ -91,7 +93,6 @@ class Call(abc.ABC):
         self.model: keras.Model = given["self"]
         self.callbacks: keras.callbacks.CallbackList = given["callbacks"]
         self._loop: Foreign = next(given[name] for name in LOOPS if name in given)
-        support_checks.check_stack(self.model)
 
     def _given_data(self) -> Data:
         x, y, sample_weight = (self.given.get(name) for name in ("x", "y", "sample_weight"))
@@ -109,10 +110,9 @@ class Call(abc.ABC):
         bar = getattr(getattr(self.callbacks, "_progbar", None), "progbar", None)
         if bar is None or bar._seen_so_far == bar.target:
             return
-        width = "_total_width" if kinds.is_keras2(bar) else "_prev_total_width"
-        if bar.verbose == 1 and getattr(bar, width):
+        if bar.verbose == 1 and getattr(bar, self._BAR_WIDTH):
             print(flush=True)
-            setattr(bar, width, 0)
+            setattr(bar, self._BAR_WIDTH, 0)
 
     def pass_over_the_next_reset(self) -> None:
         """Makes the model's next `reset_metrics` do nothing."""
@@ -140,7 +140,7 @@ class Call(abc.ABC):
 
     @abc.abstractmethod
     def calling(self, mode: str, function: Callable[[Any], Nest]) -> contextlib.AbstractContextManager[None]:
-        """Has the loop call a function for each group: for "test" with a `BarrierIterator`, for "predict" with the batches."""
+        """Has the loop call a function for each group: with an iterator, or for "predict" with the batches."""
 
     @property
     @abc.abstractmethod

@@ -6,16 +6,12 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, ParamSpec, TypeGuard, TypeVar
+from typing import Any, TypeGuard
 
 import keras
 
 from tf_hooks.core.api.values import Foreign
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 #: How the names of the modules of both start.
 MODULES = ("keras.", "tf_keras.")
@@ -78,15 +74,6 @@ def _is_of_tf_keras(kind: type) -> bool:
 
 def package_of(thing: object) -> Any:
     return sys.modules["tf_keras"] if is_keras2(thing) else keras
-
-
-def either(for_keras3: Callable[P, T], for_keras2: Callable[P, T]) -> Callable[P, T]:
-    """Returns a function that goes by the Keras of its first argument."""
-
-    def chosen(*args: P.args, **kwargs: P.kwargs) -> T:
-        return (for_keras2 if is_keras2(args[0]) else for_keras3)(*args, **kwargs)
-
-    return chosen
 
 
 class Callback(keras.callbacks.Callback):

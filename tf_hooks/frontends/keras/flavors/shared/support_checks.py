@@ -9,27 +9,11 @@ import keras
 import tensorflow as tf
 
 from tf_hooks.core.tf_internals import patches
-from tf_hooks.core.tf_internals.private_names import check_tensorflow
-from tf_hooks.frontends.keras.flavors.shared import kinds, private_names
+from tf_hooks.frontends.keras.flavors.shared import private_names
 
 
 def unsupported(missing: str) -> RuntimeError:
     return patches.unsupported(missing, f"Keras {keras.__version__} on TensorFlow {tf.__version__}")
-
-
-def check_stack(model: Any) -> None:
-    """Refuses anything but a model of tf_keras, or of Keras 3 on the TensorFlow backend."""
-    if not kinds.is_model(model):
-        raise TypeError(
-            f"tf_hooks needs a Keras 3 model or one of tf_keras. Received a {type(model).__module__}."
-            f"{type(model).__name__}. For anything else, write the step and use tf_hooks.MonitoredSession."
-        )
-    check_tensorflow()
-    if kinds.is_keras2(model):
-        private_names.check_tf_keras()
-    else:
-        check_backend()
-    check_strategy(model.distribute_strategy)
 
 
 def check_backend() -> None:
