@@ -194,7 +194,7 @@ class CheckpointSaverHook(Hook):
                 "Train in a new folder, and use warm_start for the weights that still fit."
             ) from None
         if folder.loaded is not None:
-            self._monitor.news["resumed"] = True
+            self._monitor.news.resumed = True
             log.info(f"Resumed from {folder.loaded.prefix}.")
         if self._store is None:
             return
@@ -206,7 +206,7 @@ class CheckpointSaverHook(Hook):
             self._tell_of(latest.prefix, latest.step, latest.stamp["time"])
 
     def _tell_of(self, prefix: str, step: int, written_at: float) -> None:
-        self._monitor.news["checkpoint"] = {"step": step, "time": written_at, "path": prefix}
+        self._monitor.news.checkpoint = {"step": step, "time": written_at, "path": prefix}
 
     def after_create_session(self, session: Session, coord: Session) -> None:
         if self._folder is None:
@@ -220,6 +220,7 @@ class CheckpointSaverHook(Hook):
         self._save(session)
         self._started = True
 
+    @cadence.can_wait
     def next_step(self, step: int) -> int | None:
         if self._write is not None and self._write[1].done():
             self._wait()

@@ -6,6 +6,7 @@ from typing import Any
 
 from tf_hooks.cluster import run_config
 from tf_hooks.common import checks
+from tf_hooks.core.api import cadence
 from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.hook_base import RunContext, RunValues, SessionRunArgs
 from tf_hooks.core.api.session import Session
@@ -63,6 +64,7 @@ class DumpingDebugHook(Hook):
             self._ask(session)
             session.check_numerics(refuse=False)
 
+    @cadence.can_wait
     def next_step(self, step: int) -> int | None:
         return None if self._on_fault_only or self._writer.stopped else super().next_step(step)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from tf_hooks.common import checks, log
 from tf_hooks.core.api.monitor import Monitor
+from tf_hooks.core.api.news import EvaluationNews
 from tf_hooks.core.api.session import ResultsOnData
 from tf_hooks.storage import event_files, files
 
@@ -58,14 +59,14 @@ def data_of(metrics: Mapping[str, Any]) -> str:
     return metrics.data if isinstance(metrics, ResultsOnData) else ""
 
 
-def as_news(step: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
+def as_news(step: int, metrics: Mapping[str, Any]) -> EvaluationNews:
     """Returns the "evaluation" that a status shows."""
     return {"step": step, "time": time.time(), "metrics": _scalars(metrics)}
 
 
 def publish(monitor: Monitor, name: str | None, step: int, metrics: Mapping[str, Any]) -> None:
     """Tells the run's other hooks. A tracker has no folders, so each name starts with that of the results' folder."""
-    monitor.news["evaluation"] = as_news(step, metrics)
+    monitor.news.evaluation = as_news(step, metrics)
     monitor.publish_scalars(step, {f"{_folder(name)}/{metric}": value for metric, value in _scalars(metrics).items()})
 
 

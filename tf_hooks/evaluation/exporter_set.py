@@ -30,9 +30,6 @@ class ExporterSet:
         self._finite = FiniteCheck()
         self._noted: Values = {}
 
-    def __len__(self) -> int:
-        return len(self._exporters)
-
     def start_from(self, state: RunState) -> None:
         """Notes the weights as they were built or loaded."""
         for exporter in self._exporters:

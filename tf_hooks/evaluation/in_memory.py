@@ -11,6 +11,7 @@ from tf_hooks.core.api.cadence import SecondOrStepTimer, Timed
 from tf_hooks.core.api.hook_base import RunContext, RunValues, listed
 from tf_hooks.core.api.session import BatchFunction, Data, Session, checked_data
 from tf_hooks.evaluation import eval_results, exporter_set
+from tf_hooks.evaluation.evaluation_cycle import EvaluationCycle
 from tf_hooks.evaluation.exporters import Exporter
 from tf_hooks.frontends.hook import Hook
 
@@ -70,38 +71,31 @@ class InMemoryEvaluatorHook(Timed, Hook):
         # Two evaluators keep their own results, whatever their order in the list.
         folder = os.path.basename(os.path.normpath(self._output_dir or ""))
         self.state_key = f"{type(self).__name__}:{self._name or folder}"
-        self._exporters = exporter_set.ExporterSet(exporter_set.checked_exporters(exporters))
+        self._exporters = exporter_set.checked_exporters(exporters)
         self._hooks = listed("hooks", hooks, Hook)
         self._eval_fn = checks.function("eval_fn", eval_fn, optional=True)
         self.results: dict[int, dict[str, Any]] = {}
 
     def after_create_session(self, session: Session, coord: Session) -> None:
         model_dir, step = session.config.model_dir, session.global_step
-        self._export_root = model_dir or self._output_dir
-        if self._exporters and self._export_root is None:
+        export_root = model_dir or self._output_dir
+        if self._exporters and export_root is None:
             raise ValueError("exporters need a folder. Give InMemoryEvaluatorHook an output_dir.")
         directory = self._output_dir or (model_dir and eval_results.eval_dir_in(model_dir, self._name))
-        # Opened now, so that the results of a lost run are gone before a stop can depend on them.
-        self._writer = session.event_writer(directory) if directory else None
         self.results = {past: metrics for past, metrics in self.results.items() if past <= step}
-        self._evaluated_at: int | None = None
-        self._exporters.start_from(session.state)
+        self._cycle = EvaluationCycle(self._name, directory, export_root, self._exporters)
+        self._cycle.start(session)
         if self._cadence.should_trigger_for_step(step):
-            self._evaluate(session)
+            self._cycle.run(session, self._evaluate)
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
-        self._evaluate(run_context.session)
+        self._cycle.run(run_context.session, self._evaluate)
 
     def end(self, session: Session) -> None:
-        if self._evaluated_at != session.global_step:
-            self._evaluate(session)
-        self._exporters.note_weights(session.state)
+        self._cycle.end(session, self._evaluate)
 
     def with_final_weights(self, session: Session) -> None:
-        if self._exporters.weights_have_changed(session.state):
-            self._evaluate(session)
-        if self._evaluated_at == session.global_step:
-            self._export(session, final=True)
+        self._cycle.with_final_weights(session, self._evaluate)
 
     def get_state(self) -> dict[str, Any]:
         return {**super().get_state(), "results": self.results}
@@ -110,20 +104,9 @@ class InMemoryEvaluatorHook(Timed, Hook):
         super().set_state(state)
         self.results = state["results"]
 
-    def _evaluate(self, session: Session) -> None:
-        step = session.global_step
+    def _evaluate(self, session: Session) -> dict[str, Any] | None:
         metrics = session.evaluate(self._data, self._steps, self._hooks, eval_fn=self._eval_fn)
-        if metrics is None:
-            return
-        self.results[step], self._evaluated_at = metrics, step
-        self._triggered(step)
-        eval_results.log_line(self._name, step, metrics)
-        if self._writer is not None:
-            eval_results.write(self._writer, step, metrics)
-        eval_results.publish(session.monitor, self._name, step, metrics)
-        self._export(session, final=False)
-
-    def _export(self, session: Session, *, final: bool) -> None:
-        if self._export_root is not None and session.writes_summaries:
-            step = session.global_step
-            self._exporters.export(session.state, self._export_root, step, self.results[step], final=final)
+        if metrics is not None:
+            self.results[session.global_step] = metrics
+            self._triggered(session.global_step)
+        return metrics

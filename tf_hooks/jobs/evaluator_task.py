@@ -23,19 +23,19 @@ from tf_hooks.core.state import snapshot_matching
 from tf_hooks.core.state.training_state import CAPTURED, TrainingState
 from tf_hooks.core.supervision import supervisor
 from tf_hooks.core.supervision.signals import Signals
+from tf_hooks.evaluation.evaluation_cycle import EvaluationCycle
 from tf_hooks.frontends.keras import model_evaluator, models, optimizers
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
 from tf_hooks.frontends.keras.model_subject import ModelSubject
-from tf_hooks.jobs.evaluators import JobEvaluations
+from tf_hooks.jobs.specs import EvalSpec
 from tf_hooks.status import status_hook, status_writer
 from tf_hooks.status.status_format import StatusRecord
 from tf_hooks.storage import event_files, files
 
 _POLL_SECS, _REMOTE_POLL_SECS = 0.5, 2.0
-# The folder is listed now and then all the same: a writer may have been killed just before it told of a checkpoint,
-# or be of a release that does not.
-_LIST_SECS, _LIST_WITHOUT_NEWS_SECS = 300.0, 5.0
+# The folder is listed now and then all the same: a writer may have been killed just before it told of a checkpoint.
+_LIST_SECS = 300.0
 _WAITING = "a wait for the next checkpoint"
 _FINISHED = ".tf_hooks-finished"
 _MARK_VERSION, _MARK_BYTES = 1, 1000
@@ -64,7 +64,7 @@ def _finished_mark(model_dir: str) -> dict[str, Any] | None:
     return None
 
 
-class _Folder:
+class _ModelDir:
     """The latest checkpoint and the mark. While nothing happens, a look at them reads one small file."""
 
     def __init__(self, model_dir: str) -> None:
@@ -75,27 +75,28 @@ class _Folder:
 
     def look(self, *, closely: bool = False) -> tuple[dict[str, Any] | None, listing.Checkpoint | None]:
         news = listing.news_in(self._model_dir)
-        pause_secs = _LIST_WITHOUT_NEWS_SECS if news is None else _LIST_SECS
-        if closely or news != self._news or time.monotonic() > self._listed_at + pause_secs:
+        if closely or news != self._news or time.monotonic() > self._listed_at + _LIST_SECS:
             self._news, self._listed_at = news, time.monotonic()
             self._found = _finished_mark(self._model_dir), listing.latest(self._model_dir)
         return self._found
 
 
-def follow(model: keras.Model, config: RunConfig, outcome: JobEvaluations, max_steps: int | None) -> None:
+def follow(
+    model: keras.Model, config: RunConfig, spec: EvalSpec, cycle: EvaluationCycle, max_steps: int | None
+) -> None:
     """Evaluates the latest checkpoint as they come, until the final one or the timeout."""
-    with contextlib.closing(event_files.EventWriter(outcome.eval_dir)) as writer:
-        follower = _CheckpointFollower(model, config, outcome, writer)
-        with _with_a_status(config, outcome, lambda: follower.place):
+    with contextlib.closing(event_files.EventWriter(str(cycle.eval_dir))) as writer:
+        follower = _CheckpointFollower(model, config, spec, cycle, writer)
+        with _with_a_status(config, cycle, lambda: follower.place):
             follower.follow(max_steps)
 
 
 @contextlib.contextmanager
-def _with_a_status(config: RunConfig, outcome: JobEvaluations, place: Callable[[], str]) -> Iterator[None]:
-    file = status_writer.StatusFile(outcome.model_dir, config, status_hook.EVERY_SECS)
+def _with_a_status(config: RunConfig, cycle: EvaluationCycle, place: Callable[[], str]) -> Iterator[None]:
+    file = status_writer.StatusFile(str(config.model_dir), config, status_hook.EVERY_SECS)
 
     def record(**fields: str) -> StatusRecord:
-        return file.record(step=outcome.step or 0, evaluation=outcome.news, **fields)
+        return file.record(step=cycle.step or 0, evaluation=cycle.news, **fields)
 
     thread = threads.Repeating(
         "the status", file.every_secs, lambda: file.write(lambda: record(place=place())), at_once=True
@@ -115,14 +116,19 @@ class _CheckpointFollower:
     """The evaluator task."""
 
     def __init__(
-        self, model: keras.Model, config: RunConfig, outcome: JobEvaluations, writer: event_files.EventWriter
+        self,
+        model: keras.Model,
+        config: RunConfig,
+        spec: EvalSpec,
+        cycle: EvaluationCycle,
+        writer: event_files.EventWriter,
     ) -> None:
-        self._config = config
-        self._outcome, self._spec = outcome, outcome.spec
+        self._config, self._model_dir = config, str(config.model_dir)
+        self._cycle, self._spec = cycle, spec
         self._writer = writer
         self._started = time.monotonic()
         self.place = _WAITING
-        self._old_mark = _finished_mark(outcome.model_dir)
+        self._old_mark = _finished_mark(self._model_dir)
         self._evaluator = IdentifyingEvaluator(model_evaluator.ModelEvaluator())
         self._state = TrainingState(ModelSubject(model))
         #: The kinds of variable that an evaluation needs.
@@ -145,10 +151,10 @@ class _CheckpointFollower:
         self._state.rediscover()
 
     def follow(self, max_steps: int | None) -> None:
-        outcome, spec = self._outcome, self._spec
+        cycle, spec = self._cycle, self._spec
         if spec.start_delay_secs:
             time.sleep(spec.start_delay_secs)
-        folder = _Folder(outcome.model_dir)
+        folder = _ModelDir(self._model_dir)
         timeout_secs = math.inf if spec.timeout_secs is None else spec.timeout_secs
         seen_stamp = None
         idle_since = reminded_at = time.monotonic()
@@ -157,25 +163,25 @@ class _CheckpointFollower:
             mark, latest = folder.look(closely=is_last_look)
             if latest is not None and latest.ours:
                 final = self._is_final(latest, mark, max_steps)
-                may_evaluate = final or time.monotonic() >= outcome.time + spec.throttle_secs
+                may_evaluate = final or time.monotonic() >= cycle.time + spec.throttle_secs
                 if latest.stamp != seen_stamp and may_evaluate:
                     seen_stamp = latest.stamp
                     self.place = f"the evaluation of step {latest.step}"
                     self._evaluate(latest, final=final)
                     self.place = _WAITING
-                if final and outcome.step == latest.step:
-                    outcome.export(self._state, final=True)
+                if final and cycle.step == latest.step:
+                    cycle.export(self._state, final=True)
                     return
-                if latest.stamp != seen_stamp or outcome.time > idle_since:
+                if latest.stamp != seen_stamp or cycle.time > idle_since:
                     idle_since = time.monotonic()
             if is_last_look and time.monotonic() > idle_since + timeout_secs:
-                log.event(f"No new checkpoint in {outcome.model_dir} for {timeout_secs:g} s, so the evaluator ends.")
+                log.event(f"No new checkpoint in {self._model_dir} for {timeout_secs:g} s, so the evaluator ends.")
                 return
             if time.monotonic() > max(idle_since, reminded_at) + supervisor.REMINDER_SECS:
                 reminded_at = time.monotonic()
                 waited = duration(reminded_at - idle_since)
-                log.info(f"Waiting for a new checkpoint in {outcome.model_dir}, for {waited} now.")
-            time.sleep(_POLL_SECS if files.is_local(outcome.model_dir) else _REMOTE_POLL_SECS)
+                log.info(f"Waiting for a new checkpoint in {self._model_dir}, for {waited} now.")
+            time.sleep(_POLL_SECS if files.is_local(self._model_dir) else _REMOTE_POLL_SECS)
 
     def _is_final(self, checkpoint: listing.Checkpoint, mark: dict[str, Any] | None, max_steps: int | None) -> bool:
         if max_steps is not None and (checkpoint.step or 0) >= max_steps:
@@ -187,7 +193,7 @@ class _CheckpointFollower:
     def _evaluate(self, checkpoint: listing.Checkpoint, *, final: bool) -> None:
         snapshot, spec = _read(checkpoint), self._spec
         if snapshot is None:
-            if final and listing.latest(self._outcome.model_dir) is not None:
+            if final and listing.latest(self._model_dir) is not None:
                 raise ValueError(
                     f"The final checkpoint, {checkpoint.prefix}, is damaged. Run the training again to replace it."
                 )
@@ -199,9 +205,11 @@ class _CheckpointFollower:
                 f"The evaluator cannot load {outside[0]}, which the step uses and the model does not hold. "
                 "If an evaluation depends on it, make it an attribute of a layer."
             )
-        self._outcome.exporters.start_from(self._state)
+        self._cycle.exporters.start_from(self._state)
         task = Evaluation(self._state, spec.data, spec.steps, spec.hooks, self._config, snapshot.step, Signals())
-        self._outcome.add(self._writer, self._state, snapshot.step, self._evaluator(task))
+        metrics = self._evaluator(task)
+        if metrics is not None:
+            self._cycle.record(self._writer, self._state, snapshot.step, metrics)
 
 
 def _read(checkpoint: listing.Checkpoint) -> Snapshot | None:

@@ -13,10 +13,13 @@ from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import log
 from tf_hooks.core.api.session import Session, made
 from tf_hooks.core.tf_internals import coordination
+from tf_hooks.evaluation.eval_results import eval_dir_in
+from tf_hooks.evaluation.evaluation_cycle import EvaluationCycle
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.frontends.keras import driver_callback
 from tf_hooks.frontends.keras.flavors.choice import check_stack
-from tf_hooks.jobs import evaluator_task, evaluators
+from tf_hooks.jobs import evaluator_task
+from tf_hooks.jobs.evaluate_on_save import EvaluateOnSave
 from tf_hooks.jobs.specs import EvalSpec, TrainSpec
 from tf_hooks.jobs.standard import standard_hooks
 from tf_hooks.stopping.limits import StopAtStepHook
@@ -39,7 +42,7 @@ class _StopWhenDataIsSpent(Hook):
 
 
 class _FinalExport(Hook):
-    def __init__(self, listener: evaluators.EvaluateOnSave) -> None:
+    def __init__(self, listener: EvaluateOnSave) -> None:
         super().__init__()
         self._listener = listener
 
@@ -82,20 +85,21 @@ def train_and_evaluate(
             raise TypeError(f"{name} must be a tf_hooks.{kind.__name__}. Received: {name}={spec!r}.")
     if config.task_type not in ("chief", "master", "worker", "evaluator"):
         raise ValueError(f"There is no work for a {config.task_type!r} task: tf_hooks has no ParameterServerStrategy.")
-    outcome = evaluators.JobEvaluations(run_config.model_dir_of(config, "train_and_evaluate"), eval_spec)
+    model_dir = run_config.model_dir_of(config, "train_and_evaluate")
+    cycle = EvaluationCycle(eval_spec.name, eval_dir_in(model_dir, eval_spec.name), model_dir, eval_spec.exporters)
     with log.context(run_config.task_name(config)):
         if config.task_type == "evaluator":
-            evaluator_task.follow(model, config, outcome, train_spec.max_steps)
+            evaluator_task.follow(model, config, eval_spec, cycle, train_spec.max_steps)
         else:
-            _train(model, config, train_spec, outcome)
-    if not outcome.metrics:
-        return outcome.metrics, outcome.exports
-    return {**outcome.metrics, "global_step": outcome.step}, outcome.exports
+            _train(model, config, train_spec, EvaluateOnSave(eval_spec, cycle))
+    if not cycle.metrics:
+        return cycle.metrics, cycle.exports
+    return {**cycle.metrics, "global_step": cycle.step}, cycle.exports
 
 
-def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, outcome: evaluators.JobEvaluations) -> None:
+def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, listener: EvaluateOnSave) -> None:
     evaluates = not config.cluster_spec or (config.task_type == "master" and "evaluator" not in config.cluster_spec)
-    listeners = [evaluators.EvaluateOnSave(outcome)] if evaluates else []
+    listeners = [listener] if evaluates else []
     hooks = [*standard_hooks(config, saving_listeners=listeners), *spec.hooks, *map(_FinalExport, listeners)]
     arguments: dict[str, Any] = {"verbose": 0, **spec.fit_kwargs}
     source = made(spec.data)
@@ -107,8 +111,9 @@ def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, outcome: eval
     if coordination.rank_and_size(model.distribute_strategy)[1] > 1:
         driver_callback.prepare_multi_worker(model)
     parts = source if isinstance(source, tuple) else (source,)
+    model_dir = str(config.model_dir)
     if config.is_chief:
-        evaluator_task.mark_finished(outcome.model_dir, None)
+        evaluator_task.mark_finished(model_dir, None)
     model.fit(**dict(zip(("x", "y", "sample_weight"), parts, strict=False)), callbacks=hooks, **arguments)
     if config.is_chief:
-        evaluator_task.mark_finished(outcome.model_dir, latest_step(outcome.model_dir))
+        evaluator_task.mark_finished(model_dir, latest_step(model_dir))

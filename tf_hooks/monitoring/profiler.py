@@ -57,6 +57,7 @@ class ProfilerHook(Timed, Hook):
         if self._timer is not None and self._timer.last_triggered_step() is None:
             self._triggered(session.step)
 
+    @cadence.can_wait
     def next_step(self, step: int) -> int | None:
         due = super().next_step(step)
         return None if due is None or self._earliest is None else max(due, self._earliest)

@@ -70,6 +70,7 @@ class SummarySaverHook(Timed, Hook):
         if self.next_step(session.step) != session.step + 1:
             session.check(self._wanted)
 
+    @cadence.can_wait
     def next_step(self, step: int) -> int | None:
         return super().next_step(step) if self._writes else None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tf_hooks.common import checks, log
+from tf_hooks.core.api import cadence
 from tf_hooks.core.api.monitor import current_monitor
 from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
@@ -47,6 +48,7 @@ class TrackerHook(Hook):
         if self._is_on_the_chief:
             self._waiting.setdefault(step, {}).update(scalars)
 
+    @cadence.can_wait
     def next_step(self, step: int) -> None:
         self._pass_on()
 

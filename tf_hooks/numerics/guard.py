@@ -10,7 +10,7 @@ from typing import Any
 
 from tf_hooks.cluster import run_config
 from tf_hooks.common import checks
-from tf_hooks.core.api.cadence import OnMultiples
+from tf_hooks.core.api import cadence
 from tf_hooks.core.api.faults import Fault, SpikeRule, StepRecord
 from tf_hooks.core.api.hook_base import RunContext, RunValues
 from tf_hooks.core.api.session import Session
@@ -87,11 +87,11 @@ class NumericsGuard(Hook):
         self._snapshot_steps = checks.integer("snapshot_every_steps", snapshot_every_steps)
         self._max_rollbacks = checks.integer("max_rollbacks", max_rollbacks, minimum=0)
         self._root = None if report_dir is None else budget.local_folder("report_dir", report_dir)
-        self._cadences = []
+        self._periods = []
         if self._action == "rollback":
-            self._cadences.append(OnMultiples(self._snapshot_steps))
+            self._periods.append(self._snapshot_steps)
         if self._root is not None:
-            self._cadences.append(OnMultiples(_JOURNAL_STEPS))
+            self._periods.append(_JOURNAL_STEPS)
         self._limit = budget.limit_from(max_bytes)
         self._on_alert = checks.function("on_alert", on_alert, optional=True)
         self._spike_rule = SpikeRule.from_arguments(spike_sigmas, spike_window, max_loss, max_gradient_norm)
@@ -135,8 +135,9 @@ class NumericsGuard(Hook):
         if self._action == "rollback":
             self._snapshots = Snapshots(session, self._snapshot_steps)
 
+    @cadence.can_wait
     def next_step(self, step: int) -> int | None:
-        return min((cadence.next_step(step) for cadence in self._cadences), default=None)
+        return min((cadence.next_multiple(step, period) for period in self._periods), default=None)
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
         self._write_journal()

@@ -14,9 +14,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.core.api import values
-from tf_hooks.core.api.faults import Spike, is_a_statistic
+from tf_hooks.core.api.faults import Spike
 from tf_hooks.core.api.replayer import Replayer
-from tf_hooks.core.api.state import Values
+from tf_hooks.core.api.state import Role, Values
 from tf_hooks.core.api.values import Nest
 from tf_hooks.numerics import input_checks
 from tf_hooks.numerics.evidence import Evidence, Scene
@@ -59,8 +59,8 @@ class _Gauge:
         return _Reading(figures[self._figure] if replayed.error is None else math.nan, replayed.gradient_norms)
 
     def _statistics(self) -> list[np.ndarray]:
-        entries = self._replayer.state.entries.items()
-        return [entry.copies[0].numpy().astype(np.float64) for name, entry in entries if is_a_statistic(name)]
+        entries = self._replayer.state.entries.values()
+        return [entry.copies[0].numpy().astype(np.float64) for entry in entries if entry.role is Role.STATISTIC]
 
 
 class _RowSearch:

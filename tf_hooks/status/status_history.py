@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tf_hooks.common.formatting import duration
 from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.monitor import Glance, Monitor, StallError
+from tf_hooks.core.api.news import News
 from tf_hooks.status import status_writer, time_account
 from tf_hooks.status.status_format import ENDINGS, StatusRecord
 from tf_hooks.status.status_writer import StatusFile
@@ -61,7 +62,7 @@ class StatusHistory:
         if error is not None:
             record = self._record(glance, *status_writer.ending_of(error), is_stuck=isinstance(error, StallError))
         else:
-            record = self._record(glance, "finished", self._monitor.news.get("stop", "It has been through its data."))
+            record = self._record(glance, "finished", self._monitor.news.stop or "It has been through its data.")
         if not isinstance(error, StallError):
             record.place = ""
         record.seconds_left = None
@@ -78,18 +79,18 @@ class StatusHistory:
         return glance.holdup.idle_secs > min(limit, timeout_secs / 2)
 
     def _record(self, glance: Glance, state: str, reason: str, *, is_stuck: bool = False) -> StatusRecord:
-        news, earlier = dict(self._monitor.news), self._earlier_runs()
+        news, earlier = self._monitor.news, self._earlier_runs()
         record = self._file.record(state=state, reason=reason, place=glance.here.place)
         record.stalled_task = glance.holdup.task if is_stuck else ""
         record.step = earlier.step if self._first_step is None else glance.here.step
         record.losses = _first_few(glance.losses) or earlier.losses
-        record.checkpoint = news.get("checkpoint", earlier.checkpoint)
-        record.evaluation = news.get("evaluation", earlier.evaluation)
+        record.checkpoint = earlier.checkpoint if news.checkpoint is None else dict(news.checkpoint)
+        record.evaluation = earlier.evaluation if news.evaluation is None else dict(news.evaluation)
         if record.evaluation is not None:
             record.evaluation = {**record.evaluation, "metrics": _first_few(record.evaluation["metrics"])}
         record.faults, record.last_fault = earlier.faults + self._faults, self._last_fault or earlier.last_fault
         record.highest_step = max(earlier.highest_step, record.step)
-        record.restarts = earlier.restarts + bool(earlier.runs and (earlier.state != "finished" or "resumed" in news))
+        record.restarts = earlier.restarts + bool(earlier.runs and (earlier.state != "finished" or news.resumed))
         record.seconds = time_account.added(earlier.seconds, self._seconds(glance, earlier, is_stuck))
         record.runs = [*_closed(earlier.runs), self._this_run(record)][-_RUNS_KEPT:]
         self._add_pace(record, glance, news)
@@ -100,7 +101,7 @@ class StatusHistory:
         if not self._has_taken_over:
             self._earlier, self._has_taken_over = self._file.take_over(), True
         earlier = self._earlier
-        is_a_new_job = self._first_step == 0 and "resumed" not in self._monitor.news
+        is_a_new_job = self._first_step == 0 and not self._monitor.news.resumed
         if earlier is None or (earlier.state == "finished" and is_a_new_job):
             return self._file.record(state="finished")
         return earlier
@@ -125,7 +126,7 @@ class StatusHistory:
             "reason": record.reason,
         }
 
-    def _add_pace(self, record: StatusRecord, glance: Glance, news: dict[str, Any]) -> None:
+    def _add_pace(self, record: StatusRecord, glance: Glance, news: News) -> None:
         own_secs = sum(secs for part, secs in glance.seconds.items() if part in _OWN_TIME)
         now = _Sample(glance.steps_run, sum(glance.seconds.values()) - glance.seconds["start-up"], own_secs)
         then = self._samples[0]
@@ -137,13 +138,13 @@ class StatusHistory:
             if now.steps_run > max(1, then.steps_run):
                 # The first step is part of the start-up.
                 record.steps_per_sec = (now.steps_run - max(1, then.steps_run)) / (now.secs - then.secs)
-        limits = [limit for limit in (glance.last_step, news.get("last_step")) if limit is not None]
+        limits = [limit for limit in (glance.last_step, news.last_step) if limit is not None]
         record.last_step = min(limits, default=None)
         estimates = []
         if record.last_step is not None and record.steps_per_sec:
             estimates.append((record.last_step - record.step) / record.steps_per_sec)
-        if math.isfinite(news.get("last_time", math.inf)):
-            estimates.append(news["last_time"] - time.monotonic())
+        if news.last_time is not None and math.isfinite(news.last_time):
+            estimates.append(news.last_time - time.monotonic())
         if estimates:
             record.seconds_left = max(0.0, min(estimates))
 

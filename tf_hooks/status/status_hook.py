@@ -88,4 +88,4 @@ class StatusHook(Hook):
         metrics = {name: float(value) for name, value in validated.items() if isinstance(value, numbers.Real)}
         if metrics and self._session is not None:
             evaluation = {"step": self._session.global_step, "time": time.time(), "metrics": metrics}
-            self._session.monitor.news["evaluation"] = evaluation
+            self._session.monitor.news.evaluation = evaluation

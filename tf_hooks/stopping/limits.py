@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from tf_hooks.common import checks
+from tf_hooks.core.api import cadence
 from tf_hooks.core.api.hook_base import RunContext, RunDescription, RunValues
 from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
@@ -35,9 +36,10 @@ class StepLimit(Hook):
         if self._num_steps is not None:
             self._last_step = session.global_step + self._num_steps
         news = session.monitor.news
-        news["last_step"] = min(self._last_step, news.get("last_step", self._last_step))
+        news.last_step = self._last_step if news.last_step is None else min(self._last_step, news.last_step)
         self._stop_if_there(session)
 
+    @cadence.can_wait
     def next_step(self, step: int) -> int | None:
         return self._last_step if step < self._last_step else None
 
@@ -92,8 +94,9 @@ class StopAtSecsHook(Hook):
 
     def after_create_session(self, session: Session, coord: Session) -> None:
         self._session, news = session, session.monitor.news
-        news["last_time"] = min(self._deadline, news.get("last_time", self._deadline))
+        news.last_time = min(self._deadline, news.last_time or self._deadline)
 
+    @cadence.can_wait
     def next_step(self, step: int) -> int | None:
         if time.monotonic() >= self._deadline:
             self._session.request_stop(f"ran for {self._secs:g} seconds", by=self)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 
 from tf_hooks.common import checks, log
+from tf_hooks.core.api import cadence
 from tf_hooks.core.api.hook_base import RunContext, RunDescription
 from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
@@ -62,6 +63,7 @@ class WarmStartHook(Hook):
         if session.progress.has_all_variables or self._known:
             self._load(session)
 
+    @cadence.can_wait
     def next_step(self, step: int) -> int | None:
         # A loop that is given its batches one by one may make more weights from the first of them.
         return None if self._known is None else step + 1

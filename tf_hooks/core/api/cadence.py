@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from tf_hooks.common import checks
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class SecondOrStepTimer:
@@ -100,43 +103,24 @@ def timer_from(**arguments: float | None) -> SecondOrStepTimer:
     return SecondOrStepTimer(checks.optional_number(*secs), checks.optional_integer(*steps))
 
 
-class Cadence(Protocol):
-    def next_step(self, step: int) -> int | None: ...
+def next_multiple(step: int, steps: int) -> int:
+    return (step // steps + 1) * steps
 
 
-class OnMultiples:
-    """Is due on the multiples of a number of steps."""
-
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
-
-    def next_step(self, step: int) -> int:
-        return (step // self._steps + 1) * self._steps
-
-
-class AfterEachWait:
-    """Is due each time that a timer has run down, counting from the first time that it is asked."""
-
-    def __init__(self, timer: SecondOrStepTimer) -> None:
-        self._timer = timer
-
-    def next_step(self, step: int) -> int | None:
-        if self._timer.last_triggered_step() is None:
-            self._timer.update_last_triggered_step(step)
-        due = self._timer.next_step(step)
-        if due is not None:
-            self._timer.update_last_triggered_step(due)
-        return due
+def next_after_each_wait(step: int, timer: SecondOrStepTimer) -> int | None:
+    """Is due each time that the timer has run down, counting from the first time that it is asked."""
+    if timer.last_triggered_step() is None:
+        timer.update_last_triggered_step(step)
+    due = timer.next_step(step)
+    if due is not None:
+        timer.update_last_triggered_step(due)
+    return due
 
 
-def cadence_from(every_n_steps: int | None, every_n_secs: float | None) -> Cadence | None:
-    """Returns the cadence that the arguments of `Hook` ask for."""
-    if every_n_steps is None and every_n_secs is None:
-        return None
-    timer = timer_from(every_n_steps=every_n_steps, every_n_secs=every_n_secs)
-    if every_n_steps is None:
-        return AfterEachWait(timer)
-    return OnMultiples(int(every_n_steps))
+def can_wait(next_step: Method) -> Method:
+    """Marks a `next_step` that only answers. An override does not inherit the mark."""
+    vars(next_step)["can_wait"] = True
+    return next_step
 
 
 class Timed:
@@ -153,6 +137,7 @@ class Timed:
         if self._timer is not None:
             self._timer.reset()
 
+    @can_wait
     def next_step(self, step: int) -> int | None:
         if self._timer is None:
             return None

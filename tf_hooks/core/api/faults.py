@@ -62,11 +62,6 @@ class SpikeRule(NamedTuple):
         return {"loss": self.max_loss, "gradient_norm": self.max_gradient_norm}.get(figure, math.inf)
 
 
-def is_a_statistic(variable_name: str) -> bool:
-    """Other state may jump on purpose, as a counter or the copy of a network does."""
-    return variable_name.endswith(("moving_mean", "moving_variance"))
-
-
 @dataclasses.dataclass(frozen=True)
 class Fault:
     """A batch that failed a check, as `Hook.after_fault` gets it.

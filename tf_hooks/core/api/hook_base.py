@@ -131,11 +131,14 @@ class HookBase:
     # Defaults for subclasses that skip __init__, under names that theirs cannot collide with.
     __model: Foreign = None
     __config: RunConfig | None = None
-    __cadence: cadence.Cadence | None = None
+    __every_n_steps: int | None = None
+    __timer: cadence.SecondOrStepTimer | None = None
     __behind_proxy = False
 
     def __init__(self, *, every_n_steps: int | None = None, every_n_secs: float | None = None) -> None:
-        self.__cadence = cadence.cadence_from(every_n_steps, every_n_secs)
+        if every_n_steps is not None or every_n_secs is not None:
+            self.__timer = cadence.timer_from(every_n_steps=every_n_steps, every_n_secs=every_n_secs)
+            self.__every_n_steps = every_n_steps and int(every_n_steps)
 
     def begin(self) -> None:
         """Called first, before any weights are restored."""
@@ -162,6 +165,7 @@ class HookBase:
             coord: The same object. Estimator passed a coordinator here.
         """
 
+    @cadence.can_wait
     def next_step(self, step: int) -> int | None:
         """Returns the next step that `before_run` and `after_run` must surround, or None if there is none yet.
 
@@ -171,8 +175,10 @@ class HookBase:
         Args:
             step: The steps done so far.
         """
-        if self.__cadence is not None:
-            return self.__cadence.next_step(step)
+        if self.__every_n_steps is not None:
+            return cadence.next_multiple(step, self.__every_n_steps)
+        if self.__timer is not None:
+            return cadence.next_after_each_wait(step, self.__timer)
         if self.__behind_proxy or self.__overrides("before_run") or self.__overrides("after_run"):
             return step + 1
         return None
@@ -183,7 +189,7 @@ class HookBase:
 
         If that holds for all hooks, `fit` can run many steps at once. It holds unless you override `next_step`.
         """
-        return bool(vars(self).get("can_wait", getattr(self.next_step, "__module__", "").startswith("tf_hooks.")))
+        return bool(vars(self).get("can_wait", getattr(self.next_step, "can_wait", False) is True))
 
     @can_wait.setter
     def can_wait(self, can_wait: bool) -> None:

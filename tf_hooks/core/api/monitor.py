@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.core.api.activity import Kind, Whereabouts
+from tf_hooks.core.api.news import News
 
 #: Takes a global step and numbers by name.
 ScalarListener = Callable[[int, dict[str, float]], None]
@@ -57,7 +58,7 @@ class Monitor(Protocol):
         """The same as `Session.config`."""
 
     @property
-    def news(self) -> dict[str, Any]:
+    def news(self) -> News:
         """JSON values that hooks leave for one another, such as the last "checkpoint" and "evaluation"."""
 
     def every(self, secs: float, action: Callable[[], object], *, at_once: bool = False) -> None:

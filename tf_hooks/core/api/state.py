@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Callable, Collection, ItemsView, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
@@ -31,6 +32,21 @@ Value: TypeAlias = "tf.Tensor | np.ndarray"
 Values = dict[str, list[Value]]
 
 
+class Role(enum.Enum):
+    """What a variable is for, where a run treats it apart from others of its kind."""
+
+    NONE = enum.auto()
+    LEARNING_RATE = enum.auto()
+    #: An optimizer's count of its updates.
+    COUNT = enum.auto()
+    #: The moving average of a weight.
+    AVERAGE = enum.auto()
+    #: The gradients that have been gathered towards an update.
+    ACCUMULATOR = enum.auto()
+    #: A running mean or variance. Other state may jump on purpose, as a counter or the copy of a network does.
+    STATISTIC = enum.auto()
+
+
 class Named(Protocol[T]):
     """A read-only dict of things by name."""
 
@@ -52,6 +68,9 @@ class Entry(Protocol):
 
     @property
     def kind(self) -> EntryKind: ...
+
+    @property
+    def role(self) -> Role: ...
 
     @property
     def per_replica(self) -> bool:

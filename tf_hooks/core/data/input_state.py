@@ -28,18 +28,6 @@ class _ChiefBroadcast(Protocol):
     def from_the_chief(self, value: Any) -> Any: ...
 
 
-@dataclasses.dataclass
-class CacheFilling:
-    """What lies before a cache in memory runs once in each process, and must start from the same state in each."""
-
-    #: The state at the start of the pass that filled the caches.
-    start: InputState | None = None
-    #: Whether this process has yet to do so.
-    is_due: bool = False
-    #: Whether the caches have turned out never to be read to their end.
-    is_futile: bool = False
-
-
 def _python_state_of(source: Input) -> PythonState:
     """An object that is told of its epochs shuffles there, and can do so again. A function has no such edges."""
     if source.kind == "python":
@@ -75,7 +63,7 @@ class InputTracker:
         self._variables = pipeline.written_variables
         cached = set(map(id, pipeline.cached_variables))
         self._cached = [*self.source.shuffles.cached, *(id(variable) in cached for variable in self._variables)]
-        self.filling: CacheFilling = self.source.shuffles.memo.setdefault("filling", CacheFilling())
+        self.filling = self.source.shuffles.filling
         # Those that a callback may set, such as the strength of a noise, with the script's values.
         small = [one for one in read_variables if (one.shape.num_elements() or 0) <= _LARGEST_READ_VARIABLE]
         self._read_variables = [(variable, np.asarray(variable.numpy())) for variable in small]
@@ -89,7 +77,8 @@ class InputTracker:
     @property
     def in_use(self) -> DataIdentity:
         """What the data is, with its rows in the order that they are read in."""
-        return dataclasses.replace(self.own, **self.source.shuffles.memo.get("row order", {}))
+        other = self.source.shuffles.rows_ordered_as or self.own
+        return dataclasses.replace(self.own, row_order=other.row_order, ranks=other.ranks)
 
     def take_the_row_order_of(self, other: DataIdentity) -> bool:
         """Returns whether it could, as it can where the same rows have been shuffled or listed otherwise."""
@@ -98,7 +87,7 @@ class InputTracker:
         order = self.own.rows_in_the_order_of(other)
         if order is None or not self.source.use(row_order=order):
             return False
-        self.source.shuffles.memo["row order"] = {"row_order": other.row_order, "ranks": other.ranks}
+        self.source.shuffles.rows_ordered_as = other
         return True
 
     # The state.

@@ -47,6 +47,18 @@ class InputState:
 
 
 @dataclasses.dataclass
+class CacheFilling:
+    """What lies before a cache in memory runs once in each process, and must start from the same state in each."""
+
+    #: The state at the start of the pass that filled the caches.
+    start: InputState | None = None
+    #: Whether this process has yet to do so.
+    is_due: bool = False
+    #: Whether the caches have turned out never to be read to their end.
+    is_futile: bool = False
+
+
+@dataclasses.dataclass
 class SavedIterator:
     """An iterator holds records, so its bytes are kept apart from the checkpoint, under `name`."""
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import secrets
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.core.data.data_identity import DataIdentity
+from tf_hooks.core.data.position import CacheFilling
 from tf_hooks.core.tf_internals.dataset_graphs import DatasetGraph, Shuffle
 from tf_hooks.core.tf_internals.pipelines import Pipeline
 from tf_hooks.core.tf_internals.seed_generators import UNSEEDED, SeedGenerator, Seeds
@@ -35,8 +36,9 @@ class Shuffles:
         self._can_be_copied = pipeline.dataset is not None and pipeline.bytes_in_memory <= MOST_BYTES
         self.generators: list[SeedGenerator] = []
         self.cached: list[bool] = []
-        #: Notes that last from one run on the dataset to the next.
-        self.memo: dict[str, Any] = {}
+        #: These last from one run on the dataset to the next.
+        self.filling = CacheFilling()
+        self.rows_ordered_as: DataIdentity | None = None
         graph = DatasetGraph.of(pipeline.dataset) if self._can_be_copied and pipeline.may_shuffle else None
         if graph is not None:
             self._take_in_graph(graph)

@@ -12,6 +12,7 @@ import collections
 import tensorflow as tf
 
 from tf_hooks.core.api import values
+from tf_hooks.core.api.state import Role
 from tf_hooks.core.api.values import Nest, Variable
 from tf_hooks.core.guard import finite_checks, undo
 from tf_hooks.core.guard.finite_checks import CheckResult, PreUpdateResult
@@ -137,7 +138,9 @@ def _bounded_updates(catalog: FetchCatalog) -> list[Update]:
     state = catalog.state
     weights = {id(values.stored(weight)) for _, weight in state.weights.items()}
     times = collections.Counter(variable for update in catalog.updates for variable in update.gradients)
-    sets_a_rate = any(name.endswith("/learning_rate") and state.step_writes(name) for name in state.entries)
+    sets_a_rate = any(
+        entry.role is Role.LEARNING_RATE and state.step_writes(name) for name, entry in state.entries.items()
+    )
     if sets_a_rate:
         return []
     return [

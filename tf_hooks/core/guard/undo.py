@@ -7,7 +7,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_hooks.core.api import values
-from tf_hooks.core.api.faults import is_a_statistic
+from tf_hooks.core.api.state import Role
 from tf_hooks.core.state.training_state import TableEntry, TrainingState, VariableEntry
 from tf_hooks.core.tf_internals import graphs, resources
 
@@ -33,12 +33,12 @@ class Writes(NamedTuple):
 def possible_writes(state: TrainingState) -> Writes:
     found: dict[int, WrittenVariable] = {}
     tables = []
-    for name, entry in state.entries.items():
+    for entry in state.entries.values():
         if isinstance(entry, TableEntry):
             tables.append(entry)
         elif isinstance(entry, VariableEntry):
             for index, copy in enumerate(entry.copies):
-                found.setdefault(id(copy), WrittenVariable(copy, _symptom(entry, index), is_a_statistic(name)))
+                found.setdefault(id(copy), WrittenVariable(copy, _symptom(entry, index), entry.role is Role.STATISTIC))
     return Writes(list(found.values()), tables)
 
 

@@ -43,21 +43,17 @@ def _of_model(state: TrainingState) -> dict[str, PreviousFits]:
     return _scripts[id(first)]
 
 
-def _mark(folder: str) -> str:
-    """Returns a key for the subject's memo, which a `compile` clears."""
-    return f"has trained in {folder}"
-
-
 def note(state: TrainingState, folder: str, script: PreviousFits) -> None:
     _of_model(state)[folder] = script
-    state.subject.memo[_mark(folder)] = True
+    state.subject.memo.trained_in.add(folder)
     _finished.pop(folder, None)
     if script.fits[-1].ending == "finished":
         _finished[folder] = script
 
 
 def was_compiled_anew(state: TrainingState, folder: str) -> bool:
-    return _mark(folder) not in state.subject.memo
+    """A `compile` clears the memo."""
+    return folder not in state.subject.memo.trained_in
 
 
 def of(state: TrainingState, folder: str, step: int) -> PreviousFits | None:

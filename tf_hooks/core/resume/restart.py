@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tf_hooks.common import codec, dataclass_dicts, log
+from tf_hooks.common import codec, log
 from tf_hooks.core.api.state import Checkpoints, Ending, Snapshot
 from tf_hooks.core.data.data_identity import DataIdentity
 from tf_hooks.core.resume import fit_records, previous_fits, run_identity, script_settings, upgrade
@@ -24,6 +23,7 @@ from tf_hooks.core.resume.run_identity import (
     RunIdentity,
 )
 from tf_hooks.core.resume.saved_parts import SavedParts
+from tf_hooks.core.resume.saved_progress import FolderHistory, SavedProgress
 
 
 class AnotherRunError(ValueError):
@@ -82,6 +82,9 @@ class Restart:
         # A callback of an earlier fit may have set the seed.
         return summary if number == 0 else {**summary, SEED: None}
 
+    def _progress_of(self, snapshot: Snapshot) -> SavedProgress:
+        return upgrade.upgrade(snapshot, self._run.cursor.input.pipeline)[0]
+
     # The start.
 
     def take_up(self, folder: Checkpoints, *, continues: bool) -> None:
@@ -95,7 +98,7 @@ class Restart:
             latest = folder.load_latest()
             if latest is None:
                 return
-            script.fits, script.latest_step = fits_in(latest), latest.step
+            script.fits, script.latest_step = self._progress_of(latest).history.fits, latest.step
             script.done = min(script.done, len(script.fits) - (not folder.has_a_later_fit()))
         self.is_continued = True
         if script.done == len(script.fits):
@@ -151,9 +154,12 @@ class Restart:
         """Their digest also changes with the version of Keras. A checkpoint has the settings themselves."""
         digest = script.fits[script.done].summary[SETTINGS]
         kept = (folder.load(fit.step) for fit in script.fits[::-1] if fit.summary.get(SETTINGS) == digest)
-        snapshot = next((one for one in kept if one and fits_in(one)[-1].summary.get(SETTINGS) == digest), None)
+        snapshot = next(
+            (one for one in kept if one and self._progress_of(one).history.fits[-1].summary.get(SETTINGS) == digest),
+            None,
+        )
         if snapshot is not None:
-            differences[SETTINGS] = script_settings.describe(self._settings.changes_since(snapshot))
+            differences[SETTINGS] = script_settings.describe(self._settings.changes_since(self._progress_of(snapshot)))
         if not differences[SETTINGS]:
             del differences[SETTINGS]
 
@@ -161,7 +167,7 @@ class Restart:
         recorded = self.resumed = script.fits[script.done]
         self.is_earlier = True
         snapshot = latest if latest is not None and latest.step == recorded.step else folder.load(recorded.step)
-        if snapshot is not None and len(fits_in(snapshot)) == script.done + 1:
+        if snapshot is not None and len(self._progress_of(snapshot).history.fits) == script.done + 1:
             self._restore(snapshot, ResumeOptions(keep_settings=True))
             script.stand_in = None
             return
@@ -206,9 +212,9 @@ class Restart:
             return
         # Formats 1 and 2 know only the last of a script's fits.
         self._is_past_the_end = is_unknown or (not last.summary and self._limits.epochs < last.epochs_done)
-        saved = latest.progress.get("identity")
+        saved = self._progress_of(latest).history.identity
         if saved and last.ending == "finished" and (continues or not self._limits.exceed(last.limits)):
-            self.differences = self._own.doubts_about(dataclass_dicts.from_saved(RunIdentity, saved)) | self.differences
+            self.differences = self._own.doubts_about(saved) | self.differences
         is_new_vocabulary = continues and last.ending == "finished" and self._state.has_other_tokens_than(latest)
         if is_new_vocabulary:
             self.differences.setdefault(DATA, "the training data has another vocabulary")
@@ -228,7 +234,7 @@ class Restart:
         self._restore(latest, ResumeOptions(action, self.differences, keep_settings=script.stand_in is not None))
         script.stand_in = None
         is_new = DATA in self.differences or action is Action.TRAIN_AGAIN
-        self.data_step = latest.step if is_new else latest.progress.get("data_step", 0)
+        self.data_step = latest.step if is_new else self._progress_of(latest).history.data_step
         if action is not Action.RESUME:
             start = "on all its epochs" if action is Action.TRAIN_AGAIN else "from the start of the data"
             log.info(f"{folder.path} holds a run, and {_listed(self.differences)}. It trains on, {start}.")
@@ -239,14 +245,14 @@ class Restart:
 
     def differences_from(self, snapshot: Snapshot, script: PreviousFits | None = None) -> Differences:
         script = script or PreviousFits([], 0, None, "")
-        saved = snapshot.progress.get("identity")
-        if saved is None:
-            found = upgrade.differences_in_length(snapshot, self._run.cursor.place)
+        progress = self._progress_of(snapshot)
+        if progress.history.identity is None:
+            found = upgrade.differences_in_length(progress.workers[0].position.place, self._run.cursor.place)
         else:
-            found = self._own.differences_from(dataclass_dicts.from_saved(RunIdentity, saved))
+            found = self._own.differences_from(progress.history.identity)
         if len(script.fits) > 1:
             found.pop(SEED, None)
-        changes = [] if script.stand_in is not None else self._settings.changes_since(snapshot)
+        changes = [] if script.stand_in is not None else self._settings.changes_since(progress)
         return {**found, SETTINGS: script_settings.describe(changes)} if changes else found
 
     def _other_weights(self, folder: Checkpoints, script: PreviousFits) -> Differences:
@@ -289,12 +295,10 @@ class Restart:
         summary = self._summary(len(self._before))
         return [*self._before, FitRecord(summary, self._limits, first_step, step, ending, epochs_done, result)]
 
-    def as_saved(self, ending: Ending, data: DataIdentity) -> dict[str, Any]:
+    def history(self, ending: Ending, data: DataIdentity) -> FolderHistory:
         """`data` is this worker's, with its rows in the order that they are read in."""
         own = dataclasses.replace(self._own, data=[data]) if len(self._own.data) == 1 else self._own
-        # As text, since a script may have thousands of fits.
-        listed = json.dumps([{**vars(fit), "limits": vars(fit.limits)} for fit in self._fits(ending)])
-        return {"identity": dataclass_dicts.as_saved(own), "fits": listed, "data_step": self.data_step}
+        return FolderHistory(own, self._fits(ending), self.data_step)
 
     def results_to_keep(self, ending: Ending, most: int) -> set[int]:
         return fit_records.results_to_keep(self._fits(ending), most)
@@ -312,13 +316,6 @@ class Restart:
             script.done, script.latest_step = len(script.fits), folder.latest_step()
         script.was_cut_short = was_cut_short
         previous_fits.note(self._state, folder.path, script)
-
-
-def fits_in(snapshot: Snapshot) -> list[FitRecord]:
-    listed = snapshot.progress.get("fits")
-    if listed is None:
-        return [upgrade.fit_of(snapshot)]
-    return [dataclass_dicts.from_saved(FitRecord, fit) for fit in json.loads(listed)]
 
 
 def _listed(differences: Differences) -> str:

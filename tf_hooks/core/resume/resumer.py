@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tf_hooks.common import dataclass_dicts, log
+from tf_hooks.common import log
 from tf_hooks.core.api.state import KINDS, DataPosition, MismatchError, Snapshot, Value
 from tf_hooks.core.data import python_random
-from tf_hooks.core.data.position import Position
 from tf_hooks.core.resume import position_conversions, recompile, script_settings, upgrade, vocabulary_remap
 from tf_hooks.core.resume.data_resume import DataResume, DataResumeOptions
 from tf_hooks.core.resume.fit_records import Action
 from tf_hooks.core.resume.restart import ResumeOptions
-from tf_hooks.core.resume.run_identity import DATA, RunIdentity
+from tf_hooks.core.resume.run_identity import DATA
 from tf_hooks.core.resume.saved_parts import SavedParts, Workers
+from tf_hooks.core.resume.saved_progress import SavedProgress
 from tf_hooks.core.resume.snapshotter import per_replica_names
 from tf_hooks.core.state import snapshot_matching, weight_initialized_slots
 from tf_hooks.core.step.step_adapter import Counter
@@ -24,6 +24,7 @@ _GIVEN = "given"
 
 class Resume(NamedTuple):
     snapshot: Snapshot
+    progress: SavedProgress
     data_position: DataPosition
     replay_secs: float | None
     choice: ResumeOptions
@@ -55,7 +56,7 @@ class Resumer:
         if DATA in resume.choice.differences and not resume.choice.keep_variables:
             self._run.program.build_for(resume.snapshot)
             resume = resume._replace(snapshot=vocabulary_remap.remapped(self._state, resume.snapshot))
-        self._put_in_place(resume, is_final="recompiled_settings" not in resume.snapshot.progress)
+        self._put_in_place(resume, is_final=resume.progress.recompiled_settings is None)
         self._resume = resume
         if resume.changes:
             changes = script_settings.describe(resume.changes)
@@ -66,7 +67,7 @@ class Resumer:
         self._pairs = {}
         self._assign_variables(resume, is_final=is_final)
         if not resume.choice.keep_variables:
-            self._count_on_from(resume.snapshot)
+            self._count_on_from(resume.snapshot.step, resume.progress)
 
     def _assign_variables(self, resume: Resume, *, is_final: bool = True) -> None:
         """Assigns those that are not in place yet. Unless `is_final`, a callback may yet change the model."""
@@ -77,7 +78,7 @@ class Resumer:
         match = snapshot_matching.match(state, snapshot, kinds)
         # Until the step has made all of its variables, any of the snapshot's may only seem to be left over.
         pairs = match.checked() if is_built and is_final else match.pairs
-        if not snapshot_matching.has_settings(snapshot):
+        if resume.progress.settings is None:
             script_settings.warn_of_doubtful_rates(state, snapshot, pairs)
         set_anew = script_settings.set_anew(state, resume.changes)
         pairs = {name: saved for name, saved in pairs.items() if name not in set_anew}
@@ -92,12 +93,12 @@ class Resumer:
             weight_initialized_slots.catch_up(state, self._run.program.weight_initialized, fresh)
         self._pairs = pairs
 
-    def _count_on_from(self, snapshot: Snapshot) -> None:
+    def _count_on_from(self, step: int, progress: SavedProgress) -> None:
         """The step never rescales, though an update may now take another number of batches."""
         counter = self._run.clock.counter
         if counter is not None:
-            _recount(counter, snapshot)
-        self._run.clock.start_at(snapshot.step)
+            _recount(counter, step, progress)
+        self._run.clock.start_at(step)
 
     def settle(self) -> bool:
         """Has all workers take up the chief's variables, position and hook state. Returns whether there were any."""
@@ -114,17 +115,17 @@ class Resumer:
         return True
 
     def _take_up_the_progress(self, resume: Resume) -> None:
-        progress, choice = resume.snapshot.progress, resume.choice
-        if progress["static_shapes"] is not None:
-            self._run.executor.use_static_shapes([progress["static_shapes"], *progress.get("more_static_shapes", ())])
-        self._run.program.spike_memory.write(progress.get("spikes"))
-        by_class_alone = not snapshot_matching.has_settings(resume.snapshot)
-        self._run.hooks.set_state(progress["callbacks"], by_class_alone=by_class_alone, changed=choice.differences)
-        if "recompiled_settings" in progress and not choice.keep_variables:
+        progress, choice = resume.progress, resume.choice
+        if progress.static_shapes:
+            self._run.executor.use_static_shapes(progress.static_shapes)
+        self._run.program.spike_memory.write(progress.spikes)
+        self._run.hooks.set_state(
+            progress.callbacks, by_class_alone=progress.settings is None, changed=choice.differences
+        )
+        if progress.recompiled_settings is not None and not choice.keep_variables:
             self._follow_recompile()
-        workers = progress.get("workers", [progress])
-        if not choice.keep_variables and len(workers) == self._peers.size:
-            python_random.set_state(workers[self._peers.rank].get("random", {}))
+        if not choice.keep_variables and len(progress.workers) == self._peers.size:
+            python_random.set_state(progress.workers[self._peers.rank].random)
         self._take_up_the_place(resume)
 
     def _follow_recompile(self) -> None:
@@ -132,7 +133,7 @@ class Resumer:
         recompile.follow(self._run, self._sync)
         if self._resume is not None:
             script_settings.require_the_recompile(
-                self._state, self._script, self._resume.snapshot, self._resume.changes
+                self._state, self._script, self._resume.progress.recompiled_settings or {}, self._resume.changes
             )
             try:
                 self._put_in_place(self._resume, is_final=True)
@@ -143,30 +144,27 @@ class Resumer:
 
     def _take_up_the_place(self, resume: Resume) -> None:
         snapshot, cursor, choice = resume.snapshot, self._run.cursor, resume.choice
-        progress, iterators = snapshot.progress, snapshot.iterators
-        if "data" in progress:
-            positions, iterators = upgrade.positions_in(snapshot, cursor.input.pipeline)
-        else:
-            positions = [dataclass_dicts.from_saved(Position, worker["position"]) for worker in progress["workers"]]
+        progress, positions = resume.progress, [worker.position for worker in resume.progress.workers]
         walks = positions[0].place.walk, cursor.input.walk
         if walks[0] != walks[1] and "stream" in walks:
             log.info("The checkpoint is from another kind of loop, so the data starts from its beginning.")
             return
         if positions[0].place.epoch < cursor.epoch:
             return  # The user has chosen a later initial_epoch.
-        replicas = progress.get("replicas", len(positions))
         if resume.data_position == "restart" or choice.action is Action.READ_NEW_DATA:
             positions = list(map(position_conversions.from_the_start, positions))
-        position = position_conversions.for_this_worker(positions, self._peers.rank, cursor.reader.sharding, replicas)
-        saved = dataclass_dicts.from_saved(RunIdentity, progress["identity"]).data if progress.get("identity") else []
+        position = position_conversions.for_this_worker(
+            positions, self._peers.rank, cursor.reader.sharding, progress.replicas
+        )
+        saved = progress.history.identity.data if progress.history.identity else []
         way = DataResumeOptions(
             resume.data_position,
             snapshot.step,
-            max(0, (position.used or 0) - snapshot.step * (progress.get("calls_per_step") or 1)),
+            max(0, (position.used or 0) - snapshot.step * (progress.calls_per_step or 1)),
             resume.replay_secs,
             self._peers.anyone,
             self._flatten,
-            iterators,
+            snapshot.iterators,
             saved[self._peers.rank % len(saved)] if saved else None,
             choice.differences.get(DATA),
             warns=choice.action is Action.RESUME,
@@ -209,7 +207,10 @@ class Resumer:
             if data_position == _GIVEN:
                 data_position = self._own_data_function()
             snapshot = Snapshot(step, {}, {}, progress, iterators=iterators)
-            resume = Resume(snapshot, data_position, replay_secs, ResumeOptions(Action[action], *choice), changes)
+            saved_progress, snapshot.iterators = upgrade.upgrade(snapshot, self._run.cursor.input.pipeline)
+            resume = Resume(
+                snapshot, saved_progress, data_position, replay_secs, ResumeOptions(Action[action], *choice), changes
+            )
         self._sync.refresh()
         return resume
 
@@ -247,12 +248,11 @@ class Resumer:
         self._resume = None
 
 
-def _recount(counter: Counter, snapshot: Snapshot) -> None:
+def _recount(counter: Counter, step: int, progress: SavedProgress) -> None:
     """Makes an optimizer's count of batches stand for the updates that it had made."""
-    before, now = snapshot.progress.get("calls_per_step"), counter.calls_per_step
+    before, now = progress.calls_per_step, counter.calls_per_step
     if before is None:
-        # In format 1 the optimizer has counted every step.
-        if counter.read() // now != snapshot.step:
-            counter.write(snapshot.step * now)
-    elif before and before != now and snapshot.progress["optimizer_counts"]:
+        if counter.read() // now != step:
+            counter.write(step * now)
+    elif before and before != now and progress.optimizer_counts:
         counter.write(counter.read() // before * now)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_hooks.core.api.state import Values
+from tf_hooks.core.api.state import Role, Values
 from tf_hooks.core.resume.saved_parts import SavedParts, Workers
 
 
@@ -57,7 +57,8 @@ class Rollbacks:
     def _return_to(self, tag: str) -> None:
         held, clock = self._held[tag], self._run.clock
         # The learning rate is a setting: whoever lowered it since, perhaps because of the fault, meant it.
-        names = [name for name in held.values if name in self._state.entries and not name.endswith("/learning_rate")]
+        entries = self._state.entries
+        names = [name for name in held.values if name in entries and entries[name].role is not Role.LEARNING_RATE]
         self._state.restore({name: held.values[name] for name in names})
         self._on_return()
         self._sync.refresh()

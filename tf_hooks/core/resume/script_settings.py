@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_hooks.common import log
-from tf_hooks.core.api.state import Snapshot
+from tf_hooks.core.api.state import Role, Snapshot
+from tf_hooks.core.resume.saved_progress import SavedProgress
 from tf_hooks.core.state import stable_names
 from tf_hooks.core.state.subject import Setting
 from tf_hooks.core.state.training_state import TrainingState
@@ -67,14 +68,14 @@ class ScriptSettings:
     def settings(self) -> dict[str, Setting]:
         """What an earlier run in this process has moved counts as the script had it."""
         settings = self.current()
-        script, left = self._state.subject.memo.get("settings", ({}, {}))
+        script, left = self._state.subject.memo.settings
         for name in settings.keys() & script.keys() & left.keys():
             if not _differ(settings[name], left[name]):
                 settings[name] = script[name]
         return settings
 
     def forget_earlier_runs(self) -> None:
-        self._state.subject.memo.pop("settings", None)
+        self._state.subject.memo.settings = {}, {}
 
     def read_again(self) -> None:
         """Follows an addition to the state."""
@@ -83,20 +84,20 @@ class ScriptSettings:
 
     def close(self) -> None:
         if "settings" in vars(self):
-            self._state.subject.memo["settings"] = self.settings, self.current()
+            self._state.subject.memo.settings = self.settings, self.current()
 
-    def changes_since(self, snapshot: Snapshot) -> list[Change]:
+    def changes_since(self, progress: SavedProgress) -> list[Change]:
         """A setting that only one side has is another version's or another front end's, and no change."""
-        saved = snapshot.progress.get("settings", {})
+        saved = progress.settings or {}
         shared = [Change(name, saved[name], value) for name, value in self.settings.items() if name in saved]
         return [change for change in shared if _differ(change.before, change.now)]
 
 
 def require_the_recompile(
-    state: TrainingState, script: ScriptSettings, snapshot: Snapshot, changes: list[Change]
+    state: TrainingState, script: ScriptSettings, saved: Mapping[str, Setting], changes: list[Change]
 ) -> None:
     """Compares the settings with those that a callback had given the snapshot's run by compiling anew."""
-    saved, changed = snapshot.progress["recompiled_settings"], {change.name for change in changes}
+    changed = {change.name for change in changes}
     variables = stable_names.renumbered(state.entries, state.stems).values()
     now = {name: value for name, value in script.current().items() if name not in changed and name not in variables}
     lost = [Change(name, saved[name], value) for name, value in now.items() if _differ(saved.get(name, value), value)]
@@ -112,10 +113,10 @@ def set_anew(state: TrainingState, changes: list[Change]) -> set[str]:
     changed = {change.name for change in changes}
     found = set()
     for name, portable in stable_names.renumbered(state.entries, state.stems).items():
-        optimizer = next((prefix for prefix in state.optimizers if name.startswith(f"{prefix}/")), None)
-        is_another_kind = f"{optimizer}/class" in changed and not name.endswith("/iteration")
+        optimizer, role = state.optimizer_of(name), state.entries[name].role
+        is_another_kind = f"{optimizer}/class" in changed and role is not Role.COUNT
         # Gradients that were gathered towards an update of another size are dropped.
-        is_regrouped = f"{optimizer}/gradient_accumulation_steps" in changed and name.endswith("/gradient_accumulator")
+        is_regrouped = f"{optimizer}/gradient_accumulation_steps" in changed and role is Role.ACCUMULATOR
         if portable in changed or is_another_kind or is_regrouped:
             found.add(name)
     return found
@@ -124,7 +125,7 @@ def set_anew(state: TrainingState, changes: list[Change]) -> set[str]:
 def warn_of_doubtful_rates(state: TrainingState, snapshot: Snapshot, pairs: Mapping[str, str]) -> None:
     """For a checkpoint that does not say what its run started with."""
     for name, saved in pairs.items():
-        if name.endswith("/learning_rate"):
+        if state.entries[name].role is Role.LEARNING_RATE:
             ours, theirs = float(state.entries[name].read()[0]), float(np.asarray(snapshot.values[saved][0]))
             if ours != theirs:
                 log.warn(

@@ -15,6 +15,7 @@ from tf_hooks.core.data import python_random
 from tf_hooks.core.data.position import Position
 from tf_hooks.core.data.saved_iterators import IteratorSaver
 from tf_hooks.core.resume.saved_parts import SavedParts
+from tf_hooks.core.resume.saved_progress import FolderHistory, SavedProgress
 from tf_hooks.core.resume.script_settings import ScriptSettings
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.workers.rounds import Rounds
@@ -57,7 +58,7 @@ class Snapshotter:
     """
 
     def __init__(
-        self, run: SavedParts, script: ScriptSettings, peers: Rounds, describe: Callable[[Ending], dict[str, Any]]
+        self, run: SavedParts, script: ScriptSettings, peers: Rounds, describe: Callable[[Ending], FolderHistory]
     ) -> None:
         self._run, self._state = run, run.program.state
         self._script, self._describe = script, describe
@@ -91,24 +92,21 @@ class Snapshotter:
             callbacks = codec.copied(self._run.hooks.get_state())
         except TypeError as error:
             raise TypeError(f"A hook's get_state returned what a checkpoint cannot hold. {error}") from None
-        shapes = self._run.executor.static_shapes
-        progress = {
-            "callbacks": callbacks,
-            "static_shapes": shapes[0] if shapes else None,
-            "more_static_shapes": shapes[1:],
-            "has_all_variables": program.is_built,
-            "replicas": int(self._state.subject.strategy.num_replicas_in_sync),
-            "calls_per_step": clock.calls_per_step,
-            "optimizer_counts": clock.counter is not None,
-            "settings": self._script.settings,
-            "spikes": program.spike_memory.read(),
-            **self._describe(ending),
-        }
-        if program.was_rebuilt:
-            progress["recompiled_settings"] = self._script.current()
+        progress = SavedProgress(
+            callbacks=callbacks,
+            static_shapes=list(self._run.executor.static_shapes),
+            has_all_variables=program.is_built,
+            replicas=int(self._state.subject.strategy.num_replicas_in_sync),
+            calls_per_step=clock.calls_per_step,
+            optimizer_counts=clock.counter is not None,
+            settings=self._script.settings,
+            recompiled_settings=self._script.current() if program.was_rebuilt else None,
+            spikes=program.spike_memory.read(),
+            history=self._describe(ending),
+        )
         kinds: dict[str, str] = {name: entry.kind for name, entry in self._state.entries.items()}
         now = {**self._state.snapshot(), **self._raw_weights}
-        return Snapshot(clock.step, now, kinds, progress, self._state.frozen_names(), ending=ending)
+        return Snapshot(clock.step, now, kinds, progress.as_dict(), self._state.frozen_names(), ending=ending)
 
     def _own_part(self, method: str) -> _WorkerState:
         self._run.program.streams.follow_the_global_seed()

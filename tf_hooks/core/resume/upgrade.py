@@ -1,7 +1,8 @@
-"""Reads the position and the ending from checkpoints of formats 1 and 2, which do not say what their data was."""
+"""Reads the progress of a snapshot, in any format. Formats 1 and 2 do not say what their data was."""
 
 from __future__ import annotations
 
+import json
 import os
 import zlib
 from collections.abc import Collection, Sequence
@@ -10,14 +11,51 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.core.api.state import Snapshot
+from tf_hooks.common.dataclass_dicts import from_saved
+from tf_hooks.core.api.state import Ending, Snapshot
 from tf_hooks.core.data import python_random, saved_iterators
 from tf_hooks.core.data.position import EpochPosition, InputState, Pass, Position, SavedIterator
 from tf_hooks.core.resume.fit_records import FitRecord, Limits
-from tf_hooks.core.resume.run_identity import DATA, Differences
+from tf_hooks.core.resume.run_identity import DATA, Differences, RunIdentity
+from tf_hooks.core.resume.saved_progress import FolderHistory, SavedProgress, WorkerProgress
 from tf_hooks.core.tf_internals import sharding
 from tf_hooks.core.tf_internals.iterator_states import IteratorState
 from tf_hooks.core.tf_internals.pipelines import Pipeline
+
+
+def upgrade(snapshot: Snapshot, pipeline: Pipeline) -> tuple[SavedProgress, dict[str, np.ndarray | None]]:
+    """Returns the progress as today's format has it, and the iterators that it names."""
+    saved, iterators = snapshot.progress, dict(snapshot.iterators)
+    replicas = saved.get("replicas", len(saved.get("workers", [saved])))
+    if "data" in saved:
+        workers = _old_workers(saved, replicas, pipeline, iterators)
+        history = FolderHistory(None, [_old_fit(saved["data"], snapshot.step)])
+    else:
+        workers = [from_saved(WorkerProgress, worker) for worker in saved["workers"]]
+        history = _history(saved, snapshot.step)
+    first_shapes = saved["static_shapes"]
+    progress = SavedProgress(
+        callbacks=saved["callbacks"],
+        static_shapes=[] if first_shapes is None else [first_shapes, *saved.get("more_static_shapes", ())],
+        has_all_variables=saved.get("has_all_variables", True),
+        replicas=replicas,
+        calls_per_step=saved.get("calls_per_step"),
+        optimizer_counts=saved.get("optimizer_counts", True),
+        settings=saved.get("settings"),
+        recompiled_settings=saved.get("recompiled_settings"),
+        spikes=saved.get("spikes"),
+        history=history,
+        workers=workers,
+    )
+    return progress, iterators
+
+
+def _history(saved: dict[str, Any], step: int) -> FolderHistory:
+    if "fits" not in saved:
+        # The snapshot was taken in the middle of a pass that nobody had kept track of.
+        return FolderHistory(None, [FitRecord({}, Limits(0, 0), 0, step, "running")])
+    fits = [from_saved(FitRecord, fit) for fit in json.loads(saved["fits"])]
+    return FolderHistory(from_saved(RunIdentity, saved["identity"]), fits, saved["data_step"])
 
 
 def _place(bookmark: dict[str, Any]) -> EpochPosition:
@@ -26,32 +64,27 @@ def _place(bookmark: dict[str, Any]) -> EpochPosition:
     return EpochPosition(*where, steps_per_epoch, num_batches, bookmark.get("batch_size"))
 
 
-def fit_of(snapshot: Snapshot) -> FitRecord:
-    if "data" not in snapshot.progress:
-        return FitRecord({}, Limits(0, 0), 0, snapshot.step, "running")
-    bookmark = snapshot.progress["data"]
+def _old_fit(bookmark: dict[str, Any], step: int) -> FitRecord:
     epochs_done = bookmark["epoch"] + (bookmark["finished"] and bookmark["in_epoch"])
-    ending = "finished" if bookmark["finished"] else "running"
-    return FitRecord({}, Limits(0, epochs_done), 0, snapshot.step, ending, epochs_done)  # type: ignore[arg-type]
+    ending: Ending = "finished" if bookmark["finished"] else "running"
+    return FitRecord({}, Limits(0, epochs_done), 0, step, ending, epochs_done)
 
 
-def differences_in_length(snapshot: Snapshot, now: EpochPosition) -> Differences:
-    if "data" not in snapshot.progress:
-        return {}
-    then = _place(snapshot.progress["data"])
+def _old_workers(
+    saved: dict[str, Any], replicas: int, pipeline: Pipeline, iterators: dict[str, np.ndarray | None]
+) -> list[WorkerProgress]:
+    """Those formats held the iterators themselves, which this adds to `iterators`."""
+    workers = saved.get("workers", [saved])
+    old = sharding.sharding_of(pipeline, len(workers), replicas)
+    return [WorkerProgress(_position(worker["data"], old, iterators), worker.get("random", {})) for worker in workers]
+
+
+def differences_in_length(then: EpochPosition, now: EpochPosition) -> Differences:
+    """Is all that can be compared with a run that has no identity."""
     lengths = [place.num_batches for place in (then, now)]
     if None in lengths or then.batch_size != now.batch_size or lengths[0] == lengths[1]:
         return {}
     return {DATA: f"the {DATA} has {lengths[1]} batches, and had {lengths[0]}"}
-
-
-def positions_in(snapshot: Snapshot, pipeline: Pipeline) -> tuple[list[Position], dict[str, np.ndarray | None]]:
-    """Returns each worker's, and the iterators that they name. Those formats held the iterators themselves."""
-    progress = snapshot.progress
-    bookmarks = [worker["data"] for worker in progress.get("workers", [progress])]
-    old = sharding.sharding_of(pipeline, len(bookmarks), progress.get("replicas", len(bookmarks)))
-    iterators: dict[str, np.ndarray | None] = {}
-    return [_position(bookmark, old, iterators) for bookmark in bookmarks], iterators
 
 
 def _position(bookmark: dict[str, Any], old: sharding.Sharding, iterators: dict[str, np.ndarray | None]) -> Position:

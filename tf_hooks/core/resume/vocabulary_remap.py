@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from tf_hooks.common import log
-from tf_hooks.core.api.state import Snapshot
+from tf_hooks.core.api.state import Role, Snapshot
 from tf_hooks.core.api.values import Variable
 from tf_hooks.core.state import stable_names
 from tf_hooks.core.state.subject import Remap
@@ -50,10 +50,9 @@ def remapped(state: TrainingState, snapshot: Snapshot) -> Snapshot:
 
 def _tables_of(state: TrainingState, weight: str) -> list[tuple[str, np.ndarray]]:
     """Returns the weight and its slots, each with the values that it has for a new token."""
-    prefixes = tuple(f"{optimizer}/{weight}/" for optimizer in state.optimizers)
-    slots = [name for name in state.entries if name.startswith(prefixes)]
+    slots = [name for name in state.entries if state.weight_of(name) == weight]
     # A moving average starts from its weight.
-    sources = {name: weight if name.endswith("/average") else name for name in (weight, *slots)}
+    sources = {name: weight if state.entries[name].role is Role.AVERAGE else name for name in (weight, *slots)}
     return [(name, np.asarray(state.entries[source].read()[0])) for name, source in sources.items()]
 
 

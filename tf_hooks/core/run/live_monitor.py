@@ -6,13 +6,14 @@ import contextlib
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import checks, stacks, threads
 from tf_hooks.core.api import monitor as monitor_api
 from tf_hooks.core.api.activity import Doing, Kind, Sighting, Whereabouts
 from tf_hooks.core.api.monitor import Glance, Monitor, ScalarListener, StallError
+from tf_hooks.core.api.news import News
 from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.execution.graph_loop import Phase
 from tf_hooks.core.execution.step_executor import InFlight, StepExecutor
@@ -58,7 +59,7 @@ class LiveMonitor(Monitor):
     ) -> None:
         self.signals = signals
         self._config, self._supervisor, self._hooks, self._read_stack = config, supervisor, hooks, read_stack
-        self._news: dict[str, Any] = {}
+        self._news = News()
         self._steps: Steps | None = None
         self._threads: list[threads.Repeating] = []
         self._closers: list[Callable[[BaseException | None], object]] = []
@@ -178,7 +179,7 @@ class LiveMonitor(Monitor):
         return self._config
 
     @property
-    def news(self) -> dict[str, Any]:
+    def news(self) -> News:
         return self._news
 
     def every(self, secs: float, action: Callable[[], object], *, at_once: bool = False) -> None:

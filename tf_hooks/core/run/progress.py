@@ -24,7 +24,9 @@ from tf_hooks.core.resume.resumer import Resume, Resumer
 from tf_hooks.core.resume.rollback import Rollbacks
 from tf_hooks.core.resume.run_identity import RunIdentity
 from tf_hooks.core.resume.saved_parts import SavedParts
+from tf_hooks.core.resume.saved_progress import FolderHistory
 from tf_hooks.core.resume.snapshotter import Snapshotter
+from tf_hooks.core.resume.upgrade import upgrade
 from tf_hooks.core.run.dispatch import HookSet
 from tf_hooks.core.run.standing_requests import StandingRequests
 from tf_hooks.core.run.stop_state import StopState
@@ -74,7 +76,7 @@ class RunProgress(Progress):
         if run.clock.step == 0:
             self._script.forget_earlier_runs()
         run.program.spike_memory.forget()
-        self._snapshotter = Snapshotter(run, self._script, sync.peers, self._described)
+        self._snapshotter = Snapshotter(run, self._script, sync.peers, self._history)
         self._resumer = Resumer(run, self._script, sync)
         self._rollbacks = Rollbacks(run, sync, self._snapshotter.forget_the_steps_weights)
         self._warnings = InexactResumeWarnings(run.program, run.cursor.input.pipeline)
@@ -114,7 +116,7 @@ class RunProgress(Progress):
 
     @property
     def memo(self) -> dict[str, Any]:
-        return self._state.subject.memo
+        return self._state.subject.memo.notes
 
     def close(self) -> None:
         """Lets go of the snapshots and the data now, since a hook may keep its session for any time."""
@@ -168,11 +170,11 @@ class RunProgress(Progress):
         limits = Limits(self._initial_epoch, self._epochs, self._description.last_step, self._description.counts_steps)
         return Restart(self._run, self._script, self._identity, limits, self._restore)
 
-    def _described(self, ending: Ending) -> dict[str, Any]:
+    def _history(self, ending: Ending) -> FolderHistory:
         tracker = self._cursor.reader.tracker
         if tracker is None:
-            return {}
-        return self._restart.as_saved(ending, tracker.in_use)
+            return FolderHistory(None, [])
+        return self._restart.history(ending, tracker.in_use)
 
     @property
     def ending(self) -> Ending:
@@ -291,8 +293,11 @@ class RunProgress(Progress):
         )
 
     def _restore(self, snapshot: Snapshot, choice: ResumeOptions) -> None:
-        changes = [] if choice.keep_variables or choice.keep_settings else self._script.changes_since(snapshot)
-        self._resumer.begin(Resume(snapshot, *self._way, choice, changes))
+        progress, iterators = upgrade(snapshot, self._cursor.input.pipeline)
+        changes = [] if choice.keep_variables or choice.keep_settings else self._script.changes_since(progress)
+        self._resumer.begin(
+            Resume(dataclasses.replace(snapshot, iterators=iterators), progress, *self._way, choice, changes)
+        )
         self._changes, self._resumed = changes, True
 
     def set_step(self, step: int, *, keep_optimizer: bool = False) -> None:

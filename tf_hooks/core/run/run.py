@@ -150,7 +150,7 @@ class Run:
             put_final_weights: Makes the weights those that the user is left with, where the front end does so.
         """
         if self.stopping.reason is not None:
-            self._parts.monitor.news["stop"] = str(self.stopping.reason)
+            self._parts.monitor.news.stop = str(self.stopping.reason)
         with self.turn():
             self._hooks.end(self.session)
         with contextlib.ExitStack() as stack:

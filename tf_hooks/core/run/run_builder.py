@@ -30,6 +30,7 @@ from tf_hooks.core.run.progress import Arguments, RunProgress
 from tf_hooks.core.run.run import Run, StretchListener, longest_stretch
 from tf_hooks.core.run.standing_requests import StandingRequests
 from tf_hooks.core.run.stop_state import StopState
+from tf_hooks.core.state.subject import Memo
 from tf_hooks.core.step.step_clock import StepClock
 from tf_hooks.core.supervision import supervisor as supervisors
 from tf_hooks.core.supervision.signals import Signals
@@ -144,7 +145,7 @@ def _explain_a_stale_lock(error: BaseException) -> None:
 def _assemble(setup: RunSetup, hooks: HookSet, monitor: LiveMonitor, peers: Rounds, chief: int) -> RunParts:
     program, subject = setup.program, setup.program.adapter.subject
     if setup.cursor is None:
-        clock = StepClock(None, {})
+        clock = StepClock(None, Memo())
         global_step: Callable[[], int] = functools.cache(setup.global_step)
     else:
         clock = StepClock(program.adapter.counter(program.state, program.applied_optimizers), subject.memo)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_hooks.common import log
 from tf_hooks.common.unique_names import few_of
-from tf_hooks.core.api.state import KINDS, MismatchError, Snapshot, Value
+from tf_hooks.core.api.state import KINDS, MismatchError, Role, Snapshot, Value
 from tf_hooks.core.state import stable_names
 from tf_hooks.core.state.training_state import (
     CAPTURED,
@@ -25,7 +25,6 @@ from tf_hooks.core.tf_internals import coordination, variables
 
 _MAX_LISTED = 20
 _MISSING = "missing"
-_NOT_LEARNT = ("/learning_rate", "/loss_scale/iteration")
 
 
 class Match(NamedTuple):
@@ -62,18 +61,16 @@ def assign(state: TrainingState, snapshot: Snapshot, pairs: Mapping[str, str]) -
     state.refresh()
 
 
-def has_settings(snapshot: Snapshot) -> bool:
-    """False for format 1, which also lacks the state that lies outside the framework's own lists."""
-    return "settings" in snapshot.progress
-
-
 def start_afresh(state: TrainingState, names: list[str]) -> None:
     """Says which entries a resume had no values for. A new moving average starts from its weight, and not from zero."""
     for name in names:
-        weight = name.partition("/")[2].removesuffix("/average")
-        if name.endswith("/average") and weight in state.weights:
+        weight = state.weight_of(name)
+        if state.entries[name].role is Role.AVERAGE and weight is not None:
             state.entries[name].assign(state.entries[weight].read()[:1])
-    names = [name for name in names if not name.endswith(_NOT_LEARNT)]
+    counts = state.counts().values()
+    names = [
+        name for name in names if name in counts or state.entries[name].role not in (Role.LEARNING_RATE, Role.COUNT)
+    ]
     if names:
         log.event(f"The checkpoint has nothing that fits {few_of(names)}, so these start fresh.")
 
@@ -82,7 +79,7 @@ def match(state: TrainingState, snapshot: Snapshot, kinds: Collection[str] = KIN
     """Pairs the state's entries of these kinds with the snapshot's."""
     ours = {portable: name for name, portable in stable_names.renumbered(state.entries, state.stems).items()}
     theirs = {portable: name for name, portable in stable_names.renumbered(snapshot.values, state.stems).items()}
-    idle = _idle_optimizers(snapshot)
+    idle = _idle_optimizers(state, snapshot)
     # A snapshot from before the first step of a loop lacks the variables which that step makes.
     may_lack_some = not snapshot.progress.get("has_all_variables", True)
     pairs, problems, fresh = {}, [], []
@@ -96,7 +93,8 @@ def match(state: TrainingState, snapshot: Snapshot, kinds: Collection[str] = KIN
             kind, there = snapshot.kinds[saved], _describe_saved(snapshot.kinds[saved], snapshot.values[saved])
         if kind not in kinds or (saved is None and may_lack_some):
             continue
-        is_new_in_format_2 = saved is None and not has_settings(snapshot) and state.is_unlisted(ours[portable])
+        # Format 1, which has no settings, also lacks the state that lies outside the framework's own lists.
+        is_new_in_format_2 = saved is None and "settings" not in snapshot.progress and state.is_unlisted(ours[portable])
         if name is not None and saved is not None and here == there:
             pairs[name] = saved
         elif _is_part_of_the_model(kind, portable) and not is_new_in_format_2:
@@ -124,11 +122,14 @@ def _is_part_of_the_model(kind: str, name: str) -> bool:
     return kind in ("weight", "table") and not name.startswith((CAPTURED, INCLUDED))
 
 
-def _idle_optimizers(snapshot: Snapshot) -> tuple[str, ...]:
+def _idle_optimizers(state: TrainingState, snapshot: Snapshot) -> tuple[str, ...]:
     """Returns the prefixes of optimizers that no step has used, which have slots or none depending on the strategy."""
-    suffix = "/iteration"
-    counters = [name for name in snapshot.values if name.endswith(suffix) and snapshot.kinds[name] == "optimizer"]
-    return tuple(name.removesuffix(suffix) + "/" for name in counters if not np.any(snapshot.values[name][0]))
+    counts = [
+        name
+        for name, kind in snapshot.kinds.items()
+        if kind == "optimizer" and state.subject.role_of(name) is Role.COUNT
+    ]
+    return tuple(name.rpartition("/")[0] + "/" for name in counts if not np.any(snapshot.values[name][0]))
 
 
 def _with_all_metrics_or_none(state: TrainingState, pairs: dict[str, str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.core.api.state import Value
+from tf_hooks.core.api.state import Role, Value
 from tf_hooks.core.api.values import Foreign, Variable
 
 #: A value that a user may change in the script between two starts.
@@ -72,6 +72,22 @@ class Inventory:
         return {**self.weights, **self.slots, **seeds, **metrics, **self.others}
 
 
+@dataclasses.dataclass
+class Memo:
+    """What lasts from one run on a subject to the next. A front end adds its own fields."""
+
+    #: The steps done, where no optimizer counts them.
+    own_step_count: int | None = None
+    #: The steps that were done before the optimizer began to count, as under an earlier one.
+    step_offset: int = 0
+    #: Those that the last run started with, and those that it ended with.
+    settings: tuple[dict[str, Setting], dict[str, Setting]] = dataclasses.field(default_factory=lambda: ({}, {}))
+    #: The folders in which it has ended a fit.
+    trained_in: set[str] = dataclasses.field(default_factory=set)
+    #: What hooks keep here.
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
 class Subject(Protocol):
     """A model, or whatever else holds the variables of a run."""
 
@@ -83,8 +99,7 @@ class Subject(Protocol):
         """The default strategy while `localized`."""
 
     @property
-    def memo(self) -> dict[str, Any]:
-        """Notes that last from one run to the next."""
+    def memo(self) -> Memo: ...
 
     def discover(self) -> Inventory: ...
 
@@ -108,6 +123,9 @@ class Subject(Protocol):
 
     def settings(self, inventory: Inventory) -> dict[str, Setting]:
         """Returns what a user may change between two starts, such as a learning rate."""
+
+    def role_of(self, name: str) -> Role:
+        """Returns what the variable with this name is for."""
 
     def metric_names(self) -> list[str]: ...
 

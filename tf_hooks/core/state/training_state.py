@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_hooks.common import log
 from tf_hooks.common.unique_names import unique
 from tf_hooks.core.api import values
-from tf_hooks.core.api.state import KINDS, EntryKind, RunState, Snapshot, Value, Values
+from tf_hooks.core.api.state import KINDS, EntryKind, Role, RunState, Snapshot, Value, Values
 from tf_hooks.core.api.values import Foreign, Variable
 from tf_hooks.core.state import stable_names
 from tf_hooks.core.state.stable_names import Directory
@@ -29,6 +29,7 @@ class VariableEntry:
     variable: Variable
     kind: EntryKind
     per_replica: bool
+    role: Role = Role.NONE
 
     @property
     def copies(self) -> tuple[tf.Variable, ...]:
@@ -66,6 +67,7 @@ class TableEntry:
     variable: Foreign
     kind: EntryKind = "table"
     per_replica: bool = True
+    role: Role = Role.NONE
     copies: tuple[tf.Variable, ...] = ()
 
     @property
@@ -84,6 +86,7 @@ class VocabularyEntry:
     contents: NonVariableState
     kind: EntryKind = "vocabulary"
     per_replica: bool = False
+    role: Role = Role.NONE
     copies: tuple[tf.Variable, ...] = ()
     handles: tuple[tf.Tensor, ...] = ()
 
@@ -127,7 +130,7 @@ class TrainingState(RunState):
         self._weights = Directory(found.weights, found.stems, found.root_name)
         entries = _entries_of(found)
         for index, stream in enumerate(self.random_streams):
-            entries[f"seeds/tf.random/{index}"] = StreamEntry(stream[0], "seed", True, tuple(stream))
+            entries[f"seeds/tf.random/{index}"] = StreamEntry(stream[0], "seed", True, replicas=tuple(stream))
         captured = _captured_entries(self._captured, entries)
         entries.update(captured)
         included = self.subject.discover_in(self._included) if self._included else Inventory()
@@ -138,7 +141,9 @@ class TrainingState(RunState):
         # Those that the input changes run ahead of the steps, and are saved with the position in the data.
         of_the_input = set(map(_identity, self._written_by_input))
         self._entries = {
-            name: entry for name, entry in entries.items() if _identity(entry.variable) not in of_the_input
+            name: dataclasses.replace(entry, role=self.subject.role_of(name))
+            for name, entry in entries.items()
+            if _identity(entry.variable) not in of_the_input
         }
         self._share_what_is_frozen()
 
@@ -260,6 +265,20 @@ class TrainingState(RunState):
             yield
         finally:
             self._weights_are_final = False
+
+    def optimizer_of(self, name: str) -> str | None:
+        """Returns the name of the optimizer that an entry belongs to."""
+        return next((optimizer for optimizer in self.optimizers if name.startswith(f"{optimizer}/")), None)
+
+    def weight_of(self, name: str) -> str | None:
+        """Returns the weight whose slot an entry is."""
+        weight = name.removeprefix(f"{self.optimizer_of(name)}/").rpartition("/")[0]
+        return weight if self._entries[name].kind == "optimizer" and weight in self._weights else None
+
+    def counts(self) -> dict[str, str]:
+        """Returns, by optimizer, the entry that counts its updates."""
+        counts = {name.rpartition("/")[0]: name for name, entry in self._entries.items() if entry.role is Role.COUNT}
+        return {optimizer: name for optimizer, name in counts.items() if optimizer in self.optimizers}
 
     def is_unlisted(self, name: str) -> bool:
         """Returns whether an entry is a table, or a weight that the framework does not list as the model's."""

@@ -26,8 +26,8 @@ def find(state: TrainingState) -> WeightInitializedSlots:
 
 
 def _is_unused(state: TrainingState, optimizer: str) -> bool:
-    count = state.entries.get(f"{optimizer}/iteration")
-    return count is not None and not np.any(count.read()[0])
+    count = state.counts().get(optimizer)
+    return count is not None and not np.any(_value(state, count))
 
 
 def _of_optimizer(state: TrainingState, optimizer: str) -> WeightInitializedSlots:

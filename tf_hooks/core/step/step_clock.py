@@ -2,14 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from tf_hooks.core.state.subject import Memo
 from tf_hooks.core.step.step_adapter import Counter
-
-#: In a subject's memo: the steps done, where no optimizer counts them.
-OWN_COUNT = "own_step_count"
-#: Also there: the steps that were done before the optimizer began to count, as under an earlier one.
-OFFSET = "step_offset"
 
 
 class StepClock:
@@ -20,7 +14,7 @@ class StepClock:
         memo: Where a count that no optimizer holds outlives the run.
     """
 
-    def __init__(self, counter: Counter | None, memo: dict[str, Any]) -> None:
+    def __init__(self, counter: Counter | None, memo: Memo) -> None:
         self._memo = memo
         self._exact = True
         #: Never below the true count.
@@ -35,7 +29,7 @@ class StepClock:
 
     def count_with(self, counter: Counter | None, step: int) -> None:
         """Goes on from `step` with another optimizer."""
-        self._memo.pop(OWN_COUNT, None)
+        self._memo.own_step_count = None
         self._use(counter)
         self.start_at(step)
 
@@ -60,19 +54,19 @@ class StepClock:
     def set(self, calls: int) -> None:
         self.calls = calls
         if self.counter is None:
-            self._memo[OWN_COUNT] = calls
+            self._memo.own_step_count = calls
 
     def start_at(self, step: int) -> None:
         """Makes `step` the global step, and leaves the optimizer's own count as it is."""
         if self.counter is None:
             self.set(step)
         else:
-            self._memo[OFFSET] = step - self.counter.read() // self.calls_per_step
+            self._memo.step_offset = step - self.counter.read() // self.calls_per_step
         self.reread()
 
     def reread(self) -> None:
         if self.counter is None:
-            self.calls = self._memo.setdefault(OWN_COUNT, self.calls)
+            self.set(self.calls if self._memo.own_step_count is None else self._memo.own_step_count)
         else:
-            self.calls = self.counter.read() + self._memo.get(OFFSET, 0) * self.calls_per_step
+            self.calls = self.counter.read() + self._memo.step_offset * self.calls_per_step
         self._exact = True

@@ -8,7 +8,8 @@ import keras
 import numpy as np
 
 from tf_hooks.common import log
-from tf_hooks.frontends.keras.flavors.shared import calls, kinds, support_checks
+from tf_hooks.frontends.keras import model_memo
+from tf_hooks.frontends.keras.flavors.shared import calls, kinds
 
 _METHODS = ("on_epoch_begin", "on_epoch_end", "on_train_batch_begin", "on_train_batch_end")
 
@@ -27,7 +28,7 @@ class CallbackSideEffects:
 
     def __init__(self, call: calls.FitCall) -> None:
         self._call, self._watched = call, call.watched
-        self._memo = support_checks.memo(call.model)
+        self._memo = model_memo.of(call.model)
         self._recompiles: list[_CallbackCall] = []
         #: The callback that set `stop_training` in the last call, if one did.
         self._stopper: str | None = None
@@ -45,7 +46,7 @@ class CallbackSideEffects:
             # A resumed epoch begins a second time.
             if recompile not in self._recompiles[-1:]:
                 self._recompiles.append(recompile)
-            self._memo["recompiles"] = self._recompiles
+            self._memo.recompiles = self._recompiles
         stopper = self._watched.stopper
         # The state of an EarlyStopping says by itself that it has stopped.
         if self._call.model.stop_training and not was_stopping and not kinds.is_a(stopper, "callbacks.EarlyStopping"):
@@ -72,10 +73,10 @@ class CallbackSideEffects:
         self._stopper, self._stops_end_epochs = state["stopper"], state["stops_end_epochs"]
         self._recompiles = [_CallbackCall(*saved) for saved in state["recompiles"]]
         # This very model may have been through them.
-        if self._memo.get("recompiles", []) != self._recompiles:
+        if self._memo.recompiles != self._recompiles:
             for recompile in self._recompiles:
                 self._repeat(recompile)
-            self._memo["recompiles"] = self._recompiles
+            self._memo.recompiles = self._recompiles
 
     def _repeat(self, saved: _CallbackCall) -> None:
         for callback in self._watched:

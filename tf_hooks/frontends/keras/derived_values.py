@@ -16,8 +16,8 @@ import tensorflow as tf
 
 from tf_hooks.common import log
 from tf_hooks.core.api import values
-from tf_hooks.frontends.keras import models
-from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides, support_checks
+from tf_hooks.frontends.keras import model_memo, models
+from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
 
 _changes = 0
 
@@ -39,7 +39,7 @@ def note_change(layers: list[keras.Layer]) -> None:
     global _changes
     _changes += 1
     for model in _models_around(layers):
-        support_checks.remake_functions(model)
+        model_memo.remake_functions(model)
 
 
 def _models_around(layers: list[keras.Layer]) -> list[keras.Model]:

@@ -23,14 +23,14 @@ from tf_hooks.frontends.keras import (
     keras_settings,
     model_adapter,
     model_evaluator,
-    model_queries,
+    model_memo,
     models,
     optimizers,
 )
 from tf_hooks.frontends.keras.batch_groups import BatchGroups
 from tf_hooks.frontends.keras.callback_side_effects import CallbackSideEffects
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
-from tf_hooks.frontends.keras.flavors.shared import calls, step_functions, support_checks
+from tf_hooks.frontends.keras.flavors.shared import calls, step_functions
 from tf_hooks.frontends.keras.validation_state import ValidationState
 
 Logs = dict[str, Any]
@@ -89,15 +89,13 @@ def opening(call: calls.FitCall) -> Iterator[Fit]:
         end_line=call.end_progress_line,
         read_stack=callback_frames.read_stack,
     )
-    support_checks.memo(model)[model_queries.STOP_REASON] = None
+    model_memo.of(model).stop_reason = None
     with open_run(setup) as run:
         run.cleanup.enter_context(iterators.safe_to_drop(call.input.dataset))
         run.cleanup.enter_context(call.under_a_run())
         run.cleanup.enter_context(call.watching_callbacks())
         run.cleanup.callback(call.drop_validation_data)
-        run.cleanup.callback(
-            lambda: support_checks.memo(model).update({model_queries.STOP_REASON: run.stopping.reason})
-        )
+        run.cleanup.callback(lambda: setattr(model_memo.of(model), "stop_reason", run.stopping.reason))
         yield Fit(call, run, parts)
     if run.stopping.interrupted:
         run.stopping.signals.deliver()

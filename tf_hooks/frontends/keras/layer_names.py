@@ -9,12 +9,22 @@ import keras
 import tensorflow as tf
 
 from tf_hooks.common.unique_names import unique
+from tf_hooks.core.api.state import Role
 from tf_hooks.core.api.values import Variable, stored
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.keras3 import models as models3
 from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
 
 Layers = Mapping[str, keras.Layer]
+
+_ROLES = {
+    "/learning_rate": Role.LEARNING_RATE,
+    "/iteration": Role.COUNT,
+    "/average": Role.AVERAGE,
+    "/gradient_accumulator": Role.ACCUMULATOR,
+    "moving_mean": Role.STATISTIC,
+    "moving_variance": Role.STATISTIC,
+}
 
 
 def layers_of(root: keras.Layer) -> dict[str, keras.Layer]:
@@ -113,3 +123,7 @@ def automatic_stems(layers: Iterable[keras.Layer]) -> frozenset[str]:
     stems = set(map(insides.automatic_name, layers))
     # A Bidirectional names its two layers after the one that it was given.
     return frozenset({"variable", *stems, *(f"{side}_{stem}" for side in ("forward", "backward") for stem in stems)})
+
+
+def role_of(name: str) -> Role:
+    return next((role for ending, role in _ROLES.items() if f"/{name}".endswith(ending)), Role.NONE)

@@ -12,13 +12,10 @@ from tf_hooks.core.api.values import Nest
 from tf_hooks.core.execution.step_program import StepProgram
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step.step_adapter import Mode, Settings
-from tf_hooks.frontends.keras import optimizers, step_recording
+from tf_hooks.frontends.keras import model_memo, optimizers, step_recording
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
-from tf_hooks.frontends.keras.flavors.shared import layers as insides, step_functions, support_checks
+from tf_hooks.frontends.keras.flavors.shared import layers as insides, step_functions
 from tf_hooks.frontends.keras.model_subject import ModelSubject
-
-#: In a model's memo: where the `tf.random` ops of a test step that has yet to be made are to go on from.
-_PLACES = "random places in tests"
 
 
 def program_of(model: keras.Model, mode: Mode, element_spec: Nest, variant: str = "") -> StepProgram:
@@ -36,35 +33,41 @@ def program_of(model: keras.Model, mode: Mode, element_spec: Nest, variant: str 
         keras_function = id(getattr(model, f"{mode}_function"))
     settings = flavor_of(model).models.settings_of(model)
     key = mode, repr(element_spec), variant, keras_function, settings, getattr(model, f"{mode}_step")
-    programs: dict[object, StepProgram] = support_checks.memo(model).setdefault("programs", {})
+    programs = model_memo.of(model).programs
     if key not in programs:
         programs[key] = StepProgram(ModelAdapter(model, mode, settings), element_spec)
         if mode == "test" and not variant:
-            programs[key].streams.go_to(support_checks.memo(model).pop(_PLACES, ()))
+            _hand_over_the_places(model, programs[key])
     return programs[key]
 
 
 def _test_programs(model: keras.Model) -> list[StepProgram]:
-    programs = support_checks.memo(model).get("programs", {})
+    programs = model_memo.of(model).programs
     return [program for (mode, _, variant, *_), program in programs.items() if mode == "test" and not variant]
 
 
 def random_places_in_tests(model: keras.Model) -> list[np.ndarray]:
     """Returns those of the `tf.random` ops of the step that validates."""
     programs = _test_programs(model)
-    return programs[-1].streams.places() if programs else support_checks.memo(model).get(_PLACES, [])
+    return programs[-1].streams.places() if programs else model_memo.of(model).random_places_in_tests
 
 
 def set_random_places_in_tests(model: keras.Model, places: list[np.ndarray]) -> None:
     """That step is made only by the first validation."""
-    support_checks.memo(model)[_PLACES] = places
+    model_memo.of(model).random_places_in_tests = places
     for program in _test_programs(model)[-1:]:
-        program.streams.go_to(support_checks.memo(model).pop(_PLACES))
+        _hand_over_the_places(model, program)
+
+
+def _hand_over_the_places(model: keras.Model, program: StepProgram) -> None:
+    memo = model_memo.of(model)
+    program.streams.go_to(memo.random_places_in_tests)
+    memo.random_places_in_tests = []
 
 
 def random_ops_in_tests(model: keras.Model) -> list[str]:
     """Returns the `tf.random` ops of the test steps that have been run."""
-    programs = support_checks.memo(model).get("programs", {}).values()
+    programs = model_memo.of(model).programs.values()
     usages = [program.usage() for program in programs if program.adapter.mode == "test"]
     return sorted({op for usage in usages if usage is not None for op in usage.random_ops})
 
@@ -75,7 +78,7 @@ class ModelAdapter:
         self.subject = ModelSubject(model)
         self.mode = mode
         self.settings = settings
-        self._memo = support_checks.memo(model)
+        self._memo = model_memo.of(model)
         self._function = model.train_function
 
     def has_changed(self) -> bool:
@@ -83,7 +86,7 @@ class ModelAdapter:
         if self._model.train_function is self._function:
             return False
         # After a load of weights we make Keras' function anew ourselves, and keep the memo on it.
-        if support_checks.memo(self._model) is self._memo and step_functions.is_keras_own(self._model, "train"):
+        if model_memo.of(self._model) is self._memo and step_functions.is_keras_own(self._model, "train"):
             self._function = self._model.train_function
             return False
         return True
@@ -97,8 +100,8 @@ class ModelAdapter:
                 "A callback has compiled the model with an optimizer that was not made under the model's strategy. "
                 "Make it, and call compile, inside `with self.model.distribute_strategy.scope():`."
             )
-        self._memo["programs"] = support_checks.memo(self._model).get("programs", {})
-        support_checks.keep_memo(self._model, self._memo)
+        self._memo.programs = model_memo.of(self._model).programs
+        model_memo.keep(self._model, self._memo)
         self._function = self._model.train_function
         # The groups of batches were laid out when `fit` began.
         self.settings = self._flavor.models.settings_of(self._model)._replace(

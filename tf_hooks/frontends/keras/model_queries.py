@@ -5,13 +5,9 @@ from __future__ import annotations
 import keras
 
 from tf_hooks.core.api.hook_base import StopReason
-from tf_hooks.core.step import step_clock
-from tf_hooks.frontends.keras import layer_names, optimizers
+from tf_hooks.frontends.keras import layer_names, model_memo, optimizers
 from tf_hooks.frontends.keras.flavors.choice import check_stack
-from tf_hooks.frontends.keras.flavors.shared import kinds, support_checks
-
-#: In a model's memo: what stopped its last `fit`.
-STOP_REASON = "stop_reason"
+from tf_hooks.frontends.keras.flavors.shared import kinds
 
 
 def global_step(model: keras.Model) -> int:
@@ -29,13 +25,13 @@ def global_step(model: keras.Model) -> int:
         TypeError: If it is neither.
     """
     check_stack(model)
-    count = support_checks.memo(model, create=False).get(step_clock.OWN_COUNT)
-    if count is not None:
-        return int(count)
+    memo = model_memo.existing(model) or model_memo.ModelMemo()
+    if memo.own_step_count is not None:
+        return int(memo.own_step_count)
     updates = {
         name: optimizers.updates(one) for name, one in layer_names.optimizers_of(layer_names.layers_of(model)).items()
     }
-    offset = int(support_checks.memo(model, create=False).get(step_clock.OFFSET, 0))
+    offset = int(memo.step_offset)
     if kinds.is_optimizer(getattr(model, "optimizer", None)) and optimizers.updates(model.optimizer) + offset:
         return optimizers.updates(model.optimizer) + offset
     return min((count for count in updates.values() if count), default=0)
@@ -56,4 +52,5 @@ def stop_reason(model: keras.Model) -> StopReason | None:
         TypeError: If it is neither.
     """
     check_stack(model)
-    return support_checks.memo(model, create=False).get(STOP_REASON)
+    memo = model_memo.existing(model)
+    return None if memo is None else memo.stop_reason

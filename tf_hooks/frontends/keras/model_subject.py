@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.core.api import values
-from tf_hooks.core.api.state import Value
+from tf_hooks.core.api.state import Role, Value
 from tf_hooks.core.api.values import Foreign, Variable
 from tf_hooks.core.state.subject import Inventory, NonVariableState, Remap, SavedShape, Setting
 from tf_hooks.core.tf_internals import variables
@@ -21,11 +21,12 @@ from tf_hooks.frontends.keras import (
     keras_settings,
     layer_names,
     lookup_vocabularies,
+    model_memo,
     state_discovery,
 )
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.keras3 import models as models3
-from tf_hooks.frontends.keras.flavors.shared import kinds, support_checks
+from tf_hooks.frontends.keras.flavors.shared import kinds
 
 
 class KerasParts:
@@ -71,6 +72,9 @@ class KerasParts:
 
     def revision(self) -> int:
         return derived_values.changes()
+
+    def role_of(self, name: str) -> Role:
+        return layer_names.role_of(name)
 
     def has_averages(self, inventory: Inventory) -> bool:
         return any(
@@ -133,8 +137,8 @@ class ModelSubject(KerasParts):
         return self.model.distribute_strategy
 
     @property
-    def memo(self) -> dict[str, Any]:
-        return support_checks.memo(self.model)
+    def memo(self) -> model_memo.ModelMemo:
+        return model_memo.of(self.model)
 
     def discover(self) -> Inventory:
         found = state_discovery.inventory_of(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,16 +13,22 @@ import tensorflow as tf
 
 from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Foreign
-from tf_hooks.core.state.subject import Inventory
-from tf_hooks.core.step import step_clock
+from tf_hooks.core.state.subject import Inventory, Memo
 from tf_hooks.core.tf_internals import patches
 from tf_hooks.frontends.keras import layer_names, optimizers, state_discovery
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.frontends.keras.model_subject import KerasParts
 
+
+@dataclasses.dataclass
+class LoopMemo(Memo):
+    #: Those of a lone optimizer, when the last session ended.
+    updates: int | None = None
+
+
 #: By the ids of a state's objects, for as long as all of them live. So no note may refer to one of those.
-_memos: dict[frozenset[int], dict[str, Any]] = {}
+_memos: dict[frozenset[int], LoopMemo] = {}
 
 
 class LoopSubject(KerasParts):
@@ -83,12 +90,12 @@ class LoopSubject(KerasParts):
         if len(found) != 1:
             yield
             return
-        if self.memo.get("updates") != optimizers.updates(found[0]):
-            self.memo[step_clock.OWN_COUNT] = optimizers.updates(found[0])
+        if self.memo.updates != optimizers.updates(found[0]):
+            self.memo.own_step_count = optimizers.updates(found[0])
         try:
             yield
         finally:
-            self.memo["updates"] = optimizers.updates(found[0])
+            self.memo.updates = optimizers.updates(found[0])
 
 
 def _lone_model(state: Mapping[str, Foreign]) -> str:
@@ -135,12 +142,12 @@ def _checked_strategy(found: Inventory, given: tf.distribute.Strategy | None) ->
     return strategy
 
 
-def _memo_of(state: Mapping[str, Foreign]) -> dict[str, Any]:
+def _memo_of(state: Mapping[str, Foreign]) -> LoopMemo:
     if not state:
-        return {}
+        return LoopMemo()
     key = frozenset(map(id, state.values()))
     if key not in _memos:
-        _memos[key] = {}
+        _memos[key] = LoopMemo()
         for thing in state.values():
             weakref.finalize(thing, _memos.pop, key, None)
     return _memos[key]
