@@ -4,7 +4,7 @@ load("@rules_python//python:defs.bzl", "py_library", "py_test")
 USES = {
     "checkpoints/any_job_test": "frontends frontends/any_keras",
     "checkpoints/changed_script_test": "checkpoints frontends frontends/any_keras stopping",
-    "checkpoints/failures_test": "checkpoints core/step evaluation frontends frontends/any_keras numerics stopping",
+    "checkpoints/failures_test": "checkpoints core/api core/step evaluation frontends frontends/any_keras numerics stopping",
     "checkpoints/frozen_test": "checkpoints core/api frontends stopping warm_starting",
     "checkpoints/kills_test": "checkpoints core/api stopping",
     "checkpoints/parts": "checkpoints testing",

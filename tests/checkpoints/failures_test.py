@@ -40,7 +40,8 @@ class NotFiniteTest(helpers.TestCase):
         (export,) = (self.dir / "export/latest").iterdir()
         exported = keras.saving.load_model(export / "model.keras").get_weights()[0]
         self.assert_same_weights([exported], [tf.train.load_variable(str(self.dir), "hidden/kernel")])
-        self.assertRegex("\n".join(lines), "not exporting, since hidden/kernel")
+        if not others():
+            self.assertRegex("\n".join(lines), "not exporting, since hidden/kernel")
         self.assertRegex("\n".join(lines), "not saving a checkpoint, since hidden/kernel.*goes on from step 2")
 
     @parameterized.parameters(

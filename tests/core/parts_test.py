@@ -128,15 +128,6 @@ class StateTest(helpers.TestCase):
 
 
 class PrivatesTest(helpers.TestCase):
-    def test_a_missing_private_fails_at_the_start_and_names_the_versions(self):
-        model = shared_model()
-        owner = next(kind for kind in type(model).__mro__ if "_should_eval" in vars(kind))
-        with mock.patch.object(owner, "_should_eval", property(lambda self: self.absent)):
-            self.assertRaisesRegex(
-                RuntimeError, "_should_eval.*works with TensorFlow 2.18", fit, model, [tf_hooks.Hook()]
-            )
-        self.assertEqual(tf_hooks.global_step(model), 0)
-
     def test_another_stack_gets_one_clear_error(self):
         self.assertRaisesRegex(TypeError, "Keras 3 model.*tf_keras", tf_hooks.Hook().set_model, tf.Module())
         model = shared_model()

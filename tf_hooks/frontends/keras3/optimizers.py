@@ -139,8 +139,11 @@ def taking_reduced_gradients(optimizer: keras.Optimizer, *, clipped: bool) -> It
     def apply_on_this_replica(*args: Any) -> None:
         # Accumulation updates inside a cond, which a merge_call cannot cross. None is needed once every
         # replica holds the same gradients.
-        with patches.patched(replica, "applying", True):
+        replica.applying = True
+        try:
             original(*args)
+        finally:
+            del replica.applying
 
     def use_merge_call() -> bool:
         return not hasattr(replica, "applying") and bool(merges())

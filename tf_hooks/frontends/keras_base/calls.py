@@ -255,7 +255,8 @@ class FitCall(Call):
         undo = contextlib.ExitStack()
         undo.enter_context(patches.patched(self.callbacks, "on_train_end", lambda logs=None: undo.close()))
         undo.enter_context(self._without_epochs())
-        if kinds.is_optimizer(self.model.optimizer):
+        # A legacy optimizer of tf_keras keeps no averages, and has no such method.
+        if kinds.is_optimizer(self.model.optimizer) and not kinds.is_a(self.model.optimizer, "optimizers.legacy.Optimizer"):
             undo.enter_context(patches.patched(self.model.optimizer, "finalize_variable_values", lambda _: None))
 
     @abc.abstractmethod
