@@ -16,11 +16,20 @@ setuptools.setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     packages=setuptools.find_packages(include=["tf_hooks", "tf_hooks.*"]),
-    package_data={"tf_hooks": ["py.typed", "__init__.pyi"]},
+    package_data={"tf_hooks": ["py.typed", "__init__.pyi", "cli/report.html"]},
     python_requires=">=3.10",
     # TensorFlow comes under several names that install the same files, and pip cannot ask for "any of these".
     # So it is an extra, and whichever one is installed is left alone.
-    install_requires=["keras>=3.10,<3.17", "absl-py", "fasteners>=0.19", "h5py", "lazy_loader>=0.4", "numpy"],
+    install_requires=[
+        "keras>=3.10,<3.17",
+        "absl-py",
+        "fasteners>=0.19",
+        "h5py",
+        "jinja2>=3",
+        "lazy_loader>=0.4",
+        "matplotlib>=3.6",
+        "numpy",
+    ],
     extras_require={
         "cpu": [
             "tensorflow-cpu>=2.18,<2.23; platform_machine in 'x86_64 AMD64'",

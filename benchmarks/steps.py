@@ -17,7 +17,7 @@ import tf_hooks
 from benchmarks import measure, models
 from tf_hooks import testing
 from tf_hooks.core.api.activity import Doing
-from tf_hooks.frontends.keras.flavors.shared import kinds
+from tf_hooks.frontends import keras_kinds
 
 # Short runs in many rounds, since the speed of a shared machine drifts within seconds.
 STEPS = {"MLP": 128, "CNN": 20, "Transformer": 20, "30 layers": 40, "300 layers": 10}
@@ -25,7 +25,7 @@ logging.getLogger("tf_hooks").setLevel(logging.WARNING)
 warnings.filterwarnings("ignore", ".*asks for control on every step")
 
 
-class Stopwatch(kinds.Callback):
+class Stopwatch(keras_kinds.Callback):
     def on_epoch_begin(self, epoch, logs=None):
         # Lets the checkpoint of step 0 be written, which a long run pays for only once.
         time.sleep(0.05)

@@ -85,7 +85,10 @@ class TrainAndEvaluateTest(helpers.TestCase):
         for role in ("chief", "worker"):
             with testing.tf_config(role):
                 names[role] = [type(hook).__name__ for hook in tf_hooks.standard_hooks(tf_hooks.RunConfig(self.dir))]
-        self.assertEqual(names["worker"], ["NanTensorHook", "LoggingTensorHook", "StatusHook", "CheckpointSaverHook"])
+        self.assertEqual(
+            names["worker"],
+            ["NanTensorHook", "FiniteWeightsHook", "LoggingTensorHook", "StatusHook", "CheckpointSaverHook"],
+        )
         self.assertEqual(names["chief"], [*names["worker"], "StepCounterHook", "SummarySaverHook"])
 
 

@@ -13,7 +13,7 @@ from absl.testing import parameterized
 import tf_hooks
 from tests import helpers
 from tf_hooks import testing
-from tf_hooks.frontends.keras.flavors.shared import kinds
+from tf_hooks.frontends import keras_kinds
 
 BATCH, ROWS = 4, 22
 SAVED_AT = 8
@@ -82,7 +82,7 @@ def each_of(cases, *quick):
     )
 
 
-class Recorder(kinds.Callback):
+class Recorder(keras_kinds.Callback):
     """Notes each call that it gets, with the values in its logs."""
 
     def __init__(self):

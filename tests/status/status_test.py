@@ -213,7 +213,7 @@ class ReadingTest(helpers.TestCase):
 
     def test_no_status_and_a_later_version(self):
         self.assertRaisesRegex(FileNotFoundError, "holds no status", tf_hooks.read_status, self.dir / "absent")
-        self.write(version=2)
+        self.write(version=3)
         self.assertRaisesRegex(tf_hooks.FormatVersionError, "Upgrade", tf_hooks.read_status, self.dir)
         self.assertEqual(cli(self.dir)[0], 2)
 

@@ -22,7 +22,7 @@ from tf_hooks.core.api.activity import Doing
 from tf_hooks.core.api.state import RunState
 from tf_hooks.evaluation import eval_results
 from tf_hooks.evaluation.export_folder import ExportFolder
-from tf_hooks.frontends.keras.flavors.shared import kinds
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.storage import files
 from tf_hooks.storage.files import gfile
 
@@ -111,7 +111,7 @@ class Exporter:
         return path
 
     def check(self, model: object) -> None:
-        if kinds.is_model(model):
+        if keras_kinds.is_model(model):
             return
         if model is None or self._format == "keras" or not self._signatures:
             raise ValueError(
@@ -140,14 +140,14 @@ class Exporter:
             return
         given: Any = self._signatures
         signatures = _checked_signatures(given(model)) if _makes_signatures(given) else given
-        if not kinds.is_model(model):
+        if not keras_kinds.is_model(model):
             tf.saved_model.save(model, folder, signatures)
             return
-        with _not_printing(kinds.package_of(model)):
+        with _not_printing(keras_kinds.package_of(model)):
             if not signatures:
                 model.export(folder)
                 return
-            archive = kinds.package_of(model).export.ExportArchive()
+            archive = keras_kinds.package_of(model).export.ExportArchive()
             archive.track(model)
             for name, function in signatures.items():
                 # Traced afresh, since an earlier trace holds the training variables and not the exported ones.

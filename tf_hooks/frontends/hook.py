@@ -7,12 +7,12 @@ from typing import Any
 import keras
 
 from tf_hooks.core.api.hook_base import HookBase
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import driver_callback
 from tf_hooks.frontends.keras.flavors.choice import check_stack
-from tf_hooks.frontends.keras.flavors.shared import kinds
 
 
-class Hook(HookBase, kinds.Callback):
+class Hook(HookBase, keras_kinds.Callback):
     """A Keras callback that sees inside the training step, on exactly the steps that it asks for.
 
     Override the methods that you need. It also runs in a `MonitoredSession`. With no cadence it runs on every step. A

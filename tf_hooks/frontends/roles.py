@@ -9,7 +9,7 @@ import keras
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.core.api.hook_base import HookBase, listed
-from tf_hooks.frontends.keras.flavors.shared import kinds
+from tf_hooks.frontends import keras_kinds
 
 
 def select_hooks(
@@ -34,8 +34,8 @@ def select_hooks(
     Raises:
         TypeError: If one of them is no callback.
     """
-    everywhere = listed("training_hooks", training_hooks, kinds.callbacks())
-    on_chief = listed("training_chief_hooks", training_chief_hooks, kinds.callbacks())
+    everywhere = listed("training_hooks", training_hooks, keras_kinds.callbacks())
+    on_chief = listed("training_chief_hooks", training_chief_hooks, keras_kinds.callbacks())
     chosen = everywhere
     if run_config.is_chief(config):
         chosen = everywhere + on_chief
@@ -61,6 +61,6 @@ def chief_only(callback: keras.callbacks.Callback, config: RunConfig | None = No
     Raises:
         TypeError: If `callback` is no callback.
     """
-    if not isinstance(callback, kinds.callbacks()):
+    if not isinstance(callback, keras_kinds.callbacks()):
         raise TypeError(f"callback must be a Keras callback. Received: callback={callback!r}.")
-    return next(iter(select_hooks((), [callback], config)), kinds.Callback())
+    return next(iter(select_hooks((), [callback], config)), keras_kinds.Callback())

@@ -24,9 +24,10 @@ from tf_hooks.core.state.training_state import CAPTURED, TrainingState
 from tf_hooks.core.supervision import supervisor
 from tf_hooks.core.supervision.signals import Signals
 from tf_hooks.evaluation.evaluation_cycle import EvaluationCycle
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import model_evaluator, models, optimizers
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
-from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
+from tf_hooks.frontends.keras.flavors.shared import layers as insides
 from tf_hooks.frontends.keras.model_subject import ModelSubject
 from tf_hooks.jobs.specs import EvalSpec
 from tf_hooks.status import status_hook, status_writer
@@ -143,7 +144,7 @@ class _CheckpointFollower:
                 self._evaluator(Evaluation(self._state, self._spec.data, 1, [], self._config, 0, Signals()))
             else:
                 build_from_spec(model, models.local_input(model, made(self._spec.data)).dataset.element_spec)
-        if kinds.is_optimizer(model.optimizer) and optimizers.keeps_averages(model.optimizer):
+        if keras_kinds.is_optimizer(model.optimizer) and optimizers.keeps_averages(model.optimizer):
             self._kinds.append("optimizer")
             if not flavor_of(model.optimizer).optimizers.is_built(model.optimizer):
                 with flavor_of(model).models.scope(model):

@@ -12,8 +12,8 @@ from tf_hooks.core.api.hook_base import listed
 from tf_hooks.core.api.session import Data, checked_data
 from tf_hooks.evaluation.exporter_set import checked_exporters
 from tf_hooks.evaluation.exporters import Exporter
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.hook import Hook
-from tf_hooks.frontends.keras.flavors.shared import kinds
 
 _THROTTLE_SECS = checks.Default(600)
 
@@ -56,8 +56,8 @@ class TrainSpec:
     ) -> None:
         self.data = _data_from(data, input_fn)
         self.max_steps = checks.optional_integer("max_steps", max_steps)
-        self.hooks = listed("hooks", hooks, kinds.callbacks())
-        self.hooks += listed("callbacks", fit_kwargs.pop("callbacks", ()), kinds.callbacks())
+        self.hooks = listed("hooks", hooks, keras_kinds.callbacks())
+        self.hooks += listed("callbacks", fit_kwargs.pop("callbacks", ()), keras_kinds.callbacks())
         self.fit_kwargs = fit_kwargs
 
 

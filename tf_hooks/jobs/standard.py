@@ -13,8 +13,8 @@ from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.core.api.hook_base import listed
 from tf_hooks.core.api.session import BatchFunction, Data
 from tf_hooks.core.api.values import Foreign
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.hook import Hook
-from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.frontends.loop.monitored_session import MonitoredSession
 from tf_hooks.frontends.roles import select_hooks
 from tf_hooks.monitoring.logging_tensor import LoggingTensorHook
@@ -126,7 +126,7 @@ class MonitoredTrainingSession(MonitoredSession):
             step_fn,
             data,
             state=state,
-            hooks=[*standard_hooks(config), *listed("hooks", hooks, kinds.callbacks())],
+            hooks=[*standard_hooks(config), *listed("hooks", hooks, keras_kinds.callbacks())],
             chief_only_hooks=chief_only_hooks,
             config=config,
             strategy=strategy,

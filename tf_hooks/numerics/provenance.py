@@ -17,7 +17,7 @@ import tensorflow as tf
 from tf_hooks.common import stacks
 from tf_hooks.core.api.replayer import Replayer
 from tf_hooks.core.api.values import Nest
-from tf_hooks.frontends.keras.flavors.shared import kinds
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.health import pills
 from tf_hooks.numerics.input_checks import by_name, not_finite
 
@@ -227,16 +227,16 @@ class Provenance:
                 phase, sealed = "gradient", True
             elif hasattr(owner, "apply_gradients"):
                 phase, sealed = "update", True
-            elif code.co_name == "compute_loss" or kinds.is_a(owner, "losses.Loss"):
+            elif code.co_name == "compute_loss" or keras_kinds.is_a(owner, "losses.Loss"):
                 phase, layer, sealed = "loss", None, False
             elif (
-                kinds.is_a(owner, "Operation", "layers.Layer")
+                keras_kinds.is_a(owner, "Operation", "layers.Layer")
                 and not sealed
                 and (layer is None or _is_named_by_user(owner, frame))
             ):
                 # The insides of one of Keras' own layers are nothing that the user wrote or named.
                 phase, layer = "forward", owner.name
-                sealed = type(owner).__module__.startswith(kinds.MODULES) and not kinds.is_model(owner)
+                sealed = type(owner).__module__.startswith(keras_kinds.MODULES) and not keras_kinds.is_model(owner)
             elif isinstance(owner, tf.Module) and not sealed:
                 phase, layer = "forward", owner.name
         return OpLocation(phase, layer, line, op_type)
@@ -258,7 +258,9 @@ def _is_standard(filename: str) -> bool:
 
 def _is_named_by_user(operation: Any, frame: FrameType) -> bool:
     """Whether an operation is a layer, or stands in a functional model in place of one."""
-    return kinds.is_layer(operation) or bool(frame.f_back and frame.f_back.f_code.co_filename.endswith("functional.py"))
+    return keras_kinds.is_layer(operation) or bool(
+        frame.f_back and frame.f_back.f_code.co_filename.endswith("functional.py")
+    )
 
 
 def _layer_in(variable: str) -> str | None:

@@ -12,6 +12,7 @@ from tf_hooks.common import checks
 from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.hook_base import RunContext
 from tf_hooks.core.api.monitor import Monitor, current_monitor
+from tf_hooks.core.api.news import EvaluationNews
 from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.status.status_history import StatusHistory
@@ -87,5 +88,5 @@ class StatusHook(Hook):
         validated = {name: value for name, value in (logs or {}).items() if name.startswith("val_")}
         metrics = {name: float(value) for name, value in validated.items() if isinstance(value, numbers.Real)}
         if metrics and self._session is not None:
-            evaluation = {"step": self._session.global_step, "time": time.time(), "metrics": metrics}
+            evaluation = EvaluationNews(step=self._session.global_step, time=time.time(), metrics=metrics)
             self._session.monitor.news.evaluation = evaluation

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from tf_hooks.frontends.keras.flavors.shared import kinds
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.warm_starting.problems import LayerError
 from tf_hooks.warm_starting.sources.source import Source
 from tf_hooks.warm_starting.targets import Target
@@ -41,16 +41,16 @@ def layout_of(
         LayerError: If no arrangement of the saved weights would make the layer compute the same.
     """
     layer, label = target.layer_of(name), target.label_of(name)
-    if kinds.is_a(layer, "layers.LSTMCell", "layers.GRUCell"):
+    if keras_kinds.is_a(layer, "layers.LSTMCell", "layers.GRUCell"):
         return _of_a_cell(name, layer, label, source, beside)
     is_a_convolution = hasattr(layer, "kernel_size") and label.endswith("kernel")
     if is_a_convolution and source.is_from_theano:
         return Layout("Theano", None)
     if is_a_convolution and source.is_from_keras1:
         shape = source.tensors[tensor].shape
-        if kinds.is_a(layer, "layers.Conv1D") and len(shape) == 4 and shape[1] == 1:
+        if keras_kinds.is_a(layer, "layers.Conv1D") and len(shape) == 4 and shape[1] == 1:
             return Layout("Keras 1", lambda kernel: kernel[:, 0])
-        if kinds.is_a(layer, "layers.Conv2DTranspose") and len(shape) == 4:
+        if keras_kinds.is_a(layer, "layers.Conv2DTranspose") and len(shape) == 4:
             return Layout("Keras 1", lambda kernel: kernel.swapaxes(2, 3))
     return None
 
@@ -58,7 +58,7 @@ def layout_of(
 def _of_a_cell(
     name: str, cell: keras.Layer, label: str, source: Source, beside: Callable[[str], str | None]
 ) -> Layout | None:
-    is_gru = kinds.is_a(cell, "layers.GRUCell")
+    is_gru = keras_kinds.is_a(cell, "layers.GRUCell")
     gates = 3 if is_gru else 4
     width = gates * cell.units
     saved_bias, recurrent = beside("bias"), beside("recurrent_kernel")

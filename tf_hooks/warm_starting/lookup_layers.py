@@ -10,9 +10,9 @@ import numpy as np
 from tf_hooks.common import log
 from tf_hooks.core.api.values import Variable
 from tf_hooks.core.state import stable_names
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import derived_values, lookup_vocabularies, vocabulary_tables
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
-from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.warm_starting.matching.source_prefix import Portion
 from tf_hooks.warm_starting.problems import Problem
 from tf_hooks.warm_starting.sources import saved_tokens
@@ -101,7 +101,7 @@ def doubt_of(name: str, fact: str) -> Problem:
 def warn_of_lookups_in_the_input(target: Target, source: Source, loaded: Iterable[str]) -> None:
     """A model by itself does not lead to the layers in its data."""
     is_in_the_input = any(name.startswith("input_lookup_") for name in source.vocabularies)
-    tables = [name for name in loaded if kinds.is_a(target.layer_of(name), "layers.Embedding")]
+    tables = [name for name in loaded if keras_kinds.is_a(target.layer_of(name), "layers.Embedding")]
     if is_in_the_input and tables and not target.lookups:
         log.warn(
             f"{min(tables)} is loaded by position, and was trained with a lookup layer in the input. If its tokens "

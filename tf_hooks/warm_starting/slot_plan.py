@@ -6,8 +6,8 @@ import keras
 import numpy as np
 
 from tf_hooks.core.api.values import copies
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
-from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.warm_starting import planned_values, slots
 from tf_hooks.warm_starting.planned_values import Value
 from tf_hooks.warm_starting.problems import Problem, ProblemError
@@ -20,11 +20,11 @@ from tf_hooks.warm_starting.warm_start_report import WarmStartError
 def built_optimizer(target: Target) -> keras.Optimizer:
     """Returns the target's optimizer, with its slots made. Raises `WarmStartError` if there is none."""
     optimizer, model = target.optimizer, target.root
-    if not kinds.is_optimizer(optimizer):
+    if not keras_kinds.is_optimizer(optimizer):
         raise WarmStartError("training_state=True needs a model with an optimizer. Call compile first.")
     if flavor_of(optimizer).optimizers.is_built(optimizer):
         return optimizer
-    if not kinds.is_model(model):
+    if not keras_kinds.is_model(model):
         raise WarmStartError("training_state=True needs the optimizer's slots. Call optimizer.build(variables) first.")
     with flavor_of(model).models.scope(model):
         flavor_of(optimizer).optimizers.build(optimizer, model.trainable_variables)

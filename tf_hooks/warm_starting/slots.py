@@ -8,9 +8,9 @@ from typing import NamedTuple
 import keras
 
 from tf_hooks.core.api.values import Variable
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import optimizers
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
-from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.warm_starting.sources import keras_files
 from tf_hooks.warm_starting.sources.source import Format, Source
 from tf_hooks.warm_starting.targets import Target
@@ -69,10 +69,10 @@ def slots_of(optimizer: keras.Optimizer, weights: Mapping[str, Variable]) -> lis
 
 def _family_of(optimizer: keras.Optimizer) -> str:
     for family in _SPELLINGS:
-        if kinds.is_a(optimizer, f"optimizers.{family}", f"optimizers.legacy.{family}"):
+        if keras_kinds.is_a(optimizer, f"optimizers.{family}", f"optimizers.legacy.{family}"):
             return family
     # AdamW is an Adam in Keras 3, and not in tf_keras.
-    return "Adam" if kinds.is_a(optimizer, "optimizers.AdamW") else ""
+    return "Adam" if keras_kinds.is_a(optimizer, "optimizers.AdamW") else ""
 
 
 class SlotFinder:
@@ -151,7 +151,7 @@ class SlotFinder:
 
     def _in_saved_order(self, slots: list[Slot]) -> list[Variable]:
         """Returns the slots in the order of Keras 3, which tf_keras shares but for its legacy optimizers."""
-        is_legacy = kinds.is_a(self._optimizer, "optimizers.legacy.Optimizer")
+        is_legacy = keras_kinds.is_a(self._optimizer, "optimizers.legacy.Optimizer")
         if not is_legacy:
             wanted = {id(slot.variable) for slot in slots}
             return [variable for variable in self._optimizer.variables if id(variable) in wanted]

@@ -14,10 +14,11 @@ from tf_hooks.core.api import fetches
 from tf_hooks.core.api.state import RunState
 from tf_hooks.core.api.values import Foreign, Variable, is_variable, stored
 from tf_hooks.core.state.stable_names import Directory, split_number
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import layer_names, lookup_vocabularies, models
 from tf_hooks.frontends.keras.flavors.choice import check_stack, flavor_of
 from tf_hooks.frontends.keras.flavors.keras3 import file_layout as saving3
-from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
+from tf_hooks.frontends.keras.flavors.shared import layers as insides
 from tf_hooks.frontends.keras.model_subject import ModelSubject
 from tf_hooks.warm_starting.warm_start_report import WarmStartError
 
@@ -100,7 +101,7 @@ class Target:
         """Returns a path without the names of the models on it."""
         parts = name.split("/")
         owners = [self.layers.get("/".join(parts[: depth + 1])) for depth in range(len(parts))]
-        return "/".join(part for part, owner in zip(parts, owners, strict=True) if not kinds.is_model(owner))
+        return "/".join(part for part, owner in zip(parts, owners, strict=True) if not keras_kinds.is_model(owner))
 
     def keys_of(self, layer: keras.Layer) -> dict[str, str]:
         """Returns the key of each of a layer's own weights in `.keras` and `.weights.h5` files."""
@@ -134,7 +135,7 @@ class Target:
 
     def weights_by_layer(self) -> list[list[str]]:
         """Returns the weights of each of a model's layers that has any, and last those of the model itself."""
-        if not kinds.is_model(self.root):
+        if not keras_kinds.is_model(self.root):
             return []
         paths = [self._paths[id(layer)] for layer in self.root.layers if id(layer) in self._paths]
         return list(filter(None, [*map(self.weights_in_order, paths), self._own_weights(self.root)]))
@@ -152,16 +153,16 @@ def _parts_of(given: Foreign) -> _TargetParts:
     # `isinstance` would read every property of the protocol.
     if RunState in type(given).__mro__:
         return _parts_of_a_run(given)
-    if kinds.is_model(given):
+    if keras_kinds.is_model(given):
         return _parts_of_a_model(given)
-    if kinds.is_layer(given):
+    if keras_kinds.is_layer(given):
         return _parts_of_a_layer(given)
     return _TargetParts(given, _loose_variables(given), optimizer=getattr(given, "optimizer", None))
 
 
 def _parts_of_a_run(state: RunState) -> _TargetParts:
     layers = dict(state.layers.items())
-    if kinds.is_layer(state.model):
+    if keras_kinds.is_layer(state.model):
         layers = {"": state.model, **layers}
     variables = dict(state.weights.items())
     unlisted = list(filter(state.is_unlisted, variables))  # type: ignore[attr-defined]
@@ -187,7 +188,7 @@ def _parts_of_a_layer(outer: keras.Layer) -> _TargetParts:
 
 
 def _layers_in(module: tf.Module) -> list[keras.Layer]:
-    return list(filter(kinds.is_layer, vars(module).values()))
+    return list(filter(keras_kinds.is_layer, vars(module).values()))
 
 
 def _loose_variables(given: Foreign) -> dict[str, Variable]:

@@ -186,15 +186,15 @@ class StuckTest(helpers.TestCase):
         self.assertEqual(tf_hooks.latest_step(self.dir), tf_hooks.global_step(model))
 
     def test_code_that_holds_the_interpreter_is_ended_from_outside_it(self):
-        code = "import ctypes; from tf_hooks.common import backstop; backstop.arm(1, 1, 75); ctypes.PyDLL(None).pause()"
+        code = "import ctypes; from tf_hooks.common import exit_timer; exit_timer.arm(1, 1, 75); ctypes.PyDLL(None).pause()"
         done = helpers.python("-c", code + "; ctypes.PyDLL(None).pause()", check=False, timeout=30)
         self.assertEqual((done.returncode, "most recent call first" in done.stderr), (75, True))
 
     def test_the_users_faulthandler_timer_is_left_alone(self):
         code = (
-            "import faulthandler, time; from tf_hooks.common import backstop\n"
+            "import faulthandler, time; from tf_hooks.common import exit_timer\n"
             "faulthandler.dump_traceback_later(1, exit=True)\n"
-            "backstop.arm(1, 20, 75); backstop.disarm(1); time.sleep(25)"
+            "exit_timer.arm(1, 20, 75); exit_timer.disarm(1); time.sleep(25)"
         )
         done = helpers.python("-c", code, check=False, timeout=30)
         self.assertEqual((done.returncode, "Timeout" in done.stderr), (1, True))

@@ -39,7 +39,7 @@ class PrivateNamesTest(helpers.TestCase):
     def test_the_tables_have_each_name_that_the_source_uses(self):
         tables = private_names.TENSORFLOW, of_keras.KERAS, of_keras.TF_KERAS, {"": private_names.OPTIONAL}
         listed = {name for table in tables for names in table.values() for name in names.split()}
-        paths = [path for folder in FOLDERS for path in (helpers.ROOT / "tf_hooks" / folder).glob("*.py")]
+        paths = [path for folder in FOLDERS for path in (helpers.ROOT / "tf_hooks" / folder).rglob("*.py")]
         used = {name for path in paths for name in private_names_in(path) if re.fullmatch(r"_[A-Za-z]\w*", name)}
         self.assertGreater(len(used), 100)
         self.assertEqual(used - listed - OF_NO_LIBRARY, set())

@@ -56,7 +56,8 @@ class SavedProgress:
     def as_dict(self) -> dict[str, Any]:
         """Returns the `progress` of a snapshot, to which each worker has yet to add its own."""
         saved = {name: value for name, value in vars(self).items() if name not in ("history", "workers")}
-        saved["static_shapes"], *saved["more_static_shapes"] = self.static_shapes or [None]
+        saved["static_shapes"] = next(iter(self.static_shapes), None)
+        saved["more_static_shapes"] = self.static_shapes[1:]
         if self.history.identity is not None:
             # As text, since a script may have thousands of fits.
             fits = json.dumps([{**vars(fit), "limits": vars(fit.limits)} for fit in self.history.fits])

@@ -19,7 +19,7 @@ from tf_hooks.core.tf_internals import coordination, saveable_iterators
 
 # What a worker says of its share. One that has none takes an empty one, unless its batches have a fixed size.
 _HAS_ONE, _CAN_DO_WITHOUT, _CANNOT_GO_ON = 1, 0, -1
-_GATE = "a wait for the other workers' input"
+_PLACE = "a wait for the other workers' input"
 
 
 class BarrierResult(NamedTuple):
@@ -96,7 +96,7 @@ def next_batch(iterator: Iterator[Nest], *, all_need_one: bool = False) -> Nest 
             return next(iterator, None)
     with Doing("input"):
         share = LocalBatch(iterator)
-    with Doing("collective", _GATE):
+    with Doing("collective", _PLACE):
         verdict = share.pass_barrier()
     if all_need_one:
         require_a_share_for_each(coordination.task_names(share.strategy), verdict.by_worker.numpy().tolist())

@@ -7,7 +7,7 @@ from types import FrameType
 
 from tf_hooks.common import stacks
 from tf_hooks.core.api.activity import Sighting
-from tf_hooks.frontends.keras.flavors.shared import kinds
+from tf_hooks.frontends import keras_kinds
 
 _SAVES = ("save", "save_weights", "export")
 _LOOPS = ("evaluate", "predict", "fit")
@@ -18,7 +18,7 @@ def read_stack(frames: list[FrameType]) -> Sighting:
     seen, callback = Sighting("hooks"), ""
     for depth, frame in enumerate(itertools.takewhile(_is_inside_the_run, frames)):
         module, function = stacks.module_of(frame), frame.f_code.co_name
-        if not module.startswith(kinds.MODULES):
+        if not module.startswith(keras_kinds.MODULES):
             continue
         if module.endswith((".callback_list", "src.callbacks")) and function.startswith(
             ("on_", "_call_batch_hook_helper")

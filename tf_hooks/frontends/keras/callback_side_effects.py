@@ -8,8 +8,9 @@ import keras
 import numpy as np
 
 from tf_hooks.common import log
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import model_memo
-from tf_hooks.frontends.keras.flavors.shared import calls, kinds
+from tf_hooks.frontends.keras.flavors.shared import calls
 
 _METHODS = ("on_epoch_begin", "on_epoch_end", "on_train_batch_begin", "on_train_batch_end")
 
@@ -49,7 +50,11 @@ class CallbackSideEffects:
             self._memo.recompiles = self._recompiles
         stopper = self._watched.stopper
         # The state of an EarlyStopping says by itself that it has stopped.
-        if self._call.model.stop_training and not was_stopping and not kinds.is_a(stopper, "callbacks.EarlyStopping"):
+        if (
+            self._call.model.stop_training
+            and not was_stopping
+            and not keras_kinds.is_a(stopper, "callbacks.EarlyStopping")
+        ):
             self._stopper = type(stopper).__name__
 
     def note_cleared_stop(self) -> None:

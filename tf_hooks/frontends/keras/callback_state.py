@@ -15,8 +15,9 @@ from tf_hooks.core.api.hook_base import HookBase
 from tf_hooks.core.resume.callback_attributes import PlainAttributes
 from tf_hooks.core.resume.run_identity import DATA, VALIDATION
 from tf_hooks.core.resume.saved_parts import Stateful
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
-from tf_hooks.frontends.keras.flavors.shared import kinds, support_checks
+from tf_hooks.frontends.keras.flavors.shared import support_checks
 from tf_hooks.storage import files
 from tf_hooks.storage.best_effort import BestEffort
 
@@ -26,9 +27,11 @@ _WITHOUT_ATTRIBUTES = ("callbacks.History", "callbacks.CSVLogger", "callbacks.Pr
 
 def _attributes_of(callback: keras.callbacks.Callback) -> PlainAttributes | None:
     """Returns None for a callback that says by itself what its state is."""
-    stock = next(base for base in type(callback).__mro__ if base.__module__.startswith((*kinds.MODULES, "tf_hooks.")))
+    stock = next(
+        base for base in type(callback).__mro__ if base.__module__.startswith((*keras_kinds.MODULES, "tf_hooks."))
+    )
     is_the_users = stock.__name__ in ("Callback", "LambdaCallback")
-    if kinds.is_a(callback, *_WITHOUT_ATTRIBUTES) or (is_the_users and _has_own_state(callback)):
+    if keras_kinds.is_a(callback, *_WITHOUT_ATTRIBUTES) or (is_the_users and _has_own_state(callback)):
         return None
 
     def is_wanted(name: str, value: object) -> bool:
@@ -126,9 +129,9 @@ def stateful_among(callbacks: Iterable[keras.callbacks.Callback]) -> list[Statef
         attributes = _attributes_of(callback)
         if attributes is not None:
             found += [attributes, *attributes.of_helpers()]
-        if kinds.is_a(callback, "callbacks.History"):
+        if keras_kinds.is_a(callback, "callbacks.History"):
             found.append(_HistoryState(callback))
-        if kinds.is_a(callback, "callbacks.CSVLogger") and files.is_local(callback.filename):
+        if keras_kinds.is_a(callback, "callbacks.CSVLogger") and files.is_local(callback.filename):
             found.append(_CsvRows(callback))
         if _has_own_state(callback):
             found.append(_Own(callback))
@@ -141,7 +144,7 @@ def history_among(stateful: Iterable[Stateful]) -> Stateful | None:
 
 def out_of_patience(callback: keras.callbacks.Callback | None) -> str | None:
     """Returns why an `EarlyStopping` has stopped the run, if it has."""
-    if not kinds.is_a(callback, "callbacks.EarlyStopping"):
+    if not keras_kinds.is_a(callback, "callbacks.EarlyStopping"):
         return None
     if callback.stopped_epoch and callback.wait >= callback.patience:
         return f"{callback.monitor} has not improved for {callback.wait} epochs"
@@ -150,7 +153,7 @@ def out_of_patience(callback: keras.callbacks.Callback | None) -> str | None:
 
 def swaps_in_averages(callback: keras.callbacks.Callback) -> bool:
     """Returns whether a callback leaves the averaged weights in the model between epochs."""
-    return kinds.is_a(callback, "callbacks.SwapEMAWeights") and bool(callback.swap_on_epoch)
+    return keras_kinds.is_a(callback, "callbacks.SwapEMAWeights") and bool(callback.swap_on_epoch)
 
 
 def swap_in_averages(callback: keras.callbacks.Callback, epoch: int) -> None:

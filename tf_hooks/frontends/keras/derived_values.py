@@ -16,8 +16,9 @@ import tensorflow as tf
 
 from tf_hooks.common import log
 from tf_hooks.core.api import values
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import model_memo, models
-from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
+from tf_hooks.frontends.keras.flavors.shared import layers as insides
 
 _changes = 0
 
@@ -45,7 +46,7 @@ def note_change(layers: list[keras.Layer]) -> None:
 def _models_around(layers: list[keras.Layer]) -> list[keras.Model]:
     """A layer does not point to the models that hold it, so this asks the garbage collector."""
     wanted = set(map(id, layers))
-    of_models = kinds.classes("Model")
+    of_models = keras_kinds.classes("Model")
     built = [thing for thing in gc.get_objects() if issubclass(type(thing), of_models) and _has_run(thing)]
     return [model for model in built if not wanted.isdisjoint(map(id, insides.all_layers(model)))]
 
@@ -57,7 +58,7 @@ def _has_run(model: keras.Model) -> bool:
 
 def _loads_in_its_own_way(layer: keras.Layer) -> bool:
     # Keras' own versions of this method convert layouts and clear LoRA factors, and derive nothing.
-    return not type(layer).load_own_variables.__module__.startswith(kinds.MODULES)
+    return not type(layer).load_own_variables.__module__.startswith(keras_kinds.MODULES)
 
 
 def _derives_values(layer: keras.Layer) -> bool:

@@ -12,6 +12,7 @@ from tf_hooks.core.api.hook_base import HookBase
 from tf_hooks.core.run.run import Run
 from tf_hooks.core.run.run_builder import RunSetup
 from tf_hooks.core.step.step_adapter import Mode
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import (
     current_call,
     evaluate_predict,
@@ -22,10 +23,10 @@ from tf_hooks.frontends.keras import (
     models,
 )
 from tf_hooks.frontends.keras.flavors.choice import check_stack, flavor_of
-from tf_hooks.frontends.keras.flavors.shared import calls, kinds, step_functions
+from tf_hooks.frontends.keras.flavors.shared import calls, step_functions
 
 
-class _Driver(kinds.Callback):
+class _Driver(keras_kinds.Callback):
     """Comes last in its list, so that every other callback has begun, and reset its state, before it does."""
 
     _training: Run | None = None

@@ -15,9 +15,10 @@ import tensorflow as tf
 
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.core.state.subject import Inventory, Setting
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import optimizers
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
-from tf_hooks.frontends.keras.flavors.shared import calls, kinds
+from tf_hooks.frontends.keras.flavors.shared import calls
 
 # These differ between two runs of one script.
 _NOT_SETTINGS = ("name", "seed")
@@ -29,12 +30,12 @@ def settings_of(model: Foreign, inventory: Inventory) -> dict[str, Setting]:
         found.update({f"{name}/{key}": value for key, value in _of_optimizer(optimizers.inner(optimizer)).items()})
     for path, layer in inventory.layers.items():
         found.update({f"{path}/{key}": value for key, value in _of_layer(layer).items()})
-    layers = [layer for layer in inventory.layers.values() if not kinds.is_a(layer, "layers.InputLayer")]
+    layers = [layer for layer in inventory.layers.values() if not keras_kinds.is_a(layer, "layers.InputLayer")]
     counts = collections.Counter(type(layer).__name__ for layer in layers)
     prefix = max((flavor_of(layer).settings_prefix for layer in layers), default="")
     found[f"{prefix}layers"] = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
     found[f"{prefix}compute_dtype"] = ", ".join(sorted({str(layer.compute_dtype) for layer in layers}))
-    if kinds.is_model(model) and flavor_of(model).models.is_compiled(model):
+    if keras_kinds.is_model(model) and flavor_of(model).models.is_compiled(model):
         losses = tf.nest.flatten(vars(model).get("loss"))
         found["loss"] = ", ".join(map(described, losses))
         weights = flavor_of(model).models.loss_weights(model)
@@ -44,7 +45,9 @@ def settings_of(model: Foreign, inventory: Inventory) -> dict[str, Setting]:
 
 def of_the_call(call: calls.FitCall) -> dict[str, Setting]:
     class_weight = call.given.get("class_weight")
-    schedulers = [one for one in calls.members(call.callbacks) if kinds.is_a(one, "callbacks.LearningRateScheduler")]
+    schedulers = [
+        one for one in calls.members(call.callbacks) if keras_kinds.is_a(one, "callbacks.LearningRateScheduler")
+    ]
     return {
         "steps_per_epoch": call.given.get("steps_per_epoch"),
         "class_weight": class_weight and str({str(key): float(one) for key, one in sorted(class_weight.items())}),
@@ -71,7 +74,7 @@ def _of_optimizer(optimizer: keras.Optimizer) -> dict[str, Setting]:
 def _of_layer(layer: keras.Layer) -> dict[str, Setting]:
     """Returns those that people tune and that change no weight's shape. A layer's whole config can be large."""
     found: dict[str, Setting] = {}
-    is_of_keras = type(layer).__module__.startswith(kinds.MODULES)
+    is_of_keras = type(layer).__module__.startswith(keras_kinds.MODULES)
     for name, value in vars(layer).items():
         if is_of_keras and isinstance(value, float) and not name.startswith("_"):
             found[name] = value
@@ -96,12 +99,12 @@ def described(thing: Foreign) -> str:
     """Returns a function, a schedule, a loss or a regularizer in words that are the same in any process."""
     if isinstance(thing, Setting):
         return str(thing)
-    if inspect.isfunction(thing) and not thing.__module__.startswith((*kinds.MODULES, "tensorflow.")):
+    if inspect.isfunction(thing) and not thing.__module__.startswith((*keras_kinds.MODULES, "tensorflow.")):
         return _own_function(thing)
     if hasattr(thing, "__name__"):
         return str(thing.__name__)
     config: dict[str, object] = dict(_plain_config(thing))
-    if kinds.is_a(thing, "optimizers.schedules.PiecewiseConstantDecay"):
+    if keras_kinds.is_a(thing, "optimizers.schedules.PiecewiseConstantDecay"):
         config = {"boundaries": list(map(float, thing.boundaries)), "values": list(map(float, thing.values))}
     return f"{type(thing).__name__}({json.dumps(config, sort_keys=True)})"
 

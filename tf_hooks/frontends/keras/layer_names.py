@@ -11,9 +11,10 @@ import tensorflow as tf
 from tf_hooks.common.unique_names import unique
 from tf_hooks.core.api.state import Role
 from tf_hooks.core.api.values import Variable, stored
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.keras3 import models as models3
-from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
+from tf_hooks.frontends.keras.flavors.shared import layers as insides
 
 Layers = Mapping[str, keras.Layer]
 
@@ -71,7 +72,7 @@ def optimizers_of(layers: Layers) -> dict[str, keras.Optimizer]:
     """Returns the optimizers that any of the layers holds, under their attribute names."""
     found: dict[str, keras.Optimizer] = {}
     for path, layer in layers.items():
-        for attribute, optimizer in insides.attributes(layer, kinds.optimizers()):
+        for attribute, optimizer in insides.attributes(layer, keras_kinds.optimizers()):
             add_optimizer(found, f"{path}/{attribute}".lstrip("/"), optimizer)
     return found
 

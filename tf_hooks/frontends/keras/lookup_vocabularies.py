@@ -14,8 +14,8 @@ from tf_hooks.common import log
 from tf_hooks.core.api.state import Value
 from tf_hooks.core.state.subject import NonVariableState, Remap, SavedShape
 from tf_hooks.core.tf_internals import variables
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import derived_values, vocabulary_tables
-from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.frontends.keras.vocabulary_tables import as_list, has_vocabulary
 
 _read: weakref.WeakKeyDictionary[object, Value] = weakref.WeakKeyDictionary()
@@ -27,7 +27,7 @@ def behind(handles: Sequence[tf.Tensor]) -> list[keras.Layer]:
     """Returns the lookup layers whose tables these are. No table points to its layer, so this asks `gc`."""
     if not handles:
         return []
-    of_lookups = kinds.classes("layers.StringLookup", "layers.IntegerLookup")
+    of_lookups = keras_kinds.classes("layers.StringLookup", "layers.IntegerLookup")
     layers = [
         thing for thing in gc.get_objects() if issubclass(type(thing), of_lookups) and "lookup_table" in vars(thing)
     ]
@@ -116,7 +116,7 @@ def among(layers: Mapping[str, keras.Layer]) -> dict[str, NonVariableState]:
     for path, layer in layers.items():
         if has_vocabulary(layer):
             found[path] = Vocabulary(layer, path)
-        elif kinds.is_a(layer, "layers.Discretization"):
+        elif keras_kinds.is_a(layer, "layers.Discretization"):
             found[path] = Boundaries(layer, path)
     return found
 

@@ -18,9 +18,9 @@ from tf_hooks.core.run.iterator_feed import IteratorFeed
 from tf_hooks.core.run.run_builder import RunSetup, open_run
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.tf_internals import graphs, patches
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import current_call, evaluate_predict, model_adapter, models, step_recording
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
-from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.frontends.keras.model_subject import ModelSubject
 from tf_hooks.frontends.plain import function_steps
 
@@ -38,7 +38,7 @@ class ModelEvaluator:
         if evaluation.eval_fn is not None:
             return self._by_function(evaluation)
         state, model = evaluation.state, evaluation.state.model
-        if not (kinds.is_model(model) and flavor_of(model).models.is_compiled(model)):
+        if not (keras_kinds.is_model(model) and flavor_of(model).models.is_compiled(model)):
             raise ValueError(
                 "There is no compiled model to evaluate. Give the evaluator eval_fn, a function from a batch to a "
                 "dict of tensors."
@@ -51,7 +51,7 @@ class ModelEvaluator:
             )
 
         for hook in evaluation.hooks:
-            if kinds.is_a(hook, "callbacks.Callback"):
+            if keras_kinds.is_a(hook, "callbacks.Callback"):
                 hook.set_model(model)
         evaluate = _by_the_model if overrides_evaluate(model) else _batch_by_batch
         # The state of a loop leaves out what `compile` made, such as the metrics.
@@ -65,11 +65,11 @@ class ModelEvaluator:
 
 
 def overrides_evaluate(model: keras.Model) -> bool:
-    return getattr(model.evaluate, "__func__", None) is not kinds.package_of(model).Model.evaluate
+    return getattr(model.evaluate, "__func__", None) is not keras_kinds.package_of(model).Model.evaluate
 
 
 def _has_stock_test_step(model: keras.Model) -> bool:
-    stock = kinds.package_of(model).Model
+    stock = keras_kinds.package_of(model).Model
     return type(model).test_step is stock.test_step and type(model).compute_loss is stock.compute_loss
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import keras
 
 from tf_hooks.core.api.hook_base import StopReason
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import layer_names, model_memo, optimizers
 from tf_hooks.frontends.keras.flavors.choice import check_stack
-from tf_hooks.frontends.keras.flavors.shared import kinds
 
 
 def global_step(model: keras.Model) -> int:
@@ -32,7 +32,7 @@ def global_step(model: keras.Model) -> int:
         name: optimizers.updates(one) for name, one in layer_names.optimizers_of(layer_names.layers_of(model)).items()
     }
     offset = int(memo.step_offset)
-    if kinds.is_optimizer(getattr(model, "optimizer", None)) and optimizers.updates(model.optimizer) + offset:
+    if keras_kinds.is_optimizer(getattr(model, "optimizer", None)) and optimizers.updates(model.optimizer) + offset:
         return optimizers.updates(model.optimizer) + offset
     return min((count for count in updates.values() if count), default=0)
 

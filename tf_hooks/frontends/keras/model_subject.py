@@ -16,6 +16,7 @@ from tf_hooks.core.api.state import Role, Value
 from tf_hooks.core.api.values import Foreign, Variable
 from tf_hooks.core.state.subject import Inventory, NonVariableState, Remap, SavedShape, Setting
 from tf_hooks.core.tf_internals import variables
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import (
     derived_values,
     keras_settings,
@@ -26,7 +27,6 @@ from tf_hooks.frontends.keras import (
 )
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.keras3 import models as models3
-from tf_hooks.frontends.keras.flavors.shared import kinds
 
 
 class KerasParts:
@@ -44,7 +44,7 @@ class KerasParts:
     def names_of_owners(self, variables: Sequence[tf.Variable]) -> list[str]:
         """A variable does not point to its layer, so this asks the garbage collector."""
         names = {id(variable): f"the variable {values.plain_name(variable)}" for variable in variables}
-        of_layers = kinds.classes("layers.Layer") if names else ()
+        of_layers = keras_kinds.classes("layers.Layer") if names else ()
         for layer in (thing for thing in gc.get_objects() if issubclass(type(thing), of_layers)):
             seeds = flavor_of(layer).models.own_seeds(layer) if "_trainable" in vars(layer) else []
             for seed in (values.copies(seed)[0] for seed in seeds if models3.has_value(seed)):
@@ -94,7 +94,7 @@ class KerasParts:
             if tf.distribute.has_strategy():
                 stack.enter_context(variables.outside_strategy_scope())
             for layer in self._all_layers(inventory):
-                if kinds.is_model(layer):
+                if keras_kinds.is_model(layer):
                     stack.enter_context(flavor_of(layer).models.without_strategy(layer))
             for optimizer in inventory.optimizers.values():
                 stack.enter_context(flavor_of(optimizer).optimizers.without_strategy(optimizer))
@@ -112,7 +112,7 @@ class KerasParts:
     def _all_layers(self, inventory: Inventory) -> list[keras.Layer]:
         """Returns outer layers before inner ones."""
         layers = list(inventory.layers.values())
-        if kinds.is_layer(self.model):
+        if keras_kinds.is_layer(self.model):
             return [self.model, *layers]
         return layers
 

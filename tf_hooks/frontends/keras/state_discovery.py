@@ -13,10 +13,11 @@ from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Foreign, Variable
 from tf_hooks.core.state.subject import Inventory
 from tf_hooks.core.tf_internals import variables
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import layer_names, lookup_vocabularies
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.frontends.keras.flavors.keras3 import models as models3
-from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
+from tf_hooks.frontends.keras.flavors.shared import layers as insides
 
 _KINDS = "a model, a layer, a tf.Module, an optimizer, a metric, a variable, a table or a random generator"
 
@@ -39,7 +40,7 @@ class DiscoveredState:
 
 
 def _hidden_kinds() -> tuple[type, ...]:
-    return tf.Module, keras.Variable, *kinds.classes("losses.Loss"), *variables.TABLES
+    return tf.Module, keras.Variable, *keras_kinds.classes("losses.Loss"), *variables.TABLES
 
 
 def is_optimizer(thing: object) -> bool:
@@ -149,11 +150,11 @@ class _StateSearch:
         found = self.found
         if values.is_variable(thing):
             found.variables[unique(path, found.variables)] = thing
-        elif kinds.is_layer(thing):
+        elif keras_kinds.is_layer(thing):
             self._visit_layers(path, thing)
-        elif kinds.is_optimizer(thing):
+        elif keras_kinds.is_optimizer(thing):
             layer_names.add_optimizer(found.optimizers, path, thing)
-        elif kinds.is_metric(thing):
+        elif keras_kinds.is_metric(thing):
             found.metrics[path] = thing
         elif isinstance(thing, (tf.random.Generator, keras.random.SeedGenerator)):
             found.seeds[path] = thing.state
@@ -161,7 +162,7 @@ class _StateSearch:
             found.tables[path] = thing
         elif is_optimizer(thing):
             self._visit_other_optimizer(path, thing)
-        elif isinstance(thing, (tf.__internal__.tracking.AutoTrackable, *kinds.classes("losses.Loss"))):
+        elif isinstance(thing, (tf.__internal__.tracking.AutoTrackable, *keras_kinds.classes("losses.Loss"))):
             self._visit_attributes(path, thing)
 
     def _visit_layers(self, path: str, outer: keras.Layer) -> None:
@@ -198,7 +199,7 @@ class _StateSearch:
         elif isinstance(value, (list, tuple)):
             for index, item in enumerate(value):
                 self._visit_attribute(path, f"{attribute}_{index}", item)
-        elif kinds.is_layer(value):
+        elif keras_kinds.is_layer(value):
             self.visit(_inside(path, value.name), value)
         elif values.is_variable(value):
             own_name = values.plain_name(value).rpartition("/")[2]

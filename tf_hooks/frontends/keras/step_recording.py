@@ -17,9 +17,10 @@ from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step import recording
 from tf_hooks.core.step.recording import Recording
 from tf_hooks.core.tf_internals import patches
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import optimizers
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
-from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
+from tf_hooks.frontends.keras.flavors.shared import layers as insides
 
 #: Takes a method's result and arguments, and returns the result to use.
 _Observer = Callable[[Recording, Nest, tuple[Any, ...]], Nest]
@@ -28,7 +29,7 @@ _Observer = Callable[[Recording, Nest, tuple[Any, ...]], Nest]
 @contextlib.contextmanager
 def layers_and_optimizers(state: TrainingState) -> Iterator[None]:
     keys = [(layer, Key(Kind.LAYER, state.layers.portable[path])) for path, layer in state.layers.items()]
-    if kinds.is_layer(state.model):
+    if keras_kinds.is_layer(state.model):
         keys.append((state.model, fetches.PREDICTIONS))
     with contextlib.ExitStack() as stack:
         for layer, key in keys:
@@ -46,7 +47,7 @@ def losses(model: keras.Model) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_observed(model, "compute_loss", functools.partial(_note_computed_loss, weighs_shares)))
         for metric in {id(metric): metric for metric in flavor_of(model).models.metrics_of(model)}.values():
-            if metric.name == "loss" and kinds.is_a(metric, "metrics.Mean"):
+            if metric.name == "loss" and keras_kinds.is_a(metric, "metrics.Mean"):
                 stack.enter_context(_observed(metric, "update_state", _note_tracked_loss))
         yield
 

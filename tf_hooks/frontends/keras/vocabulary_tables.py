@@ -12,9 +12,10 @@ import tensorflow as tf
 
 from tf_hooks.core.api.values import Variable
 from tf_hooks.core.state.subject import Remap, SavedShape
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import models
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
-from tf_hooks.frontends.keras.flavors.shared import kinds, layers as insides
+from tf_hooks.frontends.keras.flavors.shared import layers as insides
 
 #: These give the ids that they are given.
 _RESHAPING = ("Reshape", "Flatten", "Identity", "Squeeze", "ExpandDims", "Cast", "Permute", "GetItem", "InputLayer")
@@ -23,11 +24,11 @@ _MASKING = ("NotEqual", "Equal")
 
 
 def has_vocabulary(layer: keras.Layer) -> bool:
-    return kinds.is_a(layer, "layers.StringLookup", "layers.IntegerLookup")
+    return keras_kinds.is_a(layer, "layers.StringLookup", "layers.IntegerLookup")
 
 
 def is_text_vectorization(layer: keras.Layer | None) -> bool:
-    return kinds.is_a(layer, "layers.TextVectorization")
+    return keras_kinds.is_a(layer, "layers.TextVectorization")
 
 
 def remaps(
@@ -67,11 +68,11 @@ def suspects(lookup: keras.Layer, layers: Mapping[str, keras.Layer]) -> list[Var
     pending, first = _first_consumers(lookup, everything), {}
     if not pending:
         kind = "layers.Embedding" if lookup.output_mode == "int" else "layers.Dense"
-        first = {id(layer): layer for layer in everything if kinds.is_a(layer, kind)}
+        first = {id(layer): layer for layer in everything if keras_kinds.is_a(layer, kind)}
     seen = set()
     while pending:
         layer = pending.pop()
-        if kinds.is_layer(layer) and models.weights_inside(layer):
+        if keras_kinds.is_layer(layer) and models.weights_inside(layer):
             first[id(layer)] = layer
         elif id(layer) not in seen and type(layer).__name__ not in _MASKING:
             seen.add(id(layer))
@@ -103,7 +104,7 @@ def _table_of(layer: keras.Layer) -> Variable:
 
 
 def _is_an_embedding(layer: keras.Layer) -> bool:
-    return kinds.is_a(layer, "layers.Embedding") and bool(flavor_of(layer).models.own_weights(layer))
+    return keras_kinds.is_a(layer, "layers.Embedding") and bool(flavor_of(layer).models.own_weights(layer))
 
 
 def _consumers(layer: Any) -> Iterator[Any]:
@@ -120,9 +121,9 @@ def _by_the_graph(lookup: keras.Layer, layers: list[keras.Layer]) -> list[Variab
         kind = type(layer).__name__
         if kind in _RESHAPING:
             pending += _consumers(layer)
-        elif kind in _MASKING or (kinds.is_layer(layer) and id(layer) not in known):
+        elif kind in _MASKING or (keras_kinds.is_layer(layer) and id(layer) not in known):
             continue
-        elif _is_an_embedding(layer) if lookup.output_mode == "int" else kinds.is_a(layer, "layers.Dense"):
+        elif _is_an_embedding(layer) if lookup.output_mode == "int" else keras_kinds.is_a(layer, "layers.Dense"):
             tables[id(layer)] = _table_of(layer)
         else:
             return None
@@ -159,7 +160,7 @@ def _by_the_sizes(
 
 def _may_predict_tokens(tables: list[Variable], layers: list[keras.Layer]) -> bool:
     """The last layer of a language model has a column for each token, and nothing shows that these are its tokens."""
-    last = [layer for layer in layers if kinds.is_a(layer, "layers.Dense") and not list(_consumers(layer))]
+    last = [layer for layer in layers if keras_kinds.is_a(layer, "layers.Dense") and not list(_consumers(layer))]
     rows, own = {table.shape[0] for table in tables}, set(map(id, tables))
     return any(
         layer.units in rows and id(_table_of(layer)) not in own

@@ -15,9 +15,9 @@ from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.core.state.subject import Inventory, Memo
 from tf_hooks.core.tf_internals import patches
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import layer_names, optimizers, state_discovery
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
-from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.frontends.keras.model_subject import KerasParts
 
 
@@ -100,22 +100,24 @@ class LoopSubject(KerasParts):
 
 def _lone_model(state: Mapping[str, Foreign]) -> str:
     """Returns the name of the one Keras model, or else of the one module; an empty one if there is no such."""
-    models = [name for name, thing in state.items() if kinds.is_model(thing)]
+    models = [name for name, thing in state.items() if keras_kinds.is_model(thing)]
     if not models:
         trainable = (keras.Layer, tf.Module)
         holders = [
             name
             for name, thing in state.items()
-            if isinstance(thing, trainable) and not state_discovery.is_optimizer(thing) and not kinds.is_metric(thing)
+            if isinstance(thing, trainable)
+            and not state_discovery.is_optimizer(thing)
+            and not keras_kinds.is_metric(thing)
         ]
-        if len(holders) == 1 and not kinds.is_layer(state[holders[0]]):
+        if len(holders) == 1 and not keras_kinds.is_layer(state[holders[0]]):
             models = holders
     return models[0] if len(models) == 1 else ""
 
 
 def _under_the_names_of_fit(state: Mapping[str, Foreign], root_name: str) -> dict[str, Foreign]:
     new_names = {root_name: ""}
-    keras_optimizers = [name for name, thing in state.items() if kinds.is_optimizer(thing)]
+    keras_optimizers = [name for name, thing in state.items() if keras_kinds.is_optimizer(thing)]
     if len(keras_optimizers) == 1 and "optimizer" not in state:
         new_names[keras_optimizers[0]] = "optimizer"
     # The model comes first, so that what it shares with another item has the name that it has under `fit`.

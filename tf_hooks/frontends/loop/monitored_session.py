@@ -20,8 +20,9 @@ from tf_hooks.core.execution.step_program import StepProgram
 from tf_hooks.core.run.run_builder import RunSetup, open_run
 from tf_hooks.core.step.step_adapter import Settings
 from tf_hooks.core.tf_internals import graphs, iterators
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import callback_frames, model_evaluator, state_discovery, step_recording
-from tf_hooks.frontends.keras.flavors.shared import kinds, support_checks
+from tf_hooks.frontends.keras.flavors.shared import support_checks
 from tf_hooks.frontends.loop.loop_driver import Loop
 from tf_hooks.frontends.loop.loop_subject import LoopSubject
 from tf_hooks.frontends.plain import function_inputs, function_steps
@@ -205,9 +206,9 @@ class MonitoredSession:
 
 def _checked_hooks(argument: str, given: object) -> list[HookBase]:
     hooks = []
-    for callback in listed(argument, given, kinds.callbacks()):
+    for callback in listed(argument, given, keras_kinds.callbacks()):
         # `chief_only` gives the other tasks a callback that does nothing.
-        if type(callback) in (keras.callbacks.Callback, kinds.Callback):
+        if type(callback) in (keras.callbacks.Callback, keras_kinds.Callback):
             continue
         name = callback.__class__.__name__
         if not isinstance(callback, HookBase):

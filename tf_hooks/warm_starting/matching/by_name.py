@@ -6,7 +6,7 @@ import collections
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 from tf_hooks.core.state import stable_names
-from tf_hooks.frontends.keras.flavors.shared import kinds
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.warm_starting.matching import by_order, by_path
 from tf_hooks.warm_starting.matching.source_prefix import Candidates, Pairs, Portion
 from tf_hooks.warm_starting.sources.source import Format, Naming
@@ -38,7 +38,7 @@ def by_name(target: Target, portion: Portion) -> Candidates:
 
 def _views(target: Target) -> Iterator[tuple[View, View]]:
     """Whether a name of Keras 2 has the models around its layer in it depends on how the model was built."""
-    models = {layer.name for layer in target.layers.values() if kinds.is_model(layer)}
+    models = {layer.name for layer in target.layers.values() if keras_kinds.is_model(layer)}
 
     def whole(path: str) -> str:
         return path
@@ -77,7 +77,7 @@ def _among_scopes(target: Target, portion: Portion, our_view: View, their_view: 
     def pair(layer: str, scope: str) -> Pairs:
         tensors = tensors_by_scope[scope]
         has_inner_names = any("/" in theirs[tensor].removeprefix(f"{scope}/") for tensor in tensors)
-        if kinds.is_model(target.layers[layer]) and has_inner_names:
+        if keras_kinds.is_model(target.layers[layer]) and has_inner_names:
             return {}
         return by_order.in_order(target, target.weights_in_order(layer), portion.source, tensors)
 
@@ -109,7 +109,7 @@ def _among_numbered(target: Target, portion: Portion) -> Candidates:
     keys = aligned({layer: layer for layer in _layers_with_weights(target)}, theirs, target.stems)
 
     def pair(layer: str, key: str) -> Pairs:
-        if kinds.is_model(target.layers[layer]) and source.naming is Naming.NUMBERED:
+        if keras_kinds.is_model(target.layers[layer]) and source.naming is Naming.NUMBERED:
             return {}
         return by_path.by_place(target, layer, source, key)
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 
 import keras
 
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras.flavors.keras3 import file_layout
-from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.warm_starting.matching import by_order
 from tf_hooks.warm_starting.matching.source_prefix import Pairs
 from tf_hooks.warm_starting.sources.source import Naming, Source
@@ -82,7 +82,7 @@ class _Walk:
         for key, tensor in group.items():
             first, _, rest = key.partition("/")
             inner[first][rest] = tensor
-        if kinds.is_layer(thing):
+        if keras_kinds.is_layer(thing):
             self._visit_layer(thing, inner)
         elif isinstance(thing, Mapping):
             self._visit_members(thing.values(), inner)

@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 import tensorflow as tf
 
 from tf_hooks.core.api.values import is_variable
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
-from tf_hooks.frontends.keras.flavors.shared import kinds
 from tf_hooks.warm_starting.matching import by_order, by_path
 from tf_hooks.warm_starting.matching.source_prefix import Candidates, Pairs, Portion
 from tf_hooks.warm_starting.sources.object_graph import ObjectGraph
@@ -89,13 +89,13 @@ def _among_objects(target: Target, source: Source, graph: ObjectGraph, root: int
 def _by_attributes(target: Target, graph: ObjectGraph, root: int) -> Pairs:
     """Follows the same attributes in the target and in the checkpoint."""
     pairs: Pairs = {}
-    if not (kinds.is_layer(target.root) or isinstance(target.root, tf.Module)):
+    if not (keras_kinds.is_layer(target.root) or isinstance(target.root, tf.Module)):
         return pairs
     pending = collections.deque([(target.root, root)])
     seen = set()
     while pending:
         owner, node = pending.popleft()
-        if owner is None or (id(owner), node) in seen or kinds.is_optimizer(owner):
+        if owner is None or (id(owner), node) in seen or keras_kinds.is_optimizer(owner):
             continue
         seen.add((id(owner), node))
         if is_variable(owner):
@@ -122,7 +122,7 @@ def _members_of(owner: object) -> Mapping[str, object]:
 
 def _by_sequence(target: Target, source: Source, tensors: Sequence[str]) -> Pairs:
     """Matches a list of all the weights, as `get_weights` gives it."""
-    variables = target.root.weights if kinds.is_layer(target.root) else target.variables.values()
+    variables = target.root.weights if keras_kinds.is_layer(target.root) else target.variables.values()
     names = list(filter(None, map(target.variables.find, variables)))
     if [source.tensors[tensor].shape for tensor in tensors] != list(map(target.shape_of, names)):
         return {}

@@ -11,8 +11,9 @@ from tf_hooks.common import log
 from tf_hooks.core.api.hook_base import HookBase
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.tf_internals import batch_barrier, patches
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras.flavors.keras2 import data, models
-from tf_hooks.frontends.keras.flavors.shared import calls, kinds
+from tf_hooks.frontends.keras.flavors.shared import calls
 
 
 class Call(calls.Call):
@@ -80,7 +81,7 @@ class FitCall(Call, calls.FitCall):
     def warn_of_inexact_resumes(self) -> None:
         super().warn_of_inexact_resumes()
         in_parallel = self.given["workers"] > 1 or self.given["use_multiprocessing"]
-        if in_parallel and self.given["shuffle"] and kinds.is_a(self.given["x"], "utils.Sequence"):
+        if in_parallel and self.given["shuffle"] and keras_kinds.is_a(self.given["x"], "utils.Sequence"):
             log.warn(
                 "A resume may take the batches in another order, since tf_keras' workers shuffle a Sequence ahead of "
                 "training. For the same bits, use workers=1 or shuffle=False."

@@ -12,8 +12,8 @@ from tf_hooks.core.api.session import Data
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.data.training_input import Indexed, Kind, Walk
 from tf_hooks.core.tf_internals.pipelines import Pipeline
+from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras.flavors.keras2.sequences import SequenceAccess
-from tf_hooks.frontends.keras.flavors.shared import kinds
 
 
 class Input:
@@ -73,7 +73,7 @@ def local_input(model: keras.Model, x: Data, y: Data, sample_weight: Data) -> In
     """Returns data for an evaluation as an undistributed input, which ends where the data does."""
     # tf_keras takes an endless dataset only with a number of steps.
     steps = 1 if isinstance(x, tf.data.Dataset) else None
-    make_handler = kinds.package_of(model).__internal__.utils.get_data_handler
+    make_handler = keras_kinds.package_of(model).__internal__.utils.get_data_handler
     found = Input(make_handler(x=x, y=y, sample_weight=sample_weight, steps_per_epoch=steps, model=model))
     if steps:
         found.steps_per_epoch = found.num_batches = None

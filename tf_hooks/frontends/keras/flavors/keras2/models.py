@@ -12,7 +12,8 @@ import tensorflow as tf
 from tf_hooks.core.api.values import Foreign, Nest, Variable, plain_name
 from tf_hooks.core.step.step_adapter import Settings
 from tf_hooks.core.tf_internals import graphs, patches
-from tf_hooks.frontends.keras.flavors.shared import kinds, layers
+from tf_hooks.frontends import keras_kinds
+from tf_hooks.frontends.keras.flavors.shared import layers
 
 
 def own_weights(layer: keras.Layer) -> list[Variable]:
@@ -108,7 +109,7 @@ def is_compiled(model: keras.Model) -> bool:
 def metrics_of(model: keras.Model) -> list[keras.Metric]:
     """A subclass that overrides `metrics` hides the others, and that of the loss is not listed before it is used."""
     of_the_loss = [model.compiled_loss._total_loss_mean] if is_compiled(model) else []
-    return [*of_the_loss, *model.metrics, *kinds.package_of(model).Model.metrics.fget(model)]
+    return [*of_the_loss, *model.metrics, *keras_kinds.package_of(model).Model.metrics.fget(model)]
 
 
 def holds_metrics(metric: keras.Metric) -> bool:

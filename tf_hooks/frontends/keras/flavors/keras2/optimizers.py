@@ -14,7 +14,7 @@ from tf_hooks.common.unique_names import unique
 from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Variable
 from tf_hooks.core.tf_internals import patches
-from tf_hooks.frontends.keras.flavors.shared import kinds
+from tf_hooks.frontends import keras_kinds
 
 # What Keras 3 calls the slots, so that a checkpoint passes from the one to the other.
 _SLOT_NAMES = {
@@ -48,7 +48,7 @@ def held_by(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
 def _optimizers_in(value: object) -> list[keras.Optimizer]:
     if isinstance(value, (list, tuple)):
         return [one for item in value for one in _optimizers_in(item)]
-    return [value] if kinds.is_optimizer(value) else []
+    return [value] if keras_kinds.is_optimizer(value) else []
 
 
 def _is_legacy(optimizer: keras.Optimizer) -> bool:
@@ -155,7 +155,7 @@ def _variables_of(optimizer: keras.Optimizer, weights: Mapping[str, Variable]) -
 
 def _factors(optimizer: keras.Optimizer, weights: Mapping[str, Variable]) -> Iterator[tuple[str, Variable]]:
     """Keras 3 names Adafactor's rows and columns after their weight alone: `kernel`, `kernel_1` and so on."""
-    if not kinds.is_a(optimizer, "optimizers.Adafactor"):
+    if not keras_kinds.is_a(optimizer, "optimizers.Adafactor"):
         return
     for name, weight in _in_order(optimizer, weights):
         place = optimizer._index_dict[optimizer._var_key(weight)]

@@ -10,7 +10,8 @@ from typing import Any
 
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.data.training_input import BatchListener
-from tf_hooks.frontends.keras.flavors.shared import kinds, sequences
+from tf_hooks.frontends import keras_kinds
+from tf_hooks.frontends.keras.flavors.shared import sequences
 
 
 @functools.cache
@@ -44,7 +45,7 @@ class SequenceAccess:
     @contextlib.contextmanager
     def batches(self, order: list[int] | None, start: int, listener: BatchListener) -> Iterator[Iterable[Nest]]:
         whole = self._adapter._keras_sequence
-        handler = self._handle(_rest_of(kinds.package_of(whole).utils.Sequence)(whole, order, start))
+        handler = self._handle(_rest_of(keras_kinds.package_of(whole).utils.Sequence)(whole, order, start))
         with sequences.reporting(handler._adapter, listener):
             try:
                 yield handler._dataset

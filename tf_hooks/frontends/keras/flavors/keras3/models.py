@@ -40,6 +40,8 @@ def with_call_wrapped(layer: keras.Layer, wrap: Wrap) -> contextlib.AbstractCont
 
 def without_lora(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
     """Has a layer save its kernel itself, and not a copy with the LoRA factors merged in."""
+    if not getattr(layer, "lora_enabled", False):
+        return contextlib.nullcontext()
     return patches.patched(layer, "lora_enabled", False)
 
 

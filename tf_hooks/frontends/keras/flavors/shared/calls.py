@@ -18,7 +18,8 @@ from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.data.training_input import Input
 from tf_hooks.core.tf_internals import iterators, patches
 from tf_hooks.core.tf_internals.pipelines import Pipeline
-from tf_hooks.frontends.keras.flavors.shared import kinds, support_checks
+from tf_hooks.frontends import keras_kinds
+from tf_hooks.frontends.keras.flavors.shared import support_checks
 
 _FIT_LOCALS = ("epochs", "initial_epoch", "validation_data", "validation_freq", "validation_steps")
 #: What Keras 3 and tf_keras call the object that gives a loop its batches.
@@ -33,7 +34,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _is_in_keras(frame: FrameType) -> bool:
-    return bool(frame.f_globals.get("__name__", "").startswith(kinds.MODULES))
+    return bool(frame.f_globals.get("__name__", "").startswith(keras_kinds.MODULES))
 
 
 def calling_list() -> keras.callbacks.CallbackList | None:
@@ -42,7 +43,7 @@ def calling_list() -> keras.callbacks.CallbackList | None:
     for frame in filter(_is_in_keras, _frames()):
         for name in ("self", "callbacks"):
             candidate = frame.f_locals.get(name)
-            if kinds.is_a(candidate, "callbacks.CallbackList"):
+            if keras_kinds.is_a(candidate, "callbacks.CallbackList"):
                 found = candidate
         if found is not None and frame.f_code.co_name in ("fit", "evaluate", "predict"):
             break
@@ -53,7 +54,7 @@ def members(callbacks: keras.callbacks.CallbackList) -> list[keras.callbacks.Cal
     """Returns the callbacks in a list, and in any list inside it."""
     found = []
     for callback in callbacks.callbacks:
-        found += members(callback) if kinds.is_a(callback, "callbacks.CallbackList") else [callback]
+        found += members(callback) if keras_kinds.is_a(callback, "callbacks.CallbackList") else [callback]
     return found
 
 
@@ -199,9 +200,9 @@ class FitCall(Call):
 
     def has_batch_callbacks(self, *, but_for_the_bar: bool = False) -> bool:
         """Whether anyone needs each batch's logs copied to the host."""
-        passed_over = kinds.classes("callbacks.ProgbarLogger") if but_for_the_bar else ()
-        return type(self.callbacks) not in kinds.classes("callbacks.CallbackList") or any(
-            kinds.has_batch_methods(callback, "train")
+        passed_over = keras_kinds.classes("callbacks.ProgbarLogger") if but_for_the_bar else ()
+        return type(self.callbacks) not in keras_kinds.classes("callbacks.CallbackList") or any(
+            keras_kinds.has_batch_methods(callback, "train")
             for callback in self.callbacks.callbacks
             if type(callback) not in passed_over
         )
@@ -256,7 +257,9 @@ class FitCall(Call):
         undo.enter_context(patches.patched(self.callbacks, "on_train_end", lambda logs=None: undo.close()))
         undo.enter_context(self._without_epochs())
         # A legacy optimizer of tf_keras keeps no averages, and has no such method.
-        if kinds.is_optimizer(self.model.optimizer) and not kinds.is_a(self.model.optimizer, "optimizers.legacy.Optimizer"):
+        if keras_kinds.is_optimizer(self.model.optimizer) and not keras_kinds.is_a(
+            self.model.optimizer, "optimizers.legacy.Optimizer"
+        ):
             undo.enter_context(patches.patched(self.model.optimizer, "finalize_variable_values", lambda _: None))
 
     @abc.abstractmethod

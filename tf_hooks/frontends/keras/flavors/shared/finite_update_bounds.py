@@ -17,7 +17,7 @@ import tensorflow as tf
 from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Foreign, Variable
 from tf_hooks.core.step.recording import UpdateBound
-from tf_hooks.frontends.keras.flavors.shared import kinds
+from tf_hooks.frontends import keras_kinds
 
 _KINDS = ("SGD", "Adam", "AdamW", "Adamax", "Nadam", "Adagrad", "RMSprop", "Lion")
 _HIGHEST_RATE = 1e3
@@ -64,7 +64,7 @@ def of(
 
 
 def _is_of_keras(optimizer: Foreign) -> bool:
-    return type(optimizer).__module__.startswith(kinds.MODULES)
+    return type(optimizer).__module__.startswith(keras_kinds.MODULES)
 
 
 def _is_bounded(optimizer: Foreign) -> bool:

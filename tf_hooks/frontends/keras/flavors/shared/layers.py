@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras.src.utils.naming import to_snake_case
 
 from tf_hooks.core.api.values import Foreign
-from tf_hooks.frontends.keras.flavors.shared import kinds
+from tf_hooks.frontends import keras_kinds
 
 #: Takes a function, and returns one to call in its place.
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -54,7 +54,7 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
 
 
 def has_stock_step(model: keras.Model) -> bool:
-    return getattr(model.train_step, "__func__", None) is kinds.package_of(model).Model.train_step
+    return getattr(model.train_step, "__func__", None) is keras_kinds.package_of(model).Model.train_step
 
 
 def lookup_in(text_vectorization: keras.Layer) -> keras.Layer:

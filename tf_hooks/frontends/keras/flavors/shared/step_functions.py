@@ -7,9 +7,9 @@ from typing import Any
 
 import keras
 
-from tf_hooks.frontends.keras.flavors.shared import kinds
+from tf_hooks.frontends import keras_kinds
 
-_NOT_THE_USERS = (*kinds.MODULES, "tensorflow.", "tf_hooks.")
+_NOT_THE_USERS = (*keras_kinds.MODULES, "tensorflow.", "tf_hooks.")
 
 
 def is_keras_own(model: keras.Model, mode: str) -> bool:
@@ -20,7 +20,7 @@ def is_keras_own(model: keras.Model, mode: str) -> bool:
     if not all(_module_of(layer).startswith(_NOT_THE_USERS) for layer in _layers_of(function)):
         return False
     maker = f"make_{mode}_function"
-    if getattr(type(model), maker) is getattr(kinds.package_of(model).Model, maker):
+    if getattr(type(model), maker) is getattr(keras_kinds.package_of(model).Model, maker):
         return True
     step = _free_variable(_free_variable(function, "one_step_on_data"), "step_function")
     return step is None or step == getattr(model, f"{mode}_step")
