@@ -23,6 +23,7 @@ from .core.api.monitor import (
     Glance as Glance,
     Monitor as Monitor,
     StallError as StallError,
+    StallLimits as StallLimits,
     current_monitor as current_monitor,
 )
 from .core.api.replayer import Replayer as Replayer

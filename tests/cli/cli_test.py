@@ -3,6 +3,7 @@ import html.parser
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -30,6 +31,11 @@ def cli(*arguments):
         except SystemExit as exit:
             status = exit.code
     return status, out.getvalue(), err.getvalue()
+
+
+def marks_on(page, what):
+    styles = [attributes.get("style", "") for tag, attributes in page.tags if tag == "path"]
+    return sum("dasharray" in style and charts.color_of(what) in style for style in styles)
 
 
 class Tags(html.parser.HTMLParser):
@@ -125,8 +131,9 @@ class CommandsTest(helpers.TestCase):
         self.assertEqual(
             [tag for tag, attributes in page.tags if tag == "script" or {"src", "href"} & set(attributes)], []
         )
-        classes = [attributes.get("class") for tag, attributes in page.tags if tag in ("line", "path", "td")]
-        self.assertEqual([classes.count(kind) for kind in ("curve", "mark skip", "mark rollback", "bad")], [2, 2, 2, 1])
+        self.assertEqual([attributes.get("id") for _, attributes in page.tags].count("curve"), 2)
+        self.assertEqual([marks_on(page, what) for what in ("skip", "rollback")], [2, 2])
+        self.assertEqual([attributes.get("class") for _, attributes in page.tags].count("bad"), 1)
 
     def report(self, folder):
         status, _, err = cli("report", folder, "-o", self.dir / "r.html")
@@ -144,8 +151,8 @@ class CommandsTest(helpers.TestCase):
         page, _ = self.report(self.dir)
         for text in ("finished, 8 steps", "useful steps", "Loss by", "Steps per second", "eval: mae", "model.ckpt-8"):
             self.assertIn(text, page.text)
-        self.assertRegex(page.text, "0 to 5.*failed: ValueError.*<b>.*5 to 8")
-        self.assertIn(("line", "mark restart"), [(tag, attributes.get("class")) for tag, attributes in page.tags])
+        self.assertRegex(page.text, "(?s)0 to 5.*failed: ValueError.*<b>.*5 to 8")
+        self.assertGreater(marks_on(page, "restart"), 0)
 
     def test_damage_costs_the_report_a_warning_and_its_advice_fits_the_action(self):
         shutil.copytree(FAULTS, self.dir / "a")
@@ -155,18 +162,17 @@ class CommandsTest(helpers.TestCase):
         history = self.dir / "a/history.jsonl"
         history.write_text(history.read_text().replace("gradient_norm", "gradient_norl", 1))
         page, err = self.report(self.dir / "a")
-        self.assertRegex(page.text, r"Step 3: input \(skip\).*Mend or filter.*A damaged bundle.*fault-cut")
+        self.assertRegex(page.text, r"(?s)Step 3: input \(skip\).*Mend or filter.*A damaged bundle.*fault-cut")
         self.assertNotIn("on_fault='skip'", page.text)
         self.assertRegex(err, "(?s)fault-cut is a damaged bundle.*1 damaged lines")
 
     @parameterized.parameters(30.0, 5.93e34)
     def test_a_spike_does_not_flatten_a_curve(self, spike):
         points = [(step, spike if step == 50 else 2 - step / 100) for step in range(101)]
-        page = Tags(charts.figure("Loss", points, []))
-        (path,) = [attributes["d"] for tag, attributes in page.tags if tag == "path"]
-        heights = [float(move.split(",")[1]) for move in path.split()]
-        self.assertGreater(heights[-1] - heights[0], 150)
-        self.assertIn(f"the highest is {spike:.3g}, at step 50", page.text)
+        chart = charts.draw(points, [])
+        heights = re.search(r'(?s)id="curve">\s*<path d="(.*?)"', chart.svg)[1].split()[2::3]
+        self.assertGreater(float(heights[-1]) - float(heights[0]), 100)
+        self.assertEqual(chart.spike, (50, spike))
 
     def test_format_version_1_of_the_history(self):
         self.assertIn("7 steps, 1 numeric fault", cli("report", FAULTS, "-o", self.dir / "r.html")[1])

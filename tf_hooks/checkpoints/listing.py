@@ -13,6 +13,7 @@ from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 from tf_hooks.checkpoints import checkpoint_format
 from tf_hooks.checkpoints.bundle_reader import ANY_SHARD, INDEX, open_bundle
 from tf_hooks.common import log
+from tf_hooks.common.text import decode
 from tf_hooks.storage import files
 
 STATE_FILE = "checkpoint"
@@ -88,7 +89,7 @@ def pointer_in(directory: str) -> Pointer | None:
         return None
     content = files.read_if_there(path, _MAX_STATE_BYTES) or b""
     try:
-        state = text_format.Parse(content.decode("utf-8-sig"), CheckpointState())
+        state = text_format.Parse(decode(content), CheckpointState())
     except (text_format.ParseError, UnicodeError):
         return None
     if not state.model_checkpoint_path:

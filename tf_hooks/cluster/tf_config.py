@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tf_hooks.common import checks, log
+from tf_hooks.common.text import decode
 
 MAX_CHARACTERS = 16 * 2**20
 CHIEF_TYPES = ("chief", "master")
@@ -44,7 +45,7 @@ class Task(NamedTuple):
 
 def parse(source: str | bytes | Mapping[str, Any] | None) -> Task:
     """Returns the task that a TF_CONFIG text or mapping describes."""
-    config = _fields("TF_CONFIG", source if isinstance(source, Mapping) else _decode(source))
+    config = _fields("TF_CONFIG", source if isinstance(source, Mapping) else _parse_json(source))
     _refuse_misspelt_keys(config)
     sparse = not config.get("cluster") and config.get("sparsecluster") is not None
     cluster = config.get("sparsecluster" if sparse else "cluster")
@@ -70,9 +71,12 @@ def _is_sparse(cluster: Any) -> bool:
     return jobs.keys() == {"worker", "ps"} and isinstance(jobs["worker"], Mapping) and len(jobs["worker"]) <= 1
 
 
-def _decode(source: Any) -> Any:
+def _parse_json(source: Any) -> Any:
     if isinstance(source, bytes):
-        source = source.decode(json.detect_encoding(source), errors="replace")
+        try:
+            source = decode(source)
+        except UnicodeDecodeError:
+            raise TFConfigError(f"TF_CONFIG is not UTF-8 or UTF-16. Received: {source[:200]!r}.") from None
     if source is not None and not isinstance(source, str):
         raise TFConfigError(f"tf_config must be JSON text or a mapping. Received: tf_config={source!r}.")
     source = source or ""

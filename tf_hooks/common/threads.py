@@ -28,21 +28,28 @@ class Repeating:
 
     Args:
         name: What the thread is for, as in "the watchdog".
-        secs: The pause between two calls.
+        secs: The pause between two calls, or a function that returns the next one.
         action: What to call.
         at_once: Whether the first call comes before the first pause.
     """
 
-    def __init__(self, name: str, secs: float, action: Callable[[], object], *, at_once: bool = False) -> None:
-        self._name, self._secs, self._action = name, min(secs, threading.TIMEOUT_MAX), action
-        self._has_failed = False
-        self._stopped = threading.Event()
+    def __init__(
+        self, name: str, secs: float | Callable[[], float], action: Callable[[], object], *, at_once: bool = False
+    ) -> None:
+        self._name, self._action = name, action
+        self._secs = secs if callable(secs) else lambda: secs
+        self._has_failed = self._is_stopped = False
+        self._woken = threading.Event()
         self._thread = start(name, lambda: self._repeat(at_once))
 
     def _repeat(self, at_once: bool) -> None:
         if at_once:
             self._call()
-        while not self._stopped.wait(self._secs):
+        while True:
+            self._woken.wait(min(self._secs(), threading.TIMEOUT_MAX))
+            self._woken.clear()
+            if self._is_stopped:
+                return
             self._call()
 
     def _call(self) -> None:
@@ -53,8 +60,13 @@ class Repeating:
                 log.event(f"An error in {self._name}: {type(error).__name__}: {log.first_line(error)}.")
             self._has_failed = True
 
+    def wake(self) -> None:
+        """Ends the present pause."""
+        self._woken.set()
+
     def stop(self, *, wait: bool = True) -> None:
         """Makes no further call, and waits a little for one that is under way."""
-        self._stopped.set()
+        self._is_stopped = True
+        self.wake()
         if wait:
             self._thread.join(_STOP_SECS)

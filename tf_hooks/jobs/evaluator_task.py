@@ -21,7 +21,7 @@ from tf_hooks.core.api.state import Snapshot
 from tf_hooks.core.run.evaluations import Evaluation, IdentifyingEvaluator
 from tf_hooks.core.state import snapshot_matching
 from tf_hooks.core.state.training_state import CAPTURED, TrainingState
-from tf_hooks.core.supervision import supervisor
+from tf_hooks.core.supervision import policies
 from tf_hooks.core.supervision.signals import Signals
 from tf_hooks.evaluation.evaluation_cycle import EvaluationCycle
 from tf_hooks.frontends import keras_kinds
@@ -178,7 +178,7 @@ class _CheckpointFollower:
             if is_last_look and time.monotonic() > idle_since + timeout_secs:
                 log.event(f"No new checkpoint in {self._model_dir} for {timeout_secs:g} s, so the evaluator ends.")
                 return
-            if time.monotonic() > max(idle_since, reminded_at) + supervisor.REMINDER_SECS:
+            if time.monotonic() > max(idle_since, reminded_at) + policies.REMINDER_SECS:
                 reminded_at = time.monotonic()
                 waited = duration(reminded_at - idle_since)
                 log.info(f"Waiting for a new checkpoint in {self._model_dir}, for {waited} now.")

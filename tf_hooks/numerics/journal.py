@@ -58,8 +58,8 @@ class JournalContents(NamedTuple):
 
 def read(path: str) -> JournalContents:
     steps, faults, damaged_lines = [], [], 0
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        for line in filter(str.strip, iter(lambda: file.readline(_LONGEST_LINE), "")):
+    with open(path, "rb") as file:
+        for line in filter(bytes.strip, iter(lambda: file.readline(_LONGEST_LINE), b"")):
             if len(line) == _LONGEST_LINE:
                 raise ValueError(f"{path} is damaged: it has a line of over {_LONGEST_LINE:,} characters. Remove it.")
             try:

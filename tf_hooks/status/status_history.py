@@ -69,14 +69,14 @@ class StatusHistory:
         return record
 
     def _has_stalled(self, glance: Glance) -> bool:
-        timeout_secs, start_timeout_secs = self._monitor.news.get("timeouts", (math.inf, math.inf))
         # A watchdog's stall shows here first.
+        limits = self._monitor.stall_limits
         if glance.holdup.may_take_long:
-            return glance.holdup.idle_secs > min(_SLOW_STALL_SECS, start_timeout_secs / 2)
+            return glance.holdup.idle_secs > min([_SLOW_STALL_SECS, *(one.start_timeout_secs / 2 for one in limits)])
         working_secs = glance.seconds["steps"] + glance.seconds["input"] - glance.here.idle_secs
         step_secs = working_secs / max(1, glance.steps_run)
         limit = max(_STALL_WRITES * self._file.every_secs, _STALL_STEPS * step_secs, _SHORTEST_STALL_SECS)
-        return glance.holdup.idle_secs > min(limit, timeout_secs / 2)
+        return glance.holdup.idle_secs > min([limit, *(one.timeout_secs / 2 for one in limits)])
 
     def _record(self, glance: Glance, state: str, reason: str, *, is_stuck: bool = False) -> StatusRecord:
         news, earlier = self._monitor.news, self._earlier_runs()

@@ -8,16 +8,12 @@ from collections.abc import Callable
 
 from tf_hooks.cluster.run_config import RESTART_EXIT_STATUS
 from tf_hooks.common import checks, exit_timer, log, stacks
-from tf_hooks.common.formatting import duration
-from tf_hooks.core.api.monitor import Monitor, current_monitor
+from tf_hooks.core.api.monitor import StallLimits, current_monitor
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.status import first_batch
 
 _START_TIMEOUT_SECS = checks.Default(3600)
-_LONGEST_POLL_SECS = 1.0
-_SHORTEST_RESCUE_SECS = 60.0
-# Healthy code can hold the interpreter for a minute: dropping an iterator does, while tf.data's autotuner sleeps.
-_EXIT_TIMER_SECS = 120.0
+_LOGGING_SECS = 60.0
 # What ends each hook's watch for its first run. It is kept apart, so that a hook can be copied.
 _early_watches: weakref.WeakKeyDictionary[object, Callable[[], None]] = weakref.WeakKeyDictionary()
 
@@ -66,29 +62,7 @@ class WatchdogHook(Hook):
 
     def begin(self) -> None:
         _early_watches.pop(self, lambda: None)()
-        monitor = current_monitor()
-        monitor.news["timeouts"] = [self._timeout_secs, self._start_timeout_secs]
-        self._has_warned = False
-        poll_secs = min(_LONGEST_POLL_SECS, self._timeout_secs / 10, self._start_timeout_secs / 10)
-        monitor.every(poll_secs, lambda: self._check(monitor), at_once=True)
-        monitor.at_close(lambda error: exit_timer.disarm(self))
-
-    def _check(self, monitor: Monitor) -> None:
-        holdup = monitor.holdup()
-        name, limit = "timeout_secs", self._timeout_secs
-        if holdup.may_take_long:
-            name, limit = "start_timeout_secs", self._start_timeout_secs
-        if self._exits:
-            exit_timer.arm(self, limit + _EXIT_TIMER_SECS, monitor.config.restart_exit_status)
-        if holdup.idle_secs < limit:
-            self._has_warned = False
-            return
-        reason = f"The run has stalled: {holdup}, with no progress for {duration(holdup.idle_secs)} ({name}={limit:g})."
-        if self._exits:
-            monitor.abandon(reason, monitor.config.restart_exit_status, max(_SHORTEST_RESCUE_SECS, self._timeout_secs))
-        elif not self._has_warned:
-            self._has_warned = True
-            log.event(f"{reason}\n{stacks.of_all_threads()}")
+        current_monitor().limit_stalls(StallLimits(self._timeout_secs, self._start_timeout_secs, self._exits))
 
 
 def _stall_before_the_run(hook: weakref.ref[WatchdogHook], limit_secs: float, *, exits: bool) -> None:
@@ -96,7 +70,7 @@ def _stall_before_the_run(hook: weakref.ref[WatchdogHook], limit_secs: float, *,
     config = None if watchdog is None else watchdog.given_config()
     status = RESTART_EXIT_STATUS if config is None else config.restart_exit_status
     if exits:
-        exit_timer.arm(_stall_before_the_run, _SHORTEST_RESCUE_SECS, status)
+        exit_timer.arm(_stall_before_the_run, _LOGGING_SECS, status)
     log.event(
         f"The run has stalled: it is in the input or in building the model, before its first batch "
         f"(start_timeout_secs={limit_secs:g}).\n{stacks.of_all_threads()}"

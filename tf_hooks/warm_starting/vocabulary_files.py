@@ -7,6 +7,7 @@ import re
 import reprlib
 from typing import NamedTuple
 
+from tf_hooks.common.text import decode
 from tf_hooks.storage import files
 from tf_hooks.warm_starting.warm_start_report import WarmStartError
 
@@ -54,7 +55,7 @@ def _text_of(path: str) -> str:
         raise WarmStartError(f"The vocabulary {path} is over the limit of {MAX_FILE_BYTES:,} bytes.")
     raw = files.read(path)
     try:
-        return raw.decode(json.detect_encoding(raw))
+        return decode(raw)
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
         raise WarmStartError(f"{path}, line {line}, is not UTF-8 or UTF-16. Save the file as UTF-8.") from None

@@ -1,6 +1,5 @@
 """Runs that are stuck, in processes of their own: the watchdog and signals end them, with the last whole step saved."""
 
-import gc
 import multiprocessing
 import os
 import pathlib
@@ -17,6 +16,7 @@ import tf_hooks
 from tests import helpers
 from tests.helpers import At, fit
 from tf_hooks import testing
+from tf_hooks.core.supervision import supervisor
 
 Saver, Watchdog = tf_hooks.CheckpointSaverHook, tf_hooks.WatchdogHook
 GRACE_SECS = 6
@@ -186,8 +186,8 @@ class StuckTest(helpers.TestCase):
         self.assertEqual(tf_hooks.latest_step(self.dir), tf_hooks.global_step(model))
 
     def test_code_that_holds_the_interpreter_is_ended_from_outside_it(self):
-        code = "import ctypes; from tf_hooks.common import exit_timer; exit_timer.arm(1, 1, 75); ctypes.PyDLL(None).pause()"
-        done = helpers.python("-c", code + "; ctypes.PyDLL(None).pause()", check=False, timeout=30)
+        code = "import ctypes; from tf_hooks.common import exit_timer; exit_timer.arm(1, 1, 75)"
+        done = helpers.python("-c", code + 2 * "; ctypes.PyDLL(None).pause()", check=False, timeout=30)
         self.assertEqual((done.returncode, "most recent call first" in done.stderr), (75, True))
 
     def test_the_users_faulthandler_timer_is_left_alone(self):
@@ -215,11 +215,17 @@ class LookingTest(helpers.TestCase):
 
 
 class NoFalseAlarmTest(helpers.TestCase):
+    """Time passes only in `wait`, and the supervisor takes a sample after each quarter of a second of it."""
+
     def setUp(self):
         super().setUp()
-        # To collect what earlier tests have left can take longer than the timeout here.
-        gc.disable()
-        self.addCleanup(gc.enable)
+        self.clock = self.fake_clock()
+        self.supervisor = self.enter_context(supervisor.shared(""))
+
+    def wait(self, secs):
+        for _ in range(int(4 * secs)):
+            self.clock.now += 0.25
+            self.supervisor.tick()
 
     def alarms(self, model, hooks, source=None, **arguments):
         with self.logs_about("has stalled") as found:
@@ -227,49 +233,53 @@ class NoFalseAlarmTest(helpers.TestCase):
         return found
 
     def slow_data(self):
-        return helpers.calling_at(None, lambda _: time.sleep(0.2), helpers.dataset())
+        return helpers.calling_at(None, lambda _: self.wait(0.5), helpers.dataset())
 
     def test_a_stall_is_warned_of_once_and_the_run_goes_on(self):
         model = helpers.shared_model()
-        (alarm,) = self.alarms(model, [At(3, lambda _: time.sleep(2))])
-        self.assertRegex(alarm, r"(?s)the run is in At .*after step 3.*timeout_secs=1.*in after_run")
+        (alarm,) = self.alarms(model, [At(3, lambda _: self.wait(3))])
+        self.assertRegex(alarm, r"the run is in At .*after step 3, with no progress for 1.0 s \(timeout_secs=1\)")
         self.assertEqual(tf_hooks.global_step(model), 8)
 
     def test_the_start_has_a_limit_of_its_own(self):
+        wait = self.wait
+
         class SlowStart(tf_hooks.Hook):
             def begin(self):
-                time.sleep(1)
+                wait(1)
 
         with self.logs_about("start_timeout_secs=0.3") as found:
             fit(helpers.shared_model(), [SlowStart(), Watchdog(start_timeout_secs=0.3, on_stall="warn")])
         self.assertIn("the run is in SlowStart", found[0])
 
     def test_tracing(self):
+        steps, wait = [], self.wait
+
         class SlowToTrace(keras.Layer):
             def call(self, inputs, training=False):
-                time.sleep(0 if training else 1.5 * bool(steps))
+                wait(0 if training else 2 * bool(steps))
                 return inputs
 
-        steps = []
-        model = helpers.make_model(layers=lambda: [SlowToTrace(), keras.layers.Dense(1)])
+        model, started = helpers.make_model(layers=lambda: [SlowToTrace(), keras.layers.Dense(1)]), self.clock.now
         self.assertEqual(self.alarms(model, [At(1, steps.append)], validation_data=helpers.data(1)), [])
+        self.assertGreaterEqual(self.clock.now - started, 2)
+
+    def predicting(self, secs_per_batch):
+        slow = keras.callbacks.LambdaCallback(on_predict_batch_end=lambda batch, logs: self.wait(secs_per_batch(batch)))
+        other = helpers.shared_model(steps_per_execution=1)
+        return keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: other.predict(helpers.dataset(), verbose=0, callbacks=[slow])
+        )
 
     def test_evaluations_that_advance(self):
-        model, slow_data = helpers.shared_model(), self.slow_data()
-        hooks = [
-            At(2, lambda context: context.session.evaluate(slow_data)),
-            keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.predict(slow_data, verbose=0)),
-        ]
-        self.assertEqual(self.alarms(model, hooks), [])
+        hooks = [At(2, lambda context: context.session.evaluate(self.slow_data())), self.predicting(lambda _: 0.5)]
+        self.assertEqual(self.alarms(helpers.shared_model(), hooks), [])
 
     def test_a_callbacks_prediction_that_does_not_advance_is_a_stall(self):
-        model = helpers.shared_model()
-        stuck = helpers.calling_at(4, lambda: time.sleep(2.5), helpers.dataset())
-        callback = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.predict(stuck, verbose=0))
-        (alarm,) = self.alarms(model, [callback])
+        (alarm,) = self.alarms(helpers.shared_model(), [self.predicting(lambda batch: 2 * (batch == 4))])
         self.assertIn("the run is in LambdaCallback.on_epoch_end", alarm)
 
-    def alarms_with_a_slow_drop(self):
+    def alarms_with_a_drop_of(self, secs):
         """tf.data's autotuner holds up a drop only now and then. A generator's clean-up does so each time."""
         steps, waited = [], []
 
@@ -278,7 +288,7 @@ class NoFalseAlarmTest(helpers.TestCase):
                 yield from [helpers.data(1)] * 100
             finally:
                 if steps and not waited:
-                    waited.append(time.sleep(2))
+                    waited.append(self.wait(secs))
 
         source = tf.data.Dataset.from_generator(batches, output_signature=helpers.dataset().element_spec)
         source = source.take(4).apply(tf.data.experimental.assert_cardinality(4))
@@ -287,19 +297,18 @@ class NoFalseAlarmTest(helpers.TestCase):
         return alarms
 
     def test_an_iterator_that_is_slow_to_drop(self):
-        self.assertEqual(self.alarms_with_a_slow_drop(), [])
+        self.assertEqual(self.alarms_with_a_drop_of(60), [])
 
     def test_a_drop_that_takes_longer_than_tf_data_would_is_a_stall(self):
-        with mock.patch("tf_hooks.core.data.pass_reader._LONGEST_DROP_SECS", 0.2):
-            (alarm,) = self.alarms_with_a_slow_drop()
+        (alarm,) = self.alarms_with_a_drop_of(70)
         self.assertIn("the run is in the input", alarm)
 
     def test_a_long_stretch(self):
-        self.assertEqual(self.alarms(helpers.make_model(steps_per_execution=8), [], self.slow_data(), epochs=2), [])
+        self.assertEqual(self.alarms(helpers.shared_model(steps_per_execution=4), [], self.slow_data(), epochs=2), [])
 
     def test_a_slow_save_which_is_too_slow_for_a_signal(self):
         save = tf.raw_ops.SaveV2
-        slow = mock.patch.object(tf.raw_ops, "SaveV2", lambda **given: time.sleep(1.5) or save(**given))
+        slow = mock.patch.object(tf.raw_ops, "SaveV2", lambda **given: self.wait(2) or save(**given))
         hooks = [At(1, lambda _: self.enter_context(slow)), Saver(self.dir, 600, signal_grace_secs=1)]
         with self.warnings_about("signal_grace_secs=1,") as warned:
             self.assertEqual(self.alarms(helpers.shared_model(), hooks), [])
@@ -308,19 +317,18 @@ class NoFalseAlarmTest(helpers.TestCase):
     def test_work_that_says_that_it_is_getting_further(self):
         def work(_):
             for _ in range(8):
-                time.sleep(0.2)
+                self.wait(0.75)
                 tf_hooks.current_monitor().note_progress()
 
         self.assertEqual(self.alarms(helpers.shared_model(), [At(2, work)]), [])
 
-    def test_any_run_says_what_it_waits_for(self):
-        with (
-            mock.patch("tf_hooks.core.supervision.supervisor.REMINDER_SECS", 0.7),
-            self.logs_about("Waiting for the input") as found,
-        ):
-            source = helpers.calling_at(4, lambda: time.sleep(2.5), helpers.dataset())
+    def test_any_run_says_what_it_waits_for_once_a_minute(self):
+        with self.logs_about("Waiting for") as found:
+            source = helpers.calling_at(4, lambda: self.wait(130), helpers.dataset())
             fit(helpers.shared_model(), [tf_hooks.Hook()], source)
-        self.assertIn("after step 4", found[-1])
+        self.assertEqual(
+            found, [f"Waiting for the input, for {time} now, after step 4." for time in ("60 s", "2.0 min")]
+        )
 
     @parameterized.parameters({"timeout_secs": 0}, {"start_timeout_secs": "1"}, {"on_stall": "raise"})
     def test_bad_arguments(self, **arguments):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, Protocol
@@ -17,6 +18,21 @@ ScalarListener = Callable[[int, dict[str, float]], None]
 
 class StallError(RuntimeError):
     """What `on_error` gets, on another thread, when a run that is stuck is given up. The process then exits."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StallLimits:
+    """How long a run may go without progress.
+
+    Attributes:
+        timeout_secs: The limit once it has finished a step.
+        start_timeout_secs: The limit before that, and while it traces or saves.
+        exits: Whether a stall ends the process. Otherwise it is only logged.
+    """
+
+    timeout_secs: float
+    start_timeout_secs: float
+    exits: bool
 
 
 class Glance(NamedTuple):
@@ -93,6 +109,17 @@ class Monitor(Protocol):
 
     def note_progress(self) -> None:
         """Says that long work between two steps is getting further, and is no stall."""
+
+    def limit_stalls(self, limits: StallLimits) -> None:
+        """Has a stall logged with the stacks, or the run abandoned, as `WatchdogHook` does.
+
+        Args:
+            limits: They hold until the run ends.
+        """
+
+    @property
+    def stall_limits(self) -> list[StallLimits]:
+        """Those in force."""
 
     def abandon(self, reason: str, status: int, within_secs: float) -> None:
         """Ends the process, and those of the other workers. Call it from a thread other than the one that trains.

@@ -12,7 +12,7 @@ from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import checks, stacks, threads
 from tf_hooks.core.api import monitor as monitor_api
 from tf_hooks.core.api.activity import Doing, Kind, Sighting, Whereabouts
-from tf_hooks.core.api.monitor import Glance, Monitor, ScalarListener, StallError
+from tf_hooks.core.api.monitor import Glance, Monitor, ScalarListener, StallError, StallLimits
 from tf_hooks.core.api.news import News
 from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.execution.graph_loop import Phase
@@ -20,17 +20,17 @@ from tf_hooks.core.execution.step_executor import InFlight, StepExecutor
 from tf_hooks.core.run.dispatch import HookSet
 from tf_hooks.core.run.progress import RunProgress
 from tf_hooks.core.step.step_clock import StepClock
-from tf_hooks.core.supervision import signal_deadline
+from tf_hooks.core.supervision import signal_listener
 from tf_hooks.core.supervision.signals import Signals
 from tf_hooks.core.supervision.supervisor import Supervisor
 from tf_hooks.core.tf_internals import frames as tensorflow_frames
+from tf_hooks.core.workers.messages import Alarm
 
 #: A front end's reading of a stack, the innermost frame first: what its framework is doing there, if anything.
 StackReader = Callable[[list[FrameType]], Sighting | None]
 _KINDS: dict[Phase, Kind] = {Phase.STEP: "step", Phase.INPUT: "input", Phase.BARRIER: "collective"}
 # Only then is the graph asked how far a stretch has come.
 _LONG_STRETCH_SECS = 0.2
-_OVERLONG_SECS = 0.5
 _LONGEST_RESCUE_SECS = 24 * 3600
 
 
@@ -94,7 +94,7 @@ class LiveMonitor(Monitor):
         self._until_the_end.enter_context(self.signals.held_back(numbers))
         if numbers and threading.current_thread() is threading.main_thread():
             self._until_the_end.enter_context(
-                signal_deadline.keeping(grace_secs, numbers, self.signals, self._supervisor)
+                signal_listener.listening(grace_secs, numbers, self.signals, self._supervisor)
             )
 
     def part_from_the_workers(self) -> None:
@@ -120,7 +120,7 @@ class LiveMonitor(Monitor):
             return 0
         return flight.loop.place().done
 
-    def look_closer(self, block: Sighting, frames: list[FrameType]) -> Sighting:
+    def look_closer(self, block: Sighting) -> Sighting:
         flight = self._flight()
         if flight is not None:
             place = flight.loop.place()
@@ -130,9 +130,11 @@ class LiveMonitor(Monitor):
             return block if place.phase is Phase.STEP else Sighting(_KINDS[place.phase])
         if block.kind not in ("hooks", "evaluation") or block.place:
             return block
-        return self._between_steps(block, frames)
+        return self._in_the_users_code(block)
 
-    def _between_steps(self, block: Sighting, frames: list[FrameType]) -> Sighting:
+    def _in_the_users_code(self, block: Sighting) -> Sighting:
+        """A callback's own call of Keras or TensorFlow sets no marks, so only the stack shows it."""
+        frames = stacks.frames_of(self._supervisor.activity.thread_id)
         seen = self._read_stack(frames) or block
         hook, line = self._hooks.current, stacks.users_line(frames)
         place = seen.place or ("the code between two steps" if hook is None else hook.__class__.__name__)
@@ -149,10 +151,9 @@ class LiveMonitor(Monitor):
         if flight is not None:
             flight.loop.end_soon()
 
-    def hurry_if_overlong(self) -> None:
+    def is_in_a_stretch_of_its_own(self) -> bool:
         flight = self._flight()
-        if flight is not None and flight.is_the_runs_own and self._supervisor.activity.secs_in_block > _OVERLONG_SECS:
-            flight.loop.end_soon()
+        return flight is not None and flight.is_the_runs_own
 
     def give_up(self, error: StallError) -> None:
         if self._steps is not None and self._steps.progress is not None:
@@ -215,7 +216,15 @@ class LiveMonitor(Monitor):
 
     def abandon(self, reason: str, status: int, within_secs: float) -> None:
         within_secs = min(checks.positive("within_secs", within_secs), _LONGEST_RESCUE_SECS)
-        self._supervisor.abandon(str(reason), checks.integer("status", status, minimum=0), within_secs)
+        status = checks.integer("status", status, minimum=0)
+        self._supervisor.abandon(Alarm(str(reason), status=status, within_secs=within_secs))
+
+    def limit_stalls(self, limits: StallLimits) -> None:
+        self._until_the_end.enter_context(self._supervisor.enforcing(limits, self._config.restart_exit_status))
+
+    @property
+    def stall_limits(self) -> list[StallLimits]:
+        return self._supervisor.stall_limits()
 
     def listen_to_scalars(self, listener: ScalarListener) -> None:
         self._listeners.append(checks.function("listener", listener))

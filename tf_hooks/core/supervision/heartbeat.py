@@ -10,7 +10,7 @@ import itertools
 import json
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import tensorflow as tf
@@ -23,7 +23,6 @@ from tf_hooks.core.workers.messages import Alarm, Mailbox
 BEAT_SECS = 1.0
 _LATE_SECS = 2 * BEAT_SECS
 _SHORTEST_WAIT_SECS = 0.05
-_DEADLOCK_SECS = 15.0
 #: A worker that is in one of these may only be waiting for another.
 WAITING = ("step", "workers", "collective")
 
@@ -51,6 +50,9 @@ class Beat(NamedTuple):
 
 
 class Heartbeat(Protocol):
+    #: Where each worker is. Only the hub knows.
+    everyone: Sequence[Whereabouts]
+
     def hurry(self) -> None:
         """Reports now, since there is an alarm to spread."""
 
@@ -66,6 +68,8 @@ def start(mailbox: Mailbox, report: Callable[[], Beat], hear: Callable[[Beat], N
 
 
 class _Spoke:
+    everyone: Sequence[Whereabouts] = ()
+
     def __init__(self, mailbox: Mailbox, report: Callable[[], Beat], hear: Callable[[Beat], None]) -> None:
         self._mailbox, self._report, self._hear = mailbox, report, hear
         self._woken = threading.Event()
@@ -118,7 +122,7 @@ class _Hub:
         self._expected = dict.fromkeys(range(1, mailbox.size), 0)
         self._latest = {rank: (self._before_any_report(rank), time.monotonic()) for rank in self._expected}
         self._alarm: Alarm | None = None
-        self._deadlocked_since: float | None = None
+        self.everyone: Sequence[Whereabouts] = ()
         self._is_parting = False
         self._thread = threads.start("heartbeat", self._beat)
 
@@ -147,6 +151,7 @@ class _Hub:
             for rank, number in heard.items():
                 self._mailbox.put(f"answer/{rank}/{number}", text)
             self._hear(answer)
+        self.everyone = ()
         # Those who are still in the run, or have yet to come to it, find this when they next report.
         farewell = Beat(None, 0.0, self._alarm or self._report().alarm, None, is_last=True).as_text()
         for rank, number in self._expected.items():
@@ -180,9 +185,9 @@ class _Hub:
     def _answer(self) -> Beat:
         own = self._report()
         reports = [own, *(self._as_of_now(rank) for rank in self._expected)]
-        everyone = [report.whereabouts for report in reports if report.whereabouts is not None]
-        self._alarm = self._alarm or own.alarm or self._deadlock(everyone)
-        busy = [one for one in everyone if one.kind not in WAITING]
+        self.everyone = [report.whereabouts for report in reports if report.whereabouts is not None]
+        self._alarm = self._alarm or own.alarm
+        busy = [one for one in self.everyone if one.kind not in WAITING]
         return Beat(
             whereabouts=max(busy, key=lambda one: one.idle_secs, default=None),
             idle_secs=min(report.idle_secs for report in reports),
@@ -196,18 +201,3 @@ class _Hub:
         assert report.whereabouts is not None
         idle_secs = report.idle_secs + max(0.0, time.monotonic() - came_at - _LATE_SECS)
         return report._replace(whereabouts=report.whereabouts._replace(idle_secs=idle_secs), idle_secs=idle_secs)
-
-    def _deadlock(self, everyone: list[Whereabouts]) -> Alarm | None:
-        """Some workers wait for a message and the rest in a collective op, so each side waits for the other."""
-        by_kind = {one.kind: one for one in reversed(everyone)}
-        if set(by_kind) != {"workers", "collective"} or min(one.idle_secs for one in everyone) < BEAT_SECS:
-            self._deadlocked_since = None
-            return None
-        self._deadlocked_since = self._deadlocked_since or time.monotonic()
-        if time.monotonic() - self._deadlocked_since < _DEADLOCK_SECS:
-            return None
-        return Alarm(
-            f"The workers wait for each other: {by_kind['collective']}, and {by_kind['workers'].task} does not join "
-            "it. Code that reads a metric or calls the model must run on every worker; for the chief alone, use "
-            f"session.run or session.evaluate in a Hook. {messages.RESTART}"
-        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import tensorflow as tf
@@ -20,8 +20,6 @@ from tf_hooks.core.workers.messages import Alarm, WorkerError
 _LINGER_SECS = 10.0
 # How long the cause of a failed collective op can take to come round.
 _CAUSE_SECS = 6.0
-# A step that is still running so long after another worker's error is waiting for that worker.
-_ABORT_SECS = 2.0
 # An answer is as good as new for this long.
 _FRESH_SECS = 3 * heartbeat.BEAT_SECS
 _BROKEN_COLLECTIVE = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
@@ -36,7 +34,7 @@ class Worker(Protocol):
 
     def hear_of_signal(self, number: int) -> None: ...
 
-    def abandon(self, reason: str, status: int, within_secs: float) -> None: ...
+    def abandon(self, alarm: Alarm) -> None: ...
 
 
 class WorkerLink:
@@ -48,7 +46,7 @@ class WorkerLink:
         self.mailbox = coordination.CoordinationMailbox(strategy)
         self._worker = worker
         self._alarm: Alarm | None = None
-        self._alarmed_at = self._answered_at = time.monotonic()
+        self.alarmed_at = self._answered_at = time.monotonic()
         self._answer = Beat(None, 0.0, None, None)
         self._is_parting = self._has_aborted = False
         self._heartbeat = heartbeat.start(self.mailbox, self._report, self._hear)
@@ -63,7 +61,7 @@ class WorkerLink:
 
     def _note(self, alarm: Alarm) -> None:
         if self._alarm is None:
-            self._alarmed_at, self._alarm = time.monotonic(), alarm
+            self.alarmed_at, self._alarm = time.monotonic(), alarm
 
     def _report(self) -> Beat:
         here = self._worker.here()
@@ -78,7 +76,7 @@ class WorkerLink:
         if answer.alarm is not None and self._alarm is None:
             self._note(answer.alarm)
             if answer.alarm.status is not None:
-                self._worker.abandon(answer.alarm.reason, answer.alarm.status, answer.alarm.within_secs)
+                self._worker.abandon(answer.alarm)
 
     def holdup(self, here: Whereabouts) -> Whereabouts:
         """Returns where the worker is that this one waits for; else `here`, idle only while all have been."""
@@ -91,15 +89,15 @@ class WorkerLink:
             return other._replace(idle_secs=min(here.idle_secs, other.idle_secs + overdue_secs))
         return here._replace(idle_secs=min(here.idle_secs, answer.idle_secs + overdue_secs))
 
-    def free_from_collectives(self, here: Whereabouts) -> None:
-        """Makes a collective op raise if it waits for a worker that will never come. No later one can then run."""
-        alarm = self._alarm
-        if alarm is None or alarm.status is not None or self._is_parting or self._has_aborted:
-            return
-        is_overdue = min(here.idle_secs, time.monotonic() - self._alarmed_at) > _ABORT_SECS
-        if alarm.is_gone or (is_overdue and here.kind in ("step", "tracing", "collective")):
+    @property
+    def everyone(self) -> Sequence[Whereabouts]:
+        return self._heartbeat.everyone
+
+    def abort_collectives(self) -> None:
+        """Makes each collective op raise the alarm, now and from now on."""
+        if self._alarm is not None and not self._is_parting and not self._has_aborted:
             self._has_aborted = True
-            coordination.abort_collectives(alarm.reason)
+            coordination.abort_collectives(self._alarm.reason)
 
     def cause_of(self, error: BaseException) -> WorkerError | None:
         """Returns the fault of another worker that is behind the error of a collective op here."""
@@ -120,7 +118,7 @@ class WorkerLink:
         self._is_parting, started = True, time.monotonic()
 
         def is_patient() -> bool:
-            return self._alarm is None or time.monotonic() < max(started, self._alarmed_at) + _LINGER_SECS
+            return self._alarm is None or time.monotonic() < max(started, self.alarmed_at) + _LINGER_SECS
 
         self._heartbeat.part(is_patient)
 
