@@ -38,6 +38,7 @@ setuptools.setup(
         "tensorflow": ["tensorflow>=2.18,<2.23"],
         "gpu": ["tensorflow[and-cuda]>=2.18,<2.23"],
         "tf-keras": ["tf_keras>=2.18,<2.23"],
+        "s3": ["s3fs>=2024.12"],
         "examples": ["scikit-learn", "huggingface_hub", "safetensors"],
         "test": [
             "pytest",
@@ -45,6 +46,8 @@ setuptools.setup(
             "pytest-timeout",
             "hypothesis",
             "keras-tuner",
+            "moto[server]>=5.1",
+            "s3fs>=2024.12",
             "pandas",
             "scikit-learn",
             "tensorboard",

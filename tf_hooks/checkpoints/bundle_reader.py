@@ -6,7 +6,6 @@ import contextlib
 import math
 import os
 import re
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -14,8 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.checkpoints import bundle_mirror
+from tf_hooks.checkpoints.bundle_mirror import FOOTER_BYTES, BundleMirror
 from tf_hooks.common import log
-from tf_hooks.storage import files
+from tf_hooks.storage import files, scratch
 
 T = TypeVar("T")
 INDEX = ".index"
@@ -23,7 +24,6 @@ INDEX = ".index"
 TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 #: How the name of a sharded checkpoint in that format ends. TensorFlow reads it as a pattern.
 ANY_SHARD = re.compile(r"-\?{5}-of-([0-9]{5})$")
-_FOOTER_BYTES = 48
 _MOST_INDEX_BYTES = 2**28
 _LARGE = 2**22
 # A wrong checksum, a file that is too short, and the untyped error of a table that cannot be parsed.
@@ -41,29 +41,40 @@ class BundleReader:
     memory, where a failure can only be damage, and the verdict on a tensor is that of an op, which keeps the
     store's error as it is.
 
+    Args:
+        prefix: The checkpoint.
+        scratch_folder: Where to copy what is read, for a store that TensorFlow does not know.
+
     Raises:
         DamageError: Also from each method.
         StorageError: Also from each method.
         FileNotFoundError: If there is no such checkpoint, or no longer.
     """
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, scratch_folder: str | None = None) -> None:
         self._prefix = prefix
+        #: What TensorFlow is given.
+        self._readable = prefix if scratch_folder is None else os.path.join(scratch_folder, os.path.basename(prefix))
         self._direct: Any = None
+        self._mirror: BundleMirror | None = None
         index = files.read_if_there(prefix + INDEX, _MOST_INDEX_BYTES + 1)
         if index is not None and len(index) > _MOST_INDEX_BYTES:
             raise DamageError(f"{prefix}{INDEX} is over the limit of {_MOST_INDEX_BYTES:,} bytes")
         self._is_one_file = index is None
-        table = _open_first_format(prefix) if index is None else _open_index(prefix, index)
+        table = _open_first_format(prefix, self._readable) if index is None else _open_index(prefix, index)
+        if index is not None and scratch_folder is not None:
+            self._readable = os.path.join(scratch_folder, "copy")
+            files.write(self._readable + INDEX, index)
+            self._mirror = BundleMirror(prefix, index, self._readable)
         self.shapes: dict[str, list[int]] = table.get_variable_to_shape_map()
         self.dtypes: dict[str, tf.DType] = table.get_variable_to_dtype_map()
 
     def read(self, key: str) -> Any:
         """Returns one of many tensors that are wanted one by one. A large one is read-only."""
         # The op opens the index anew on each call, and get_tensor holds two copies of what it reads.
-        if math.prod(self.shapes[key]) < _LARGE:
+        if self._mirror is None and math.prod(self.shapes[key]) < _LARGE:
             with contextlib.suppress(Exception):
-                self._direct = self._direct or tf.compat.v1.train.NewCheckpointReader(self._prefix)
+                self._direct = self._direct or tf.compat.v1.train.NewCheckpointReader(self._readable)
                 return self._direct.get_tensor(key)
         return self.read_all([key])[0]
 
@@ -76,14 +87,16 @@ class BundleReader:
 
     def _restore(self, keys: Sequence[str]) -> list[Any]:
         try:
+            if self._mirror is not None:
+                self._mirror.fetch(keys)
             with tf.device("CPU:0"):
                 tensors = tf.raw_ops.RestoreV2(
-                    prefix=self._prefix,
+                    prefix=self._readable,
                     tensor_names=list(keys),
                     shape_and_slices=[""] * len(keys),
                     dtypes=[self.dtypes[key] for key in keys],
                 )
-        except tf.errors.NotFoundError:
+        except (tf.errors.NotFoundError, FileNotFoundError):
             if not self._is_one_file:
                 self._check_that_no_file_is_missing()
             raise
@@ -132,16 +145,11 @@ def as_pattern(path: str) -> str:
 
 def ends_like_a_table(path: str) -> bool:
     """Returns whether a file is an index, or a checkpoint in the first format."""
-
-    def look() -> bool:
-        with files.gfile.GFile(path, "rb") as file:
-            file.seek(max(0, file.size() - len(TABLE_MAGIC)))
-            return bool(file.read() == TABLE_MAGIC)
-
-    return files.retried(f"read {path}", look)
+    size = files.size(path) or 0
+    return size >= len(TABLE_MAGIC) and files.read(path, start=size - len(TABLE_MAGIC)) == TABLE_MAGIC
 
 
-def _open_first_format(path: str) -> Any:
+def _open_first_format(path: str, readable: str) -> Any:
     """Opens a checkpoint with no index: one file, or a pattern for its shards."""
     parts = files_of_first_format(path)
     missing = [part for part in parts if not files.exists(part)]
@@ -149,14 +157,18 @@ def _open_first_format(path: str) -> Any:
         raise FileNotFoundError(f"There is no checkpoint {path}.")
     if missing:
         raise DamageError(f"its shard {os.path.basename(missing[0])} is missing")
-    return _judged(path, lambda: tf.compat.v1.train.NewCheckpointReader(path))
+    if readable != path:
+        for part, copy in zip(parts, files_of_first_format(readable), strict=True):
+            files.download(part, copy)
+    return _judged(path, lambda: tf.compat.v1.train.NewCheckpointReader(readable))
 
 
 def _open_index(prefix: str, index: bytes) -> Any:
     _check_footer(index)
     copy = f"ram://tf_hooks-{uuid.uuid4().hex}/copy"
     try:
-        files.write(copy + INDEX, index)
+        with tf.io.gfile.GFile(copy + INDEX, "wb") as file:
+            file.write(index)
         return _judged(prefix, lambda: tf.compat.v1.train.NewCheckpointReader(copy))
     except DamageError as error:
         raise DamageError("its index is corrupt") from error
@@ -166,21 +178,26 @@ def _open_index(prefix: str, index: bytes) -> Any:
 
 def _check_footer(table: bytes) -> None:
     """The footer alone has no checksum, and TensorFlow allocates whatever size it gives for a block."""
-    if len(table) < _FOOTER_BYTES or not table.endswith(TABLE_MAGIC):
+    if len(table) < FOOTER_BYTES or not table.endswith(TABLE_MAGIC):
         raise DamageError("its index is cut short or overwritten")
-    # Four numbers, seven bits to a byte: the offset and size of an unused block, and then of the index block.
-    numbers = re.findall(rb"(?s)[\x80-\xff]*[\x00-\x7f]", table[-_FOOTER_BYTES : -len(TABLE_MAGIC)])[:4]
-    values = [sum((byte & 0x7F) << 7 * place for place, byte in enumerate(number)) for number in numbers]
-    if len(values) < 4 or values[2] + values[3] > len(table) - _FOOTER_BYTES:
+    # The offset and size of an unused block, and then of the index block.
+    try:
+        (_, _, offset, size), _ = bundle_mirror.varints(table[-FOOTER_BYTES : -len(TABLE_MAGIC)], 0, 4)
+    except IndexError:
+        offset = size = len(table)
+    if offset + size > len(table) - FOOTER_BYTES:
         raise DamageError("the footer of its index points outside the file")
 
 
 @contextlib.contextmanager
 def open_bundle(prefix: str) -> Iterator[BundleReader]:
     """Yields a reader, also where TensorFlow would take a `[` or `*` in the folder's name for a pattern."""
-    if not (files.is_local(prefix) and re.search(r"[*?\[\\]", os.path.dirname(prefix))) or os.name != "posix":
+    if not files.storage_of(prefix).tensorflow_reads:
+        with scratch.folder() as folder:
+            yield BundleReader(prefix, folder)
+    elif files.is_local(prefix) and re.search(r"[*?\[\\]", os.path.dirname(prefix)) and os.name == "posix":
+        with scratch.folder() as folder:
+            os.symlink(os.path.abspath(os.path.dirname(prefix)), os.path.join(folder, "folder"))
+            yield BundleReader(os.path.join(folder, "folder", os.path.basename(prefix)))
+    else:
         yield BundleReader(prefix)
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        os.symlink(os.path.abspath(os.path.dirname(prefix)), os.path.join(scratch, "folder"))
-        yield BundleReader(os.path.join(scratch, "folder", os.path.basename(prefix)))

@@ -1,10 +1,12 @@
-"""Writes frozen weights twice, and makes those files a part of later checkpoints in turn, through hard links.
+"""Writes frozen weights seldom, and makes their file a part of later checkpoints.
 
-So no checkpoint shares a file with the one before it, to which a restart falls back.
+A disk gets two such files, which are linked in turn, so no checkpoint shares one with the checkpoint that a restart
+falls back to. A store gets one, and copies it by itself.
 """
 
 from __future__ import annotations
 
+import math
 import os
 from typing import Any, NamedTuple
 
@@ -15,7 +17,9 @@ from tf_hooks.checkpoints import checkpoint_format
 from tf_hooks.checkpoints.bundle_reader import INDEX
 from tf_hooks.core.api.state import Snapshot, Value, Values
 from tf_hooks.storage import files
+from tf_hooks.storage.backend import FileInfo
 
+ENDING = checkpoint_format.TWO_FILES[1]
 # Less than this is not worth a second file.
 _LEAST_BYTES = 2**19
 
@@ -23,9 +27,9 @@ _LEAST_BYTES = 2**19
 class _FrozenFile(NamedTuple):
     fingerprints: dict[str, list[Any]]
     index_file: bytes
-    #: The latest checkpoint that has the data file, and that file's length and time of change.
+    #: The latest checkpoint that has the data file, and that file's signature.
     prefix: str
-    signature: tuple[int, int]
+    signature: str
 
 
 class FrozenValues(NamedTuple):
@@ -43,8 +47,9 @@ class FrozenWeights:
     def __init__(self) -> None:
         #: The latest last.
         self._written: list[_FrozenFile] = []
-        self._linked: _FrozenFile | None = None
+        self._reused: _FrozenFile | None = None
         self._staged_index = b""
+        self._copy: FileInfo | None = None
         #: Those that have changed all the same. They are saved with the rest from then on.
         self._restless: set[str] = set()
         #: The memory that each had at the last save, with its fingerprints; None for one that is copied for each save.
@@ -54,7 +59,7 @@ class FrozenWeights:
         """Returns None where too little is frozen."""
         candidates = {name: snapshot.values[name] for name in sorted(snapshot.frozen - self._restless)}
         self._held = {name: held for name, held in self._held.items() if name in candidates}
-        if sum(_bytes_of(value) for replicas in candidates.values() for value in replicas) < _LEAST_BYTES:
+        if sum(bytes_of(value) for replicas in candidates.values() for value in replicas) < _LEAST_BYTES:
             return None
         fingerprints = {name: self._fingerprints_of(name, replicas) for name, replicas in candidates.items()}
         before = self._written[-1].fingerprints if self._written else {}
@@ -75,53 +80,72 @@ class FrozenWeights:
         return fingerprints
 
     def write(self, prefix: str, part: FrozenValues, the_rest: dict[str, Any], neighbour: str | None) -> None:
-        """Writes a checkpoint of two data files, neither of which the checkpoint `neighbour` has."""
+        """Writes a local checkpoint of two data files, neither of which is a link to one of the checkpoint `neighbour`.
+
+        A file that a store is to copy is left empty.
+        """
         frozen, changing = f"{prefix}-frozen", f"{prefix}-changing"
         checkpoint_format.write(changing, the_rest)
-        files.discard(frozen + checkpoint_format.DATA)
-        fitting = [one for one in self._written if one.fingerprints == part.fingerprints and one.prefix != neighbour]
-        self._linked = next((one for one in fitting[::-1] if _link(one, frozen)), None)
-        if self._linked is None:
-            checkpoint_format.write(
-                frozen, {**checkpoint_format.by_key(part.values), checkpoint_format.FROZEN_END_KEY: 0}
-            )
+        fitting = [one for one in self._written[::-1] if one.fingerprints == part.fingerprints]
+        self._reused, self._copy = next((one for one in fitting if _reuse(one, frozen, neighbour)), None), None
+        if self._reused is None:
+            _write_frozen(frozen, part)
         self._staged_index = files.read(frozen + INDEX)
         with tf.device("CPU:0"):
             tf.raw_ops.MergeV2Checkpoints(
                 checkpoint_prefixes=[changing, frozen], destination_prefix=prefix, delete_old_dirs=False
             )
 
+    def copy_in_the_store(self, prefix: str, part: FrozenValues, target: str) -> bool:
+        """Follows `write` to `prefix`. Returns False if the file has to be uploaded, and then it is not empty."""
+        if self._reused is None or files.is_local(self._reused.prefix):
+            return False
+        source = self._reused.prefix + ENDING
+        found = files.info(source)
+        if found is not None and found.signature == self._reused.signature:
+            self._copy = files.copy(source, target, found.size)
+            return True
+        _write_frozen(f"{prefix}-frozen", part)
+        os.replace(f"{prefix}-frozen{checkpoint_format.DATA}", prefix + ENDING)
+        return False
+
     def note_commit(self, prefix: str, part: FrozenValues) -> None:
         """Follows `write`, once that checkpoint is in place under `prefix`."""
-        others = [one for one in self._written if one is not self._linked and one.prefix != prefix]
-        signature = _signature(prefix + checkpoint_format.TWO_FILES[1])
-        self._written = [*others[-1:], _FrozenFile(part.fingerprints, self._staged_index, prefix, signature)]
+        others = [one for one in self._written if one is not self._reused and one.prefix != prefix]
+        found = self._copy or files.info(prefix + ENDING)
+        written = _FrozenFile(part.fingerprints, self._staged_index, prefix, found.signature if found else "")
+        self._written = [*others[-1:], written]
 
 
-def _link(written: _FrozenFile, prefix: str) -> bool:
-    """Returns False where the file has been touched or removed, or the disk has no hard links."""
-    path = written.prefix + checkpoint_format.TWO_FILES[1]
-    try:
-        if _signature(path) != written.signature:
+def _write_frozen(prefix: str, part: FrozenValues) -> None:
+    checkpoint_format.write(prefix, {**checkpoint_format.by_key(part.values), checkpoint_format.FROZEN_END_KEY: 0})
+
+
+def _reuse(written: _FrozenFile, prefix: str, neighbour: str | None) -> bool:
+    """Returns False where a disk has no hard links, or the file on it has been touched or removed."""
+    if files.is_local(written.prefix):
+        if written.prefix == neighbour or not files.abilities(os.path.dirname(written.prefix)).link:
             return False
-        os.link(path, prefix + checkpoint_format.DATA)
-    except OSError:
-        return False
+        found = files.info(written.prefix + ENDING)
+        if found is None or found.signature != written.signature:
+            return False
+        try:
+            os.link(written.prefix + ENDING, prefix + checkpoint_format.DATA)
+        except OSError:
+            return False
+    else:
+        files.write(prefix + checkpoint_format.DATA, b"")
     files.write(prefix + INDEX, written.index_file)
     return True
-
-
-def _signature(path: str) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns
 
 
 def _address(array: np.ndarray) -> int:
     return int(array.ctypes.data)
 
 
-def _bytes_of(value: Value) -> int:
-    return int(tf.TensorShape(value.shape).num_elements() * tf.as_dtype(value.dtype).size)
+def bytes_of(value: Value) -> int:
+    dtype = getattr(value.dtype, "as_numpy_dtype", value.dtype)
+    return int(math.prod(value.shape) * np.dtype(dtype).itemsize)
 
 
 def _fingerprint(value: Value) -> list[Any]:

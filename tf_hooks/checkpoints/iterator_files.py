@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -18,10 +18,7 @@ def write(directory: str, iterators: Mapping[str, np.ndarray | None]) -> None:
     """No file needs a temporary name, since it is complete before a checkpoint names it."""
     for name, content in iterators.items():
         if content is not None:
-            path = files.join(directory, _PREFIX + name)
-            if files.is_local(path):
-                files.retried(f"write {path}", lambda: os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600)))  # noqa: B023
-            files.write(path, content.tobytes())
+            files.write(files.join(directory, _PREFIX + name), content.tobytes(), private=True)
 
 
 def read(directory: str, names: Iterable[str]) -> dict[str, np.ndarray | None]:
@@ -39,6 +36,5 @@ def names_among(entries: Iterable[str]) -> set[str]:
     return {entry.removeprefix(_PREFIX) for entry in entries if entry.startswith(_PREFIX)}
 
 
-def remove(directory: str, names: Collection[str]) -> None:
-    for name in names:
-        files.remove(files.join(directory, _PREFIX + name))
+def entries_of(names: Iterable[str]) -> list[str]:
+    return [_PREFIX + name for name in sorted(names)]

@@ -15,6 +15,7 @@ from tf_hooks.checkpoints.bundle_reader import ANY_SHARD, INDEX, open_bundle
 from tf_hooks.common import log
 from tf_hooks.common.text import decode
 from tf_hooks.storage import files
+from tf_hooks.storage.backend import StorageError
 
 STATE_FILE = "checkpoint"
 _MAX_STATE_BYTES = 16 * 2**20
@@ -64,7 +65,7 @@ def examine(directory: str, name: str) -> Checkpoint | None:
             return Checkpoint(prefix, name, step)
     except FileNotFoundError as error:
         if name + INDEX in files.names_in(directory):
-            raise files.StorageError(f"{directory} lists {name}, and then cannot find it. Try again.") from error
+            raise StorageError(f"{directory} lists {name}, and then cannot find it. Try again.") from error
         return None
     except checkpoint_format.DAMAGE as error:
         return Checkpoint(prefix, name, step, ours, log.first_line(error))

@@ -9,7 +9,7 @@ import re
 from tf_hooks.checkpoints import bundle_reader, listing
 from tf_hooks.checkpoints.listing import Checkpoint, Pointer
 from tf_hooks.common import checks
-from tf_hooks.storage import files
+from tf_hooks.storage import files, urls
 
 SAVED_MODEL_FILES = frozenset({"saved_model.pb", "saved_model.pbtxt"})
 #: The files in which our exporters and Hugging Face's Trainer note a step, each with its key.
@@ -118,7 +118,7 @@ def latest_step(model_dir: checks.PathLike) -> int | None:
         ValueError: If `model_dir` is not a path.
         OSError: If the folder cannot be read.
     """
-    directory = checks.path("model_dir", model_dir)
+    directory = urls.checked("model_dir", model_dir)
     entries = files.names_in(directory)
     for checkpoint in reversed(checkpoints_in(directory, entries)):
         if checkpoint.damage is None:

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import os
-
 from tf_hooks.checkpoints import checkpoint_format, iterator_files, listing, store
 from tf_hooks.checkpoints.listing import Checkpoint
 from tf_hooks.core.api.state import Snapshot
-from tf_hooks.storage import files
+from tf_hooks.storage import files, urls
 
 #: Holds the serial number of the checkpoint after which a later fit has begun.
 _LATER_FIT = ".tf_hooks-later-fit"
-
-
-def canonical(directory: str) -> str:
-    return os.path.realpath(directory) if files.is_local(directory) else directory.rstrip("/")
 
 
 class RunFolder:
@@ -30,7 +24,7 @@ class RunFolder:
 
     def __init__(self, directory: str, writer: store.CheckpointStore | None) -> None:
         self._directory, self._writer = directory, writer
-        self.path = canonical(directory)
+        self.path = urls.canonical(directory)
         self.loaded: Checkpoint | None = None
         self.damaged: list[Checkpoint] = []
 

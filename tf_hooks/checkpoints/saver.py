@@ -10,6 +10,7 @@ from typing import Any
 
 from tf_hooks.checkpoints import run_folder, store
 from tf_hooks.checkpoints.listeners import CheckpointSaverListener, checked_listeners
+from tf_hooks.checkpoints.write_queue import WriteQueue, Written
 from tf_hooks.common import checks, log
 from tf_hooks.core.api import cadence, signal_arguments as signal_names
 from tf_hooks.core.api.faults import Fault
@@ -20,6 +21,7 @@ from tf_hooks.core.api.session import Session
 from tf_hooks.core.api.state import DATA_POSITIONS, DataPosition, Ending, MismatchError, Snapshot, Values
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.frontends.hook import Hook
+from tf_hooks.storage import urls
 
 # How often the chief checks that its folder is still there.
 _LOOK_SECS = 1.0
@@ -36,7 +38,7 @@ class CheckpointSaverHook(Hook):
     ```
 
     Args:
-        checkpoint_dir: The folder, which no other job may write to.
+        checkpoint_dir: The folder or URL, which no other job may write to.
         save_secs: The time between two saves. Give this or `save_steps`.
         save_steps: The steps between two saves.
         listeners: Objects to tell of each save.
@@ -59,7 +61,8 @@ class CheckpointSaverHook(Hook):
             checkpoints, only damaged ones, or a finished run with other data, settings, seed or warm start.
         RuntimeError: In `fit`, if another job is writing to the folder.
         NotFiniteError: In `fit`, at a save whose weights or slots are not finite.
-        OSError: In `fit`, if a save fails four times. The earlier checkpoints stay.
+        OSError: In `fit`, if a save to a disk fails four times, or an object store refuses it or is down for an hour.
+            The earlier checkpoints stay.
     """
 
     # After the other hooks, so that a checkpoint holds their state after this step and none follows their error.
@@ -88,7 +91,7 @@ class CheckpointSaverHook(Hook):
         state: Mapping[str, Foreign] | None = None,
     ) -> None:
         super().__init__()
-        self._directory = checks.path("checkpoint_dir", checkpoint_dir)
+        self._directory = urls.checked("checkpoint_dir", checkpoint_dir)
         self._timer = cadence.timer_from(save_steps=save_steps, save_secs=save_secs)
         self._listeners = checked_listeners(listeners)
         self._keep_max = checks.optional_integer("keep_max", keep_max, minimum=0)
@@ -106,8 +109,8 @@ class CheckpointSaverHook(Hook):
         self._continues = checks.one_of("on_new_data", on_new_data, ("raise", "continue")) == "continue"
         self._signals = signal_names.numbers_of(signals)
         self._grace_secs = signal_names.grace_of("signal_grace_secs", signal_grace_secs)
-        self._store: store.CheckpointStore | None = None
-        self._write: tuple[int, concurrent.futures.Future[str]] | None = None
+        #: Only the chief has one.
+        self._queue: WriteQueue | None = None
         self._session: Session | None = None
 
     @property
@@ -158,7 +161,7 @@ class CheckpointSaverHook(Hook):
         self._finite = FiniteCheck()
 
     def describe_run(self, description: RunDescription) -> None:
-        self._rivals = description.savers.setdefault(run_folder.canonical(self._directory), [])
+        self._rivals = description.savers.setdefault(urls.canonical(self._directory), [])
         self._rivals.append(self)
 
     def initialize_state(self, session: Session) -> None:
@@ -173,13 +176,16 @@ class CheckpointSaverHook(Hook):
         self._session = session
         session.progress.include(self._state)
         session.progress.expect_saves(self._data_position)
+        writer = None
         if session.config.is_chief:
-            self._store = store.CheckpointStore(self._directory, self._keep_max, self._keep_every_secs)
-            self._thread = concurrent.futures.ThreadPoolExecutor(1, "tf_hooks-saver")
+            writer = store.CheckpointStore(self._directory, self._keep_max, self._keep_every_secs)
+            self._queue = WriteQueue(
+                writer, self._keep_max, lambda prefix, step: self._tell_of(prefix, step, time.time())
+            )
             self._finite.accept(session.state)
             for listener in self._listeners:
                 listener.begin()
-        self._folder = run_folder.RunFolder(self._directory, self._store)
+        self._folder = run_folder.RunFolder(self._directory, writer)
         if self._resume:
             self._take_up(session, self._folder)
 
@@ -196,10 +202,10 @@ class CheckpointSaverHook(Hook):
         if folder.loaded is not None:
             self._monitor.news.resumed = True
             log.info(f"Resumed from {folder.loaded.prefix}.")
-        if self._store is None:
+        if self._queue is None:
             return
         for bad in folder.damaged:
-            self._store.set_aside(bad)
+            self._queue.store.set_aside(bad)
         folder.damaged, latest = [], folder.latest()
         if latest is not None and latest.step is not None and session.progress.resumed:
             self._on_disk = latest.step
@@ -212,7 +218,7 @@ class CheckpointSaverHook(Hook):
         if self._folder is None:
             return
         session.hold_signals(self._signals, self._grace_secs)
-        if self._store is not None:
+        if self._queue is not None:
             self._finite.accept(session.state)
         if self._timer.last_triggered_step() is None:
             self._timer.update_last_triggered_step(session.global_step)
@@ -222,13 +228,16 @@ class CheckpointSaverHook(Hook):
 
     @cadence.can_wait
     def next_step(self, step: int) -> int | None:
-        if self._write is not None and self._write[1].done():
-            self._wait()
-        if self._store is None:
+        if self._queue is None:
             return None
+        if self._queue.has_a_result:
+            if not self._in_background:
+                # An outage has cut the wait for it short. Listeners expect to be called after a step.
+                return step + 1
+            self._collect()
         if time.monotonic() > self._look_at_the_folder_at:
             self._look_at_the_folder_at = time.monotonic() + _LOOK_SECS
-            if self._write is None and self._store.is_local and self._store.was_deleted():
+            if not self._queue and self._queue.store.is_on_a_disk and self._queue.store.was_deleted():
                 self._saved_step = self._on_disk = None
                 return step + 1
         return self._timer.next_step(step)
@@ -236,6 +245,9 @@ class CheckpointSaverHook(Hook):
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
         if self._timer.should_trigger_for_step(run_context.step):
             self._timer.update_last_triggered_step(run_context.step)
+        elif self._queue is not None and self._queue.has_a_result and not self._in_background:
+            self._collect()
+            return
         self._save(run_context.session)
 
     def after_fault(self, run_context: RunContext, fault: Fault) -> None:
@@ -246,7 +258,7 @@ class CheckpointSaverHook(Hook):
             self._saved_step = self._on_disk = None
 
     def before_stop(self, session: Session) -> None:
-        if self._store is None or self._folder is None:
+        if self._queue is None or self._folder is None:
             return
         has_trained = session.global_step != self._first_step
         if self._resume and not has_trained and not session.interrupted:
@@ -259,11 +271,11 @@ class CheckpointSaverHook(Hook):
         if has_trained or on_disk == "running":
             # This step's checkpoint was written before the fit was over. A restart must know that it is.
             self._snapshot_and_write(session, again=True)
-            self._finish_writing()
+            self._wait(tell=False)
 
     def end(self, session: Session) -> None:
         self._wait()
-        if self._store is not None:
+        if self._queue is not None:
             for listener in self._listeners:
                 listener.end(session, session.global_step)
         if self._folder is not None and self._resume:
@@ -274,7 +286,7 @@ class CheckpointSaverHook(Hook):
         try:
             with contextlib.suppress(NotFiniteError):
                 self._wait()
-            if self._started and self._store is not None and not self._write_failed:
+            if self._started and self._queue is not None and not self._write_failed:
                 self._save_last_whole_step()
         finally:
             self._release()
@@ -288,7 +300,7 @@ class CheckpointSaverHook(Hook):
         elif snapshot.step != self._saved_step and not self._session.progress.is_an_earlier_fit:
             self._start_writing(self._session, snapshot)
             with contextlib.suppress(NotFiniteError):
-                self._finish_writing()
+                self._wait(tell=False)
 
     def get_state(self) -> dict[str, Any]:
         # A signal or an error leaves the cadence as it was. After any other save, it counts from the step resumed at.
@@ -299,9 +311,9 @@ class CheckpointSaverHook(Hook):
 
     def _save(self, session: Session) -> None:
         step = session.global_step
-        if self._store is None or step == self._saved_step or session.progress.is_an_earlier_fit:
+        if self._queue is None or step == self._saved_step or session.progress.is_an_earlier_fit:
             return
-        self._wait()
+        self._make_room(session)
         for listener in self._listeners:
             listener.before_save(session, step)
         if step == self._on_disk:
@@ -311,7 +323,17 @@ class CheckpointSaverHook(Hook):
         self._snapshot_and_write(session)
         self._saved_step = step
         if not self._in_background:
-            self._wait()
+            self._wait(through_an_outage=False)
+
+    def _make_room(self, session: Session) -> None:
+        """Training waits for a disk, but for an upload only if listeners must hear of each checkpoint."""
+        assert self._queue is not None
+        if self._queue.store.is_on_a_disk or (self._listeners and not session.interrupted):
+            self._wait(through_an_outage=False)
+        if self._queue:
+            with self._monitor.doing("save"):
+                self._queue.make_room(is_urgent=session.interrupted)
+            self._collect()
 
     def _snapshot_and_write(self, session: Session, *, again: bool = False) -> None:
         self._planned = not session.interrupted
@@ -331,33 +353,27 @@ class CheckpointSaverHook(Hook):
             if problem is not None:
                 raise NotFiniteError(problem, snapshot.step)
 
-        def write(target: store.CheckpointStore) -> str:
-            started = time.monotonic()
-            session.flush_summaries(wait=False)
-            prefix = target.save(snapshot, vet, keep, again=again)
-            self._tell_of(prefix, snapshot.step, time.time())
-            self._write_secs = time.monotonic() - started
-            return prefix
+        assert self._queue is not None
+        session.flush_summaries(wait=False)
+        self._queue.add(snapshot, vet, keep, again=again)
 
-        assert self._store is not None
-        self._write = snapshot.step, self._thread.submit(write, self._store)
+    def _wait(self, *, through_an_outage: bool = True, tell: bool = True) -> None:
+        if self._queue:
+            with self._monitor.doing("save", f"the save of step {self._queue.latest_step} to {self._directory}"):
+                self._queue.wait(through_an_outage=through_an_outage)
+        self._collect(tell=tell)
 
-    def _wait(self) -> None:
-        step = self._finish_writing()
-        if step is not None:
-            self._tell_listeners(step)
+    def _collect(self, *, tell: bool = True) -> None:
+        """Takes note of the writes that have ended, and raises here what went wrong with one."""
+        while self._queue is not None and self._queue.has_a_result:
+            step, future = self._queue.take_result()
+            self._note_result(step, future)
+            if tell:
+                self._tell_listeners(step)
 
-    def _finish_writing(self) -> int | None:
-        """Waits for the write in progress, raises here what went wrong with it, and returns its step."""
-        if self._write is None:
-            return None
-        step, future = self._write
-        if not future.done():
-            with self._monitor.doing("save", f"the save of step {step} to {self._directory}"):
-                concurrent.futures.wait([future])
-        self._write = None
+    def _note_result(self, step: int, future: concurrent.futures.Future[Written]) -> None:
         try:
-            log.info(f"Saved {future.result()}.")
+            written = future.result()
         except NotFiniteError as error:
             self._write_failed = True
             log.event(f"step {step}: not saving a checkpoint, since {error.args[0]}. {self._what_stays()}")
@@ -371,15 +387,15 @@ class CheckpointSaverHook(Hook):
                 f"{log.first_line(error.__cause__ or error)}. "
                 "The earlier ones are intact. Make room, or mend the permissions or the store, and restart."
             ) from error
+        log.info(f"Saved {written.prefix}.")
         self._on_disk = step
-        self._warn_if_too_slow_for_a_signal()
-        return step
+        self._warn_if_too_slow_for_a_signal(written.secs)
 
-    def _warn_if_too_slow_for_a_signal(self) -> None:
-        if self._signals and self._write_secs > self._grace_secs and not self._has_warned_of_the_grace:
+    def _warn_if_too_slow_for_a_signal(self, secs: float) -> None:
+        if self._signals and secs > self._grace_secs and not self._has_warned_of_the_grace:
             self._has_warned_of_the_grace = True
             log.warn(
-                f"A save has taken {self._write_secs:.0f} s, and after a signal the process ends within "
+                f"A save has taken {secs:.0f} s, and after a signal the process ends within "
                 f"signal_grace_secs={self._grace_secs:g}, saved or not. Raise that, and the scheduler's own limit."
             )
 
@@ -396,9 +412,8 @@ class CheckpointSaverHook(Hook):
                 self._session.request_stop(f"{type(listener).__name__}.after_save returned True", by=self)
 
     def _release(self) -> None:
-        if self._store is not None:
-            self._thread.shutdown()
-            self._store.close()
+        if self._queue is not None:
+            self._queue.close()
         self._of_this_run.close()
-        self._store = self._session = self._write = self._folder = None
+        self._queue = self._session = self._folder = None
         self._rivals = []

@@ -2,35 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
-import pathlib
+import functools
+import os
 import re
-import socket
 import time
-import uuid
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from tf_hooks.checkpoints import checkpoint_format, frozen_weights, iterator_files, listing
+from tf_hooks.checkpoints import checkpoint_format, frozen_weights, iterator_files, listing, ownership
 from tf_hooks.checkpoints.bundle_reader import INDEX
+from tf_hooks.checkpoints.frozen_weights import FrozenValues
 from tf_hooks.checkpoints.listing import Checkpoint
 from tf_hooks.common import log
 from tf_hooks.common.unique_names import unique
 from tf_hooks.core.api.state import Snapshot, Values
-from tf_hooks.storage import files, locks
+from tf_hooks.storage import files
+from tf_hooks.storage.commit import Committer, Group
+from tf_hooks.storage.outages import Outage
 
-_LOCK, _OWNER, _STAGING = ".tf_hooks-lock", ".tf_hooks-owner", ".tf_hooks-staging-"
-_OWNER_BYTES = 1000
-# One each second. NFS has leases of 90 seconds.
-_LOCK_TRIES = 120
 _OUR_NAME = re.compile(r"(?:model|tf_hooks)\.ckpt-([0-9]+)")
-
-
-def _this_boot() -> str:
-    """Containers on one machine share its locks, and a machine that has started again has none of its old ones."""
-    with contextlib.suppress(OSError):
-        return pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return socket.gethostname()
+#: Where the writer of formats 1 and 2 staged a checkpoint.
+_OLD_STAGING = re.compile(r"\.tf_hooks-staging-[0-9a-f]{8}")
 
 
 def _data_files_among(entries: Iterable[str]) -> dict[str, list[str]]:
@@ -77,6 +69,18 @@ def load_latest(
     return None, []
 
 
+class _Staged(NamedTuple):
+    """A checkpoint that has been written, and is yet to be put in its place."""
+
+    checkpoint: Checkpoint
+    folder: str
+    frozen: FrozenValues | None
+
+    @property
+    def endings(self) -> tuple[str, ...]:
+        return checkpoint_format.ONE_FILE if self.frozen is None else checkpoint_format.TWO_FILES
+
+
 class CheckpointStore:
     """Writes and prunes. A checkpoint exists from the moment that its index file has its final name."""
 
@@ -84,20 +88,16 @@ class CheckpointStore:
         self._directory = directory
         self._keep_max = keep_max
         self._keep_every_secs = keep_every_secs
-        self._token = f"{uuid.uuid4().hex} {_this_boot()}".encode()
-        self._lock = contextlib.ExitStack()
-        self.is_local = files.is_local(directory)
+        self.is_on_a_disk = files.abilities(directory).is_a_disk
+        self.outage = Outage(directory, "The checkpoints so far are safe, and saving goes on when it is back.")
+        self._ownership, self._committer = ownership.Ownership(directory), Committer(directory)
         self._frozen = frozen_weights.FrozenWeights()
         self._claim()
 
     def _claim(self) -> None:
-        files.make_folder(self._directory)
         try:
-            if self.is_local:
-                self._take_the_lock()
-            files.write_atomically(self._path(_OWNER), self._token)
-            self._recover()
-            entries = self._entries()
+            self._ownership.claim()
+            entries = self._recovered_entries()
             #: The endings of each checkpoint's data files, by its name.
             self._data = _data_files_among(entries)
             found = [*self._without_an_index(set(entries)), *listing.among(self._directory, entries)]
@@ -105,36 +105,17 @@ class CheckpointStore:
             self._good = {one.name: one for one in found if one.ours and not one.damage}
             self._others = {one.name: one for one in found if one.name not in self._good}
             self._iterators = iterator_files.names_among(entries)
-            self._prune_iterators()
-        except BaseException as error:
+            self._drop([])
+        except BaseException:
             self.close()
-            if isinstance(error, BlockingIOError):
-                raise self._taken() from None
             raise
 
-    def _take_the_lock(self) -> None:
-        """A network disk keeps the lock of a machine that has died until its lease is over."""
-        for tries in range(_LOCK_TRIES, -1, -1):
-            try:
-                self._lock.enter_context(locks.locked(self._path(_LOCK), wait=False))
-                return
-            except BlockingIOError:
-                holder = (files.read_if_there(self._path(_OWNER), _OWNER_BYTES) or b"").partition(b" ")[2]
-                if not tries or holder in (b"", _this_boot().encode()):
-                    raise
-            if tries == _LOCK_TRIES:
-                log.info(f"Another machine has the lock on {self._directory}. Waiting for up to {_LOCK_TRIES} s.")
-            time.sleep(1)
-
     def was_deleted(self) -> bool:
-        """A folder that cannot be looked at has not been deleted."""
-        with contextlib.suppress(files.StorageError):
-            return not files.exists(self._path(_OWNER))
-        return False
+        return self._ownership.was_deleted()
 
     def _claim_again(self) -> None:
         had = len(self._good)
-        self.close()
+        self._ownership.release()
         self._claim()
         log.warn(
             f"{self._directory} was deleted or emptied during the run, and {had - len(self._good)} checkpoints with "
@@ -142,7 +123,8 @@ class CheckpointStore:
         )
 
     def close(self) -> None:
-        self._lock.close()
+        self._committer.close()
+        self._ownership.release()
 
     def _path(self, *names: str) -> str:
         return files.join(self._directory, *names)
@@ -152,7 +134,7 @@ class CheckpointStore:
 
         def attempt() -> list[str]:
             entries = files.names_in(self._directory)
-            if _OWNER not in entries:
+            if ownership.OWNER not in entries:
                 raise OSError("its listing lacks a file that was just written")
             return entries
 
@@ -171,59 +153,39 @@ class CheckpointStore:
         """Returns the latest last."""
         return [*self._others.values(), *self._good.values()]
 
-    def _taken(self) -> RuntimeError:
-        return RuntimeError(f"Another job is writing checkpoints to {self._directory}. Give each job its own folder.")
-
-    def _recover(self) -> None:
-        """Finishes what a killed writer left: a staged index means that its checkpoint is whole."""
-        for entry in self._entries():
-            if any(files.is_temporary(entry, name) for name in (listing.STATE_FILE, _OWNER)):
+    def _recovered_entries(self) -> list[str]:
+        """Clears up after a killed writer, and returns what the folder then holds."""
+        entries = self._entries()
+        has_changed = self._committer.recover(entries)
+        for entry in entries:
+            if any(files.is_temporary(entry, name) for name in (listing.STATE_FILE, ownership.OWNER)):
                 files.remove(self._path(entry))
-            elif entry.startswith(_STAGING):
-                for staged in files.names_in(self._path(entry)):
-                    if staged.endswith(INDEX) and not files.exists(self._path(staged)):
-                        self._commit_if_whole(self._path(entry), staged.removesuffix(INDEX))
-                files.remove(self._path(entry))
+            elif _OLD_STAGING.fullmatch(entry):
+                self._finish_an_old_save(self._path(entry), entries)
+                has_changed = True
+        return self._entries() if has_changed else entries
 
-    def _commit_if_whole(self, staging: str, name: str) -> None:
-        """An index without all its data is that of a checkpoint which was being deleted."""
-        staged = _data_files_among(files.names_in(staging)).get(name, [])
-        moved = _data_files_among(self._entries()).get(name, [])
-        for endings in (checkpoint_format.ONE_FILE, checkpoint_format.TWO_FILES):
-            if set(staged) <= set(endings) <= {*staged, *moved}:
-                self._commit(staging, name, endings)
-                return
-        for ending in moved:
-            files.remove(self._path(name + ending))
+    def _finish_an_old_save(self, staging: str, entries: list[str]) -> None:
+        """There a staged index meant a whole checkpoint or, without its data, one that was being deleted."""
+        staged = files.names_in(staging)
+        for name in (entry.removesuffix(INDEX) for entry in staged if entry.endswith(INDEX) and entry not in entries):
+            endings = tuple(sorted(set(_data_files_among([*staged, *entries]).get(name, ()))))
+            if endings in (checkpoint_format.ONE_FILE, checkpoint_format.TWO_FILES):
+                for ending in (*endings, INDEX):
+                    files.move(files.join(staging, name + ending), self._path(name + ending))
+            else:
+                files.remove(*(self._path(name + ending) for ending in endings))
+        files.remove_folder(staging)
 
-    def _commit(self, staging: str, name: str, endings: Iterable[str]) -> None:
-        """Moves a checkpoint into place, the index last. A killed writer may have moved the data already."""
-        for ending in (*endings, INDEX):
-            files.rename(files.join(staging, name + ending), self._path(name + ending))
-        files.retried(f"flush {self._directory}", lambda: files.sync(self._directory))
-
-    def _new_staging(self) -> str:
-        staging = self._path(_STAGING + uuid.uuid4().hex[:8])
-        files.make_folder(staging)
-        return staging
-
-    def _delete(self, checkpoint: Checkpoint) -> None:
-        # The index goes first, so that no reader sees half a checkpoint, and to where `_recover` will find it.
-        staging = self._new_staging()
-        if files.exists(checkpoint.prefix + INDEX):
-            files.rename(checkpoint.prefix + INDEX, files.join(staging, checkpoint.name + INDEX))
-        for ending in self._data.pop(checkpoint.name, ()):
-            files.remove(checkpoint.prefix + ending)
-        files.remove(staging)
-        del self._good[checkpoint.name]
+    def _group(self, name: str) -> Group:
+        return [name + ending for ending in (*self._data.get(name, ()), INDEX)]
 
     def set_aside(self, checkpoint: Checkpoint) -> None:
         """Renames a damaged checkpoint, so that it is neither the latest nor lost."""
-        for name in [checkpoint.name + ending for ending in (INDEX, *self._data.pop(checkpoint.name, ()))]:
-            if files.exists(self._path(name)):
-                files.rename(self._path(name), self._path(unique(name + ".damaged", self._entries())))
-        self._good.pop(checkpoint.name, None)
-        self._others.pop(checkpoint.name, None)
+        for name in reversed(self._group(checkpoint.name)):
+            files.move(self._path(name), self._path(unique(name + ".damaged", self._entries())))
+        for known in (self._data, self._good, self._others):
+            known.pop(checkpoint.name, None)
 
     def save(
         self,
@@ -232,114 +194,123 @@ class CheckpointStore:
         keep: Collection[int] = (),
         *,
         again: bool = False,
+        before_upload: Callable[[], None] = lambda: None,
     ) -> str:
-        """Writes a checkpoint durably, prunes, and returns its prefix.
+        """Writes a checkpoint durably, prunes, and returns its prefix. It waits for a store that is down.
 
         Args:
             snapshot: What to write.
             vet: Raises for values that must not be saved. It is not asked again about those of an earlier checkpoint.
             keep: The steps of checkpoints that stay, though they are old.
             again: Whether it replaces the latest with the same weights, so that followers need not read it.
+            before_upload: Is called once a checkpoint for a store is in local scratch, and the values are not needed.
         """
-        part = self._frozen.part_of(snapshot) if self.is_local else None
-        known = part.values if part is not None and part.is_unchanged else {}
+        frozen = self._frozen.part_of(snapshot)
+        known = frozen.values if frozen is not None and frozen.is_unchanged else {}
         vet({name: replicas for name, replicas in snapshot.values.items() if name not in known})
-        # Where there are no locks, the job that started later wins, and this one finds out here.
-        owner = files.read_if_there(self._path(_OWNER), _OWNER_BYTES)
-        if owner not in (None, self._token):
-            raise self._taken()
-        if owner is not None:
-            try:
-                return self._save(snapshot, part, keep, again)
-            except OSError:
-                if not self.was_deleted():
-                    raise
-        self._claim_again()
-        return self._save(snapshot, part, keep, again)
+        checkpoint = self._describe(snapshot, again)
+        action, write = f"write {checkpoint.prefix}", functools.partial(self._write, checkpoint, snapshot, frozen)
+        if not files.abilities(self._directory).rename:
+            with self._committer.staged(action, write) as folder:
+                before_upload()
+                publish = functools.partial(self._publish, _Staged(checkpoint, folder, frozen), snapshot, keep)
+                self._even_if_deleted(publish)
+            return checkpoint.prefix
 
-    def _save(
-        self, snapshot: Snapshot, part: frozen_weights.FrozenValues | None, keep: Collection[int], again: bool
-    ) -> str:
-        foreign = {name for name, other in self._others.items() if not other.damage}
+        def write_and_publish() -> None:
+            self._ownership.check()
+            with self._committer.staged(action, write) as folder:
+                self._publish(_Staged(checkpoint, folder, frozen), snapshot, keep)
+
+        self._even_if_deleted(write_and_publish)
+        return checkpoint.prefix
+
+    def _even_if_deleted(self, save: Callable[[], None]) -> None:
+        try:
+            save()
+        except OSError as error:
+            if not isinstance(error, ownership.FolderDeletedError) and not (self.is_on_a_disk and self.was_deleted()):
+                raise
+            self._claim_again()
+            save()
+
+    def _describe(self, snapshot: Snapshot, again: bool) -> Checkpoint:
         name = f"model.ckpt-{snapshot.step}"
-        if name in foreign:
+        if name in self._foreign():
             name = f"tf_hooks.ckpt-{snapshot.step}"
         stamp = self._good[name].stamp if again and name in self._good else self._stamp()
-        endings = checkpoint_format.ONE_FILE if part is None else checkpoint_format.TWO_FILES
+        is_final = snapshot.ending == "finished"
+        return Checkpoint(self._path(name), name, snapshot.step, True, None, stamp, tuple(snapshot.iterators), is_final)
+
+    def _foreign(self) -> set[str]:
+        return {name for name, other in self._others.items() if not other.damage}
+
+    def _write(self, checkpoint: Checkpoint, snapshot: Snapshot, frozen: FrozenValues | None, folder: str) -> None:
+        prefix = os.path.join(folder, checkpoint.name)
+        tensors = checkpoint_format.tensors_of(snapshot, checkpoint.stamp, frozen.values if frozen else ())
+        if frozen is None:
+            checkpoint_format.write(prefix, tensors)
+        else:
+            earlier = [one.prefix for one in self._good.values() if one.name != checkpoint.name and self._keep_max != 1]
+            self._frozen.write(prefix, frozen, tensors, earlier[-1] if earlier else None)
+
+    def _patiently(self, action: Callable[..., object], *arguments: object) -> None:
+        def attempt() -> None:
+            if self.outage.is_under_way:
+                # Another job may have begun since the last try.
+                self._ownership.check()
+            action(*arguments)
+
+        self.outage.outlast(attempt)
+
+    def _publish(self, staged: _Staged, snapshot: Snapshot, keep: Collection[int]) -> None:
+        checkpoint, name = staged.checkpoint, staged.checkpoint.name
         self._iterators.update(name for name, content in snapshot.iterators.items() if content is not None)
-        iterator_files.write(self._directory, snapshot.iterators)
-        staging = self._stage(
-            name, endings, part, checkpoint_format.tensors_of(snapshot, stamp, part.values if part else ())
-        )
-        if name in self._good:
-            self._delete(self._good[name])
-        elif name in self._others:
-            self.set_aside(self._others[name])
-        self._commit(staging, name, endings)
-        files.remove(staging)
-        self._data[name] = list(endings)
-        self._good[name] = Checkpoint(
-            self._path(name),
-            name,
-            snapshot.step,
-            True,
-            None,
-            stamp,
-            tuple(snapshot.iterators),
-            snapshot.ending == "finished",
-        )
-        if part is not None:
-            self._frozen.note_commit(self._path(name), part)
-        self._prune(keep, point=not foreign)
-        self._prune_iterators()
-        return self._path(name)
-
-    def _stage(
-        self, name: str, endings: Iterable[str], part: frozen_weights.FrozenValues | None, tensors: dict[str, Any]
-    ) -> str:
-        """Returns a new staging folder with the checkpoint in it."""
-        staging = self._new_staging()
-        # Only finished, synced files get the names that `_recover` trusts.
-        partial = files.join(staging, "partial", name)
-        earlier = (one.prefix for one in reversed(self._good.values()) if one.name != name and self._keep_max != 1)
-        neighbour = next(earlier, None)
-
-        def write() -> None:
-            if part is None:
-                checkpoint_format.write(partial, tensors)
-            else:
-                self._frozen.write(partial, part, tensors, neighbour)
-            for ending in (*endings, INDEX):
-                files.sync(partial + ending)
-
-        try:
-            files.retried(f"write {self._path(name)}", write)
-            for ending in (*endings, INDEX):
-                files.rename(partial + ending, files.join(staging, name + ending))
-        except BaseException:
-            files.discard(staging)
-            raise
-        return staging
-
-    def _prune(self, keep: Collection[int], *, point: bool) -> None:
-        good = list(self._good.values())
+        self._patiently(iterator_files.write, self._directory, snapshot.iterators)
+        if name in self._others:
+            self._patiently(self.set_aside, self._others[name])
+        good = [*(one for one in self._good.values() if one.name != name), checkpoint]
         too_old = good[: -self._keep_max] if self._keep_max else []
-        doomed = {one.name: one for one in too_old if not one.stamp["milestone"] and one.step not in keep}
-        if point:
-            listing.point_at(
-                self._directory, [name for name in self._good if name not in doomed], good[-1].stamp["serial"]
-            )
-        for checkpoint in doomed.values():
-            self._delete(checkpoint)
+        doomed = [one.name for one in too_old if not one.stamp["milestone"] and one.step not in keep]
+        self._patiently(self._commit, staged, doomed)
+        self._data[name], self._good = list(staged.endings), {one.name: one for one in good}
+        if staged.frozen is not None:
+            self._patiently(self._frozen.note_commit, checkpoint.prefix, staged.frozen)
+        if not self._foreign():
+            kept = [one for one in self._good if one not in doomed]
+            self._patiently(listing.point_at, self._directory, kept, checkpoint.stamp["serial"])
+        self._patiently(self._drop, doomed)
 
-    def _prune_iterators(self) -> None:
-        """Keeps those of the latest checkpoint and, in case that is damaged, of the one before."""
-        newest = list(self._good.values())[-2:]
+    def _commit(self, staged: _Staged, doomed: list[str]) -> None:
+        name, copiers = staged.checkpoint.name, {}
+        if staged.frozen is not None:
+            local = os.path.join(staged.folder, name)
+            copiers[name + frozen_weights.ENDING] = functools.partial(
+                self._frozen.copy_in_the_store, local, staged.frozen
+            )
+        self._committer.commit(
+            staged.folder,
+            [name + ending for ending in (*staged.endings, INDEX)],
+            replaced=self._group(name) if name in self._good else (),
+            to_drop=list(map(self._group, doomed)),
+            copiers=copiers,
+            check=self._ownership.check,
+        )
+        if self.is_on_a_disk:
+            # The staged files may have been deleted with the rest.
+            self._ownership.check()
+
+    def _drop(self, doomed: list[str]) -> None:
+        """Keeps the saved iterators of the latest checkpoint and, in case that is damaged, of the one before."""
+        newest = [one for one in list(self._good.values())[-2:] if one.name not in doomed]
         if newest and newest[-1].is_final:
             del newest[:-1]
         unused = self._iterators.difference(*(checkpoint.iterators for checkpoint in newest))
-        iterator_files.remove(self._directory, unused)
+        self._committer.drop(list(map(self._group, doomed)), iterator_files.entries_of(unused))
         self._iterators -= unused
+        for name in doomed:
+            del self._good[name]
+            self._data.pop(name, None)
 
     def _stamp(self) -> dict[str, Any]:
         now = time.time()

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 import tf_hooks
 from tf_hooks.common.formatting import printable
+from tf_hooks.common.redaction import redacted
 
 BAD_INPUT = 2
 _WITHOUT_TENSORFLOW = ("role", "launch", "status")
@@ -121,7 +122,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
 
     def say(message: object) -> None:
-        print(f"tf-hooks {arguments.command}: {printable(' '.join(str(message).split()))}", file=sys.stderr)
+        print(f"tf-hooks {arguments.command}: {printable(' '.join(redacted(str(message)).split()))}", file=sys.stderr)
 
     try:
         if arguments.command not in _WITHOUT_TENSORFLOW:

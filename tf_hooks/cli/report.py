@@ -8,12 +8,12 @@ import os
 
 from tf_hooks.checkpoints import listing
 from tf_hooks.cli import output, report_page
-from tf_hooks.common import checks, log
+from tf_hooks.common import log
 from tf_hooks.health.pill_hook import read_pills
 from tf_hooks.numerics import fault_bundles, journal, remedies
 from tf_hooks.numerics.fault_report import FaultReport
 from tf_hooks.status.status_reader import read_status
-from tf_hooks.storage import event_files, files
+from tf_hooks.storage import event_files, files, urls
 
 _RATES = {"global_step/sec": "Steps per second", "examples/sec": "Examples per second"}
 
@@ -57,7 +57,7 @@ def _add_events(run: report_page.JobRecord, root: str, folder: str) -> None:
     for name, curve in sorted(summaries.items(), key=lambda item: item[0] in _RATES):
         if name in _RATES or "loss" in name:
             run.training.setdefault({**_RATES, "loss": "Loss"}.get(name, name), sorted(curve.items()))
-    where = "" if folder == root else f"{os.path.relpath(folder, root)}: "
+    where = "" if folder == root.rstrip("/") else f"{os.path.relpath(folder, root)}: "
     for name, curve in results.items():
         run.evaluations[where + name] = sorted(curve.items())
 
@@ -72,24 +72,24 @@ def _add_status(run: report_page.JobRecord, root: str) -> None:
 
 
 def _gather(root: str) -> report_page.JobRecord:
-    run = report_page.JobRecord(os.path.basename(os.path.abspath(root)), checkpoints=listing.scan(root))
+    run = report_page.JobRecord(os.path.basename(urls.canonical(root)), checkpoints=listing.scan(root))
     _add_status(run, root)
     _add_faults(run, root)
-    folders = sorted((folder, names) for folder, _, names in os.walk(root))
-    histories = [os.path.join(folder, journal.NAME) for folder, names in folders if journal.NAME in names]
+    paths = sorted(os.path.split(files.join(root, path)) for path in files.sizes_under(root))
+    histories = [files.join(folder, name) for folder, name in paths if name == journal.NAME]
     if histories:
         _add_history(run, histories[0])
-    for folder in output.progress([folder for folder, names in folders if "tfevents" in " ".join(names)], "folder"):
+    for folder in output.progress(sorted({folder for folder, name in paths if "tfevents" in name}), "folder"):
         _add_events(run, root, folder)
     run.marks = run.marks or [(report.step, report.action or "raise") for report in run.faults]
     return run
 
 
 def run(arguments: argparse.Namespace) -> int:
-    root, target = checks.path("DIR", arguments.directory), checks.path("--output", arguments.output)
-    if not os.path.isdir(root):
+    root, target = urls.checked("DIR", arguments.directory), urls.checked("--output", arguments.output)
+    if not files.is_folder(root):
         raise ValueError(f"There is no folder {root}. Give a job's model_dir, or the report_dir of a NumericsGuard.")
-    if os.path.isdir(target) or not os.path.isdir(os.path.dirname(target) or "."):
+    if files.is_folder(target) or (files.is_local(target) and not os.path.isdir(os.path.dirname(target) or ".")):
         raise ValueError(f"Cannot write {target}. Give -o a file in a folder that exists.")
     found = _gather(root)
     if found.is_empty:

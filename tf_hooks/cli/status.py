@@ -12,6 +12,7 @@ from tf_hooks.cli import output
 from tf_hooks.common.formatting import duration, printable, table
 from tf_hooks.status import time_account
 from tf_hooks.status.status_reader import WELL, read_status
+from tf_hooks.storage import urls
 
 Status = dict[str, Any]
 _WATCH_SECS = 2.0
@@ -53,14 +54,17 @@ def _first_status(directory: str) -> Status:
             return read_status(directory)
         except FileNotFoundError:
             if not has_said_so:
-                print(f"tf-hooks status: waiting for a status in {printable(directory)}.", file=sys.stderr)
+                print(
+                    f"tf-hooks status: waiting for a status in {printable(urls.without_secrets(directory))}.",
+                    file=sys.stderr,
+                )
             has_said_so = True
         time.sleep(_WATCH_SECS)
 
 
 def screen(directory: str, status: Status) -> str:
     facts = [f"  {label:<12}{printable(text)}" for label, text in facts_of(status)]
-    parts = ["\n".join([f"{printable(directory)}: {status['state']}", *facts]), _tasks(status)]
+    parts = ["\n".join([f"{printable(urls.without_secrets(directory))}: {status['state']}", *facts]), _tasks(status)]
     spent = [
         (label, duration(secs), f"{share:.1%}") for label, secs, share in time_account.shares(status["seconds"]) if secs
     ]

@@ -11,6 +11,7 @@ from typing import Any
 
 from tf_hooks.cluster import ranks, tf_config as parser
 from tf_hooks.common import checks, log
+from tf_hooks.storage import urls
 
 #: EX_TEMPFAIL: the job may well work if it is started again.
 RESTART_EXIT_STATUS = 75
@@ -75,10 +76,11 @@ class RunConfig:
         restart_exit_status: int = RESTART_EXIT_STATUS,
     ) -> None:
         self._task = _read_task(tf_config, cluster_resolver)
-        self.model_dir = checks.optional_path("model_dir", model_dir) or self._task.model_dir
-        if self._task.model_dir and os.path.normpath(self._task.model_dir) != os.path.normpath(self.model_dir or ""):
+        of_the_task = urls.optional("model_dir", self._task.model_dir)
+        self.model_dir = urls.optional("model_dir", model_dir) or of_the_task
+        if of_the_task and os.path.normpath(of_the_task) != os.path.normpath(self.model_dir or ""):
             raise parser.TFConfigError(
-                f"model_dir is {self.model_dir!r} here and {self._task.model_dir!r} in TF_CONFIG. Give only one."
+                f"model_dir is {self.model_dir!r} here and {of_the_task!r} in TF_CONFIG. Give only one."
             )
         self.cluster_resolver = cluster_resolver
         self.save_checkpoints_steps = save_checkpoints_steps
@@ -222,7 +224,7 @@ def _exit_status(name: str, value: Any) -> int:
 
 
 _SETTINGS: dict[str, Any] = {
-    "model_dir": checks.optional_path,
+    "model_dir": urls.optional,
     "save_checkpoints_steps": checks.optional_integer,
     "save_checkpoints_secs": checks.optional_number,
     "keep_checkpoint_max": _zero_or_more,

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tf_hooks.common import checks, log
+from tf_hooks.common.redaction import redacted
 from tf_hooks.common.text import decode
 
 MAX_CHARACTERS = 16 * 2**20
@@ -94,9 +95,11 @@ def _parse_json(source: Any) -> Any:
             hint = "It has single quotes, as str(dict) writes; use json.dumps, which writes double quotes."
         elif variable:
             hint = f"The shell did not expand {variable.group()}."
-        raise TFConfigError(f"TF_CONFIG is not valid JSON ({error}). {hint} Received: {text[:200]!r}.") from None
+        raise TFConfigError(
+            f"TF_CONFIG is not valid JSON ({error}). {hint} Received: {redacted(text)[:200]!r}."
+        ) from None
     if not isinstance(config, dict):
-        raise TFConfigError(f"TF_CONFIG must be a JSON object such as {_EXAMPLE}. Received: {text[:200]!r}.")
+        raise TFConfigError(f"TF_CONFIG must be a JSON object such as {_EXAMPLE}. Received: {redacted(text)[:200]!r}.")
     return config
 
 

@@ -65,18 +65,6 @@ def function(name: str, value: Any, *, optional: bool = False) -> Any:
     return value
 
 
-def path(name: str, value: Any) -> str:
-    """Returns a `str` or `Path` as text."""
-    text = os.fspath(value) if isinstance(value, (str, os.PathLike)) else None
-    if not isinstance(text, str) or not text.strip():
-        raise ValueError(f"{name} must be a path, as a str or a Path. Received: {name}={value!r}.")
-    return os.path.expanduser(text)
-
-
-def optional_path(name: str, value: Any) -> str | None:
-    return None if value is None else path(name, value)
-
-
 def folder_name(name: str, value: Any) -> str:
     """Returns text that is safe as a single component of a path."""
     if not isinstance(value, str) or not value or value.startswith(".") or set(value) & set("/\\\0"):

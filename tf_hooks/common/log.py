@@ -11,6 +11,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tf_hooks.common.redaction import redacted
+
 _logger = logging.getLogger("tf_hooks")
 _contexts: list[tuple[str, Callable[[], None]]] = []
 # TensorFlow puts these before the cause of an error in a graph.
@@ -50,6 +52,7 @@ def context(task: str, end_line: Callable[[], None] = lambda: None) -> Iterator[
 
 
 def _labelled(message: str) -> str:
+    message = redacted(message)
     if not _contexts:
         return message
     label, end_line = _contexts[-1]
@@ -61,7 +64,7 @@ def _labelled(message: str) -> str:
 def first_line(error: BaseException) -> str:
     """Returns as much of an error as fits inside a sentence of ours."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip() and not _PREAMBLE.match(line)]
-    return next(iter(lines), type(error).__name__)[:300].rstrip(".")
+    return redacted(next(iter(lines), type(error).__name__))[:300].rstrip(".")
 
 
 def info(message: str) -> None:

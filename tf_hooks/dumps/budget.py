@@ -10,12 +10,12 @@ import pathlib
 import re
 import shutil
 import struct
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO
 
-from tf_hooks.common import checks
+from tf_hooks.common import checks, log
 from tf_hooks.dumps import dump_format
-from tf_hooks.storage import files, locks
+from tf_hooks.storage import files, locks, urls
 
 LIMIT_VARIABLE = "TFDBG_DISK_BYTES_LIMIT"
 DEFAULT_LIMIT = 100 * 2**30
@@ -43,43 +43,54 @@ def limit_from(max_bytes: Any) -> int:
     return int(text) if text else DEFAULT_LIMIT
 
 
-def local_folder(name: str, value: Any) -> str:
-    path = checks.path(name, value).removeprefix("file://")
-    if not files.is_local(path) or os.path.isfile(path):
-        raise ValueError(f"{name} must be a folder on a local or mounted disk. Received: {name}={value!r}.")
+def checked_folder(name: str, value: Any) -> str:
+    path = urls.checked(name, value)
+    if os.path.isfile(path):
+        raise ValueError(f"{name} must be a folder, and this is a file. Received: {name}={value!r}.")
     return path
 
 
-def files_under(root: str) -> Iterator[str]:
-    for folder, _, names in os.walk(root):
-        yield from (os.path.join(folder, name) for name in names if name.endswith(dump_format.SUFFIX))
+def sizes_under(root: str) -> dict[str, int]:
+    found = files.sizes_under(root).items()
+    return {files.join(root, name): size for name, size in found if name.endswith(dump_format.SUFFIX)}
 
 
-def dump_files(root: str) -> list[tuple[int, str]]:
+def dump_files(paths: Iterable[str]) -> list[tuple[int, str]]:
     """Returns the files of step dumps with their numbers, oldest first. Fault bundles are not among them."""
-    matches = ((_DUMP_NAME.fullmatch(os.path.basename(path)), path) for path in files_under(root))
+    matches = ((_DUMP_NAME.fullmatch(os.path.basename(path)), path) for path in paths)
     return sorted((int(match.group(1)), path) for match, path in matches if match)
 
 
-def _cost(path: str) -> tuple[int, int]:
-    tensor_bytes = dump_format.tensor_bytes_in(path)
-    return tensor_bytes, os.path.getsize(path) - tensor_bytes + _FILE_COST
-
-
 class Budget:
-    """Admits a record only if the folder's tensor bytes stay below the limit, and its overhead below a cap."""
+    """Admits a record only if the folder's tensor bytes stay below the limit, and its overhead below a cap.
+
+    On a disk the writers share a ledger, under a lock. A store has no locks, so there each lists the folder before it
+    writes, and again afterwards: if several have passed the limit together, they take their records back.
+    """
 
     def __init__(self, root: str, limit: int) -> None:
+        files.require_access(root)
         self._root = root
         self.limit = limit
         self._overhead_cap = max(MIN_OVERHEAD_CAP, limit // 4)
         self._counted = False
+        self._ledger: BinaryIO | None = None
         self._oldest: collections.deque[str] = collections.deque()
+        #: The tensor bytes of each file of a store, by its path and size.
+        self._known: dict[tuple[str, int], int] = {}
         self.used = self._overhead = self._last_number = 0
+
+    @property
+    def is_on_a_disk(self) -> bool:
+        return files.abilities(self._root).is_a_disk
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Locks the folder and reads its totals. The first time they are counted afresh, as files may be gone."""
+        """Brings the totals up to date, for one write. The first time they are counted afresh, as files may be gone."""
+        if not self.is_on_a_disk:
+            self._recount()
+            yield
+            return
         os.makedirs(self._root, exist_ok=True)
         ledger = pathlib.Path(self._root, _LEDGER)
         with locks.locked(f"{ledger}.lock", wait=True), contextlib.ExitStack() as stack:
@@ -92,48 +103,76 @@ class Budget:
                 self._recount()
             yield
 
+    def _cost(self, path: str, size: int | None) -> tuple[int, int]:
+        """Returns the tensor bytes and the overhead of a file; none for one that is gone."""
+        try:
+            tensor_bytes = self._known.get((path, size or 0))
+            tensor_bytes = dump_format.tensor_bytes_in(path) if tensor_bytes is None else tensor_bytes
+        except FileNotFoundError:
+            return 0, 0
+        return (0, 0) if size is None else (tensor_bytes, size - tensor_bytes + _FILE_COST)
+
     def _recount(self) -> None:
-        costs = [_cost(path) for path in files_under(self._root)]
-        self.used, self._overhead = sum(cost[0] for cost in costs), sum(cost[1] for cost in costs)
-        self._last_number = max((number for number, _ in dump_files(self._root)), default=0)
+        sizes = sizes_under(self._root)
+        costs = {item: self._cost(*item) for item in sizes.items()}
+        self.used, self._overhead = sum(cost[0] for cost in costs.values()), sum(cost[1] for cost in costs.values())
+        self._last_number = max([self._last_number, *(number for number, _ in dump_files(sizes))])
+        self._known = {} if self.is_on_a_disk else {item: cost[0] for item, cost in costs.items()}
         self._counted = True
 
     def _book(self, tensor_bytes: int, overhead: int) -> None:
         self.used += tensor_bytes
         self._overhead += overhead
-        self._ledger.seek(0)
-        self._ledger.write(_TOTALS.pack(self.used, self._overhead, self._last_number))
+        if self._ledger is not None:
+            self._ledger.seek(0)
+            self._ledger.write(_TOTALS.pack(self.used, self._overhead, self._last_number))
 
     def new_file_name(self) -> str:
         self._last_number += 1
         return f"dump-{self._last_number:09d}{dump_format.SUFFIX}"
 
-    def write(self, record: dump_format.DumpRecord, path: str, *, evict: bool = False, extra: int = 0) -> None:
-        """Appends a record to `path`, within `held`.
+    @contextlib.contextmanager
+    def admitting(
+        self,
+        record: dump_format.DumpRecord,
+        path: str,
+        undo: Callable[[], None],
+        *,
+        evict: bool = False,
+        extra: int = 0,
+    ) -> Iterator[None]:
+        """Books a record that the block writes, within `held`.
 
         Args:
-            record: What to write.
-            path: A file under the root.
+            record: What is written.
+            path: Its file, under the root.
+            undo: Takes the record back from a store.
             evict: Whether to make room by deleting the oldest dumps.
-            extra: Bytes of overhead that the caller will write beside it.
+            extra: Bytes of overhead that are written beside it.
         """
-        overhead = record.overhead + extra + (0 if os.path.exists(path) else _FILE_COST)
+        overhead = record.overhead + extra + (0 if self.is_on_a_disk and os.path.exists(path) else _FILE_COST)
         problem = self._problem(record.tensor_bytes, overhead)
         if problem is not None and not (evict and self._make_room(record.tensor_bytes, overhead)):
             raise DumpLimitError(problem)
         try:
             # Booked first: a kill in between must leave the totals too high, not too low.
             self._book(record.tensor_bytes, overhead)
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            record.append_to(path)
+            yield
         except OSError as error:
             self._counted = False
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if getattr(error.__cause__ or error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise DumpLimitError(
-                    f"The disk of {self._root} is full, or a quota is reached ({error.strerror}). "
+                    f"The disk of {self._root} is full, or a quota is reached ({log.first_line(error.__cause__ or error)}). "
                     "Make room, or dump elsewhere."
                 ) from error
             raise
+        if not self.is_on_a_disk:
+            self._known[path, record.overhead + record.tensor_bytes] = record.tensor_bytes
+            self._recount()
+            if self._problem(0, 0) is not None and not (evict and self._make_room(0, 0)):
+                undo()
+                self._book(-record.tensor_bytes, -overhead)
+                raise DumpLimitError(self._problem(record.tensor_bytes, overhead))
 
     def _problem(self, tensor_bytes: int, overhead: int) -> str | None:
         if self.used + tensor_bytes >= self.limit:
@@ -146,6 +185,8 @@ class Budget:
                 f"The names and files in {self._root} would pass their limit of {self._overhead_cap} bytes. "
                 f"Watch fewer tensors, dump less often, or raise max_bytes or {LIMIT_VARIABLE}."
             )
+        if not self.is_on_a_disk:
+            return None
         disk = shutil.disk_usage(self._root)
         if disk.free - tensor_bytes - overhead < min(DISK_RESERVE, disk.total // 20):
             return f"The disk of {self._root} is at its limit: nearly full, with {disk.free} bytes free. Make room."
@@ -156,13 +197,12 @@ class Budget:
         doomed = self._enough_of_the_oldest(tensor_bytes, overhead)
         if doomed is None:
             # The list may be out of date, since all who share the folder add to it.
-            self._oldest = collections.deque(path for _, path in dump_files(self._root))
+            self._oldest = collections.deque(path for _, path in dump_files(sizes_under(self._root)))
             doomed = self._enough_of_the_oldest(tensor_bytes, overhead)
         if doomed is None:
             return False
         for its_bytes, its_overhead in doomed:
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(self._oldest.popleft())
+            files.remove(self._oldest.popleft())
             self._book(-its_bytes, -its_overhead)
         return True
 
@@ -170,7 +210,7 @@ class Budget:
         """Returns the cost of each dump that has to go, in the order of `_oldest`."""
         costs = []
         for path in self._oldest:
-            its_bytes, its_overhead = _cost(path) if os.path.exists(path) else (0, 0)
+            its_bytes, its_overhead = self._cost(path, files.size(path))
             costs.append((its_bytes, its_overhead))
             tensor_bytes, overhead = tensor_bytes - its_bytes, overhead - its_overhead
             if self._problem(tensor_bytes, overhead) is None:

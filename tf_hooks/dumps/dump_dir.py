@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import os
 
 import numpy as np
 
 from tf_hooks.common import checks
 from tf_hooks.dumps import budget, dump_format
+from tf_hooks.storage import files
 
 
 def stored_in(root: str) -> list[dump_format.DumpedTensor]:
     found: list[dump_format.DumpedTensor] = []
-    for _, path in budget.dump_files(root):
+    for _, path in budget.dump_files(budget.sizes_under(root)):
         with contextlib.suppress(FileNotFoundError):
             found += dump_format.scan(path)
     return sorted(found, key=lambda tensor: tensor.step)
@@ -42,8 +42,8 @@ class DebugDumpDir:
     """
 
     def __init__(self, path: checks.PathLike) -> None:
-        self._root = budget.local_folder("path", path)
-        if not os.path.isdir(self._root):
+        self._root = budget.checked_folder("path", path)
+        if not files.is_folder(self._root):
             raise FileNotFoundError(f"There is no folder {self._root}. Give the session_root of a dump.")
         self.tensors = stored_in(self._root)
         self._by_name = collections.defaultdict(list)
@@ -59,7 +59,7 @@ class DebugDumpDir:
     @property
     def bytes_used(self) -> int:
         """The tensor bytes that count against the limit, those of fault bundles included."""
-        return sum(map(dump_format.tensor_bytes_in, budget.files_under(self._root)))
+        return sum(map(dump_format.tensor_bytes_in, budget.sizes_under(self._root)))
 
     def nodes(self) -> list[str]:
         """Returns the names of the dumped nodes, in the order of the graph."""

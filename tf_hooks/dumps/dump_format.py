@@ -15,6 +15,7 @@ import numpy as np
 from tf_hooks.common import codec
 from tf_hooks.common.format_versions import check_version
 from tf_hooks.health import pills
+from tf_hooks.storage import files
 
 VERSION = 1
 SUFFIX = ".tfdump"
@@ -54,9 +55,7 @@ class DumpedTensor(NamedTuple):
         return self.name.rpartition(":")[0] or self.name
 
     def read(self) -> np.ndarray:
-        with open(self.path, "rb") as file:
-            file.seek(self.offset)
-            raw = file.read(self.size)
+        raw = files.read(self.path, self.size, start=self.offset) if self.size else b""
         if self.dtype == "string":
             return np.array([text.encode("latin-1") for text in json.loads(raw)], object).reshape(self.shape)
         return np.frombuffer(bytearray(raw), codec.dtype_named(self.dtype)).reshape(self.shape)
@@ -86,6 +85,9 @@ class DumpRecord:
         self._head = _PREAMBLE.pack(_MAGIC, VERSION, len(header), self.tensor_bytes) + header
         self.overhead = len(self._head)
 
+    def as_bytes(self) -> bytes:
+        return b"".join([self._head, *self._payloads])
+
     def append_to(self, path: str) -> None:
         """Appends the record whole, or not at all."""
         before = os.path.getsize(path) if os.path.exists(path) else 0
@@ -113,8 +115,9 @@ def _payload(array: np.ndarray) -> bytes | memoryview:
 
 def _records(path: str) -> Iterator[tuple[BinaryIO, int, int]]:
     """Yields the open file at each whole record's header, with the lengths of header and payload."""
-    end = os.path.getsize(path)
-    with open(path, "rb") as file:
+    with files.opened(path) as file:
+        end = file.seek(0, os.SEEK_END)
+        file.seek(0)
         while True:
             preamble = file.read(_PREAMBLE.size)
             if len(preamble) < _PREAMBLE.size:

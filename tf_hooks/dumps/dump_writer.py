@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from tf_hooks.common import checks, log
 from tf_hooks.core.api.fetches import Watch
 from tf_hooks.dumps import budget, dump_format
 from tf_hooks.health import pills
+from tf_hooks.storage import files
 from tf_hooks.storage.best_effort import BestEffort
 
 DEBUG_OPS = ("DebugIdentity", "DebugNumericSummary")
@@ -34,7 +34,7 @@ class DumpWriter:
 
     def __init__(self, root: str, limit: int, on_limit: str = "raise", task: str = "") -> None:
         self._budget = budget.Budget(root, limit)
-        self._folder = os.path.join(root, task)
+        self._folder = files.join(root, task)
         self._on_limit = on_limit
         self._path: str | None = None
         self._warned_of_nothing = self._warned_of_a_gap = False
@@ -53,6 +53,8 @@ class DumpWriter:
                 self._warned_of_nothing = True
                 log.warn("watch_fn matches no tensor. Its patterns must match from the start: try '.*name'.")
             return
+        if not self._best_effort.is_worth_trying:
+            return
         try:
             with self._best_effort:
                 self._append(dump_format.DumpRecord(step, tensors))
@@ -70,11 +72,13 @@ class DumpWriter:
         evict = self._on_limit == "keep_latest"
         with self._budget.held():
             # Eviction goes file by file, so there each step has its own.
-            if (
-                evict
-                or self._path is None
-                or not os.path.exists(self._path)
-                or os.path.getsize(self._path) > _FILE_BYTES
-            ):
-                self._path = os.path.join(self._folder, self._budget.new_file_name())
-            self._budget.write(record, self._path, evict=evict)
+            can_append = self._budget.is_on_a_disk and not evict and self._path is not None
+            if not can_append or not 0 < (files.size(str(self._path)) or 0) <= _FILE_BYTES:
+                self._path = files.join(self._folder, self._budget.new_file_name())
+            path = str(self._path)
+            with self._budget.admitting(record, path, lambda: files.remove(path), evict=evict):
+                files.make_folder(self._folder)
+                if self._budget.is_on_a_disk:
+                    record.append_to(path)
+                else:
+                    files.write(path, record.as_bytes())

@@ -49,7 +49,7 @@ class DumpingDebugHook(Hook):
         log_usage: Any = None,
     ) -> None:
         super().__init__(every_n_steps=checks.integer("every_n_steps", every_n_steps))
-        self._root = budget.local_folder("session_root", session_root)
+        self._root = budget.checked_folder("session_root", session_root)
         self._watch_fn = checks.function("watch_fn", watch_fn, optional=True)
         self._on_fault_only = on_fault_only
         self._limit = budget.limit_from(max_bytes)

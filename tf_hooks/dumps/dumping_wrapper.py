@@ -49,7 +49,7 @@ class DumpingDebugWrapper:
     ) -> None:
         self._fn = checks.function("fn", fn)
         self._watch_fn = checks.function("watch_fn", watch_fn, optional=True)
-        root = budget.local_folder("session_root", session_root)
+        root = budget.checked_folder("session_root", session_root)
         task = run_config.task_name(run_config.RunConfig())
         self._writer = dump_writer.DumpWriter(root, budget.limit_from(max_bytes), task=task)
         self._steps = itertools.count(1 + max((tensor.step for tensor in dump_dir.stored_in(root)), default=0))

@@ -10,7 +10,7 @@ from tf_hooks.common import checks, log
 from tf_hooks.core.api.monitor import Monitor
 from tf_hooks.core.api.news import EvaluationNews
 from tf_hooks.core.api.session import ResultsOnData
-from tf_hooks.storage import event_files, files
+from tf_hooks.storage import event_files, files, urls
 
 
 def eval_dir_in(model_dir: str, name: str | None = None) -> str:
@@ -35,7 +35,7 @@ def read_eval_metrics(eval_dir: checks.PathLike) -> dict[int, dict[str, float]]:
     Returns:
         The scalar results by name, for each step in order. It is empty if the folder does not exist yet.
     """
-    return event_files.read_scalars(checks.path("eval_dir", eval_dir))
+    return event_files.read_scalars(urls.checked("eval_dir", eval_dir))
 
 
 def log_line(name: str | None, step: int, metrics: Mapping[str, Any]) -> None:

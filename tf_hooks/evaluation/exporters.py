@@ -8,7 +8,6 @@ import inspect
 import json
 import math
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -23,8 +22,7 @@ from tf_hooks.core.api.state import RunState
 from tf_hooks.evaluation import eval_results
 from tf_hooks.evaluation.export_folder import ExportFolder
 from tf_hooks.frontends import keras_kinds
-from tf_hooks.storage import files
-from tf_hooks.storage.files import gfile
+from tf_hooks.storage import files, urls
 
 Metrics = Mapping[str, Any]
 
@@ -64,7 +62,7 @@ class Exporter:
         if (signatures is not None or as_text) and format == "keras":
             raise ValueError("signatures and as_text are for SavedModels. Leave them out, or use format='saved_model'.")
         self._signatures = signatures if _makes_signatures(signatures) else _checked_signatures(signatures)
-        self._assets = {target: checks.path("assets_extra", path) for target, path in (assets_extra or {}).items()}
+        self._assets = {target: urls.checked("assets_extra", path) for target, path in (assets_extra or {}).items()}
         for target, path in self._assets.items():
             for part in target.split("/"):
                 checks.folder_name("assets_extra", part)
@@ -91,19 +89,23 @@ class Exporter:
             OSError: If the store keeps failing. The earlier exports stay.
             FormatVersionError: If a later release wrote one of them.
         """
-        folder = ExportFolder(files.join(export_dir, self.name))
+        with Doing("save", f"an export to {urls.without_secrets(str(export_dir))}"):
+            return self._export(
+                state, ExportFolder(files.join(urls.checked("export_dir", export_dir), self.name)), step, metrics, final
+            )
+
+    def _export(self, state: RunState, folder: ExportFolder, step: int, metrics: Metrics, final: bool) -> str | None:
+        folder.clear_leftovers()
         earlier = folder.records()
         data = eval_results.data_of(metrics)
         comparable = [number for number, one in earlier.items() if not data or one.get("data", "") in (data, "")]
         newest = earlier[max(comparable)] if comparable else None
         scalars = {name: value for name, value in metrics.items() if isinstance(value, float)}
         repeated = newest is not None and json.dumps([newest["step"], newest["metrics"]]) == json.dumps([step, scalars])
-        folder.clear_leftovers()
         latest = newest and {**newest["metrics"], "global_step": newest["step"]}
         if repeated or not self._wants({**metrics, "global_step": step}, latest, final):
             return None
-        with Doing("save", f"an export to {export_dir}"):
-            path = folder.add(functools.partial(self._write, state), step, scalars, data)
+        path = folder.add(functools.partial(self._write, state), step, scalars, data)
         if self._keep is not None:
             for old in sorted(earlier, reverse=True)[self._keep - 1 :]:
                 folder.delete(old)
@@ -126,17 +128,15 @@ class Exporter:
             binary = files.join(folder, "saved_model.pb")
             text = text_format.MessageToString(SavedModel.FromString(files.read(binary)))
             files.write(binary + "txt", text.encode())
-            files.remove(binary)
+            os.remove(binary)
         for target, source in self._assets.items():
             copy = files.join(folder, "assets.extra", target)
             files.make_folder(os.path.dirname(copy))
-            gfile.copy(source, copy)
+            files.download(source, copy)
 
     def _write_model(self, model: keras.Model | tf.Module, folder: str) -> None:
         if self._format == "keras":
-            with tempfile.TemporaryDirectory() as scratch:
-                model.save(os.path.join(scratch, "model.keras"))
-                gfile.copy(os.path.join(scratch, "model.keras"), files.join(folder, "model.keras"))
+            model.save(os.path.join(folder, "model.keras"))
             return
         given: Any = self._signatures
         signatures = _checked_signatures(given(model)) if _makes_signatures(given) else given

@@ -14,6 +14,7 @@ from tf_hooks.evaluation import eval_results, exporter_set
 from tf_hooks.evaluation.evaluation_cycle import EvaluationCycle
 from tf_hooks.evaluation.exporters import Exporter
 from tf_hooks.frontends.hook import Hook
+from tf_hooks.storage import urls
 
 
 class InMemoryEvaluatorHook(Timed, Hook):
@@ -67,7 +68,7 @@ class InMemoryEvaluatorHook(Timed, Hook):
         self._data = checked_data(data)
         self._steps = checks.optional_integer("steps", steps)
         self._name = None if name is None else checks.folder_name("name", name)
-        self._output_dir = checks.optional_path("output_dir", output_dir)
+        self._output_dir = urls.optional("output_dir", output_dir)
         # Two evaluators keep their own results, whatever their order in the list.
         folder = os.path.basename(os.path.normpath(self._output_dir or ""))
         self.state_key = f"{type(self).__name__}:{self._name or folder}"

@@ -18,7 +18,7 @@ from tf_hooks.core.api.values import Nest
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.health import pill_stream, pills
 from tf_hooks.health.alerts import NumericsAlert
-from tf_hooks.storage import event_files
+from tf_hooks.storage import event_files, urls
 
 _EVERYTHING = {"": "outputs/*", "variables": "variables/*", "gradients": "gradients/*"}
 _PREFIXES = {"gradients": "gradients/"}
@@ -53,7 +53,7 @@ class HealthPillHook(Hook):
         on_alert: Callable[[NumericsAlert], Any] | None = None,
     ) -> None:
         super().__init__(every_n_steps=checks.integer("every_n_steps", every_n_steps))
-        self._logdir = checks.path("logdir", logdir)
+        self._logdir = urls.checked("logdir", logdir)
         self._tensors = None if tensors is None else fetches.tagged("tensors", tensors)
         self._on_alert = checks.function("on_alert", on_alert, optional=True)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import time
@@ -32,7 +33,8 @@ from tf_hooks.frontends.keras.model_subject import ModelSubject
 from tf_hooks.jobs.specs import EvalSpec
 from tf_hooks.status import status_hook, status_writer
 from tf_hooks.status.status_format import StatusRecord
-from tf_hooks.storage import event_files, files
+from tf_hooks.storage import commit, event_files, files
+from tf_hooks.storage.outages import Outage
 
 _POLL_SECS, _REMOTE_POLL_SECS = 0.5, 2.0
 # The folder is listed now and then all the same: a writer may have been killed just before it told of a checkpoint.
@@ -46,6 +48,15 @@ _STALE_MARK_SECS = 20.0
 
 def mark_finished(model_dir: str, step: int | None) -> None:
     """Tells the evaluator that training has ended at `step`; None takes that back."""
+    if step is None:
+        _write_mark(model_dir, None)
+    else:
+        Outage(model_dir, "The evaluator is told of the end when it is back.").outlast(
+            lambda: _write_mark(model_dir, step)
+        )
+
+
+def _write_mark(model_dir: str, step: int | None) -> None:
     path = files.join(model_dir, _FINISHED)
     if step is None:
         files.remove(path)
@@ -127,6 +138,7 @@ class _CheckpointFollower:
         self._config, self._model_dir = config, str(config.model_dir)
         self._cycle, self._spec = cycle, spec
         self._writer = writer
+        self._outage = Outage(self._model_dir, "The evaluator waits until it is back.")
         self._started = time.monotonic()
         self.place = _WAITING
         self._old_mark = _finished_mark(self._model_dir)
@@ -161,17 +173,25 @@ class _CheckpointFollower:
         idle_since = reminded_at = time.monotonic()
         while True:
             is_last_look = time.monotonic() > idle_since + timeout_secs
-            mark, latest = folder.look(closely=is_last_look)
+            lost_secs = self._outage.secs
+            mark, latest = self._outage.outlast(functools.partial(folder.look, closely=is_last_look))
+            if self._outage.secs > lost_secs:
+                # The trainer could not save either.
+                idle_since = time.monotonic()
+            if self._writer.is_behind:
+                self._writer.flush()
             if latest is not None and latest.ours:
                 final = self._is_final(latest, mark, max_steps)
                 may_evaluate = final or time.monotonic() >= cycle.time + spec.throttle_secs
                 if latest.stamp != seen_stamp and may_evaluate:
                     seen_stamp = latest.stamp
                     self.place = f"the evaluation of step {latest.step}"
-                    self._evaluate(latest, final=final)
+                    if not self._evaluate(latest, final=final):
+                        seen_stamp = None
                     self.place = _WAITING
                 if final and cycle.step == latest.step:
                     cycle.export(self._state, final=True)
+                    self._outage.outlast(self._writer.catch_up)
                     return
                 if latest.stamp != seen_stamp or cycle.time > idle_since:
                     idle_since = time.monotonic()
@@ -191,14 +211,19 @@ class _CheckpointFollower:
             return False
         return mark != self._old_mark or time.monotonic() > self._started + _STALE_MARK_SECS
 
-    def _evaluate(self, checkpoint: listing.Checkpoint, *, final: bool) -> None:
-        snapshot, spec = _read(checkpoint), self._spec
+    def _evaluate(self, checkpoint: listing.Checkpoint, *, final: bool) -> bool:
+        """Returns False for a checkpoint that is being replaced by another of its step, and must be tried again."""
+        snapshot, spec = self._outage.outlast(lambda: _read(checkpoint)), self._spec
+        if snapshot is None and final:
+            if commit.is_moving(self._outage.outlast(lambda: files.names_in(self._model_dir))):
+                return False
+            snapshot = self._outage.outlast(lambda: _read(checkpoint))
         if snapshot is None:
             if final and listing.latest(self._model_dir) is not None:
                 raise ValueError(
                     f"The final checkpoint, {checkpoint.prefix}, is damaged. Run the training again to replace it."
                 )
-            return
+            return True
         snapshot_matching.restore(self._state, snapshot, self._kinds)
         outside = [name for name in snapshot.values if name.startswith(CAPTURED)]
         if outside:
@@ -211,6 +236,7 @@ class _CheckpointFollower:
         metrics = self._evaluator(task)
         if metrics is not None:
             self._cycle.record(self._writer, self._state, snapshot.step, metrics)
+        return True
 
 
 def _read(checkpoint: listing.Checkpoint) -> Snapshot | None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+
 import tensorflow as tf
 
 from tf_hooks.common import checks, log
@@ -10,7 +13,7 @@ from tf_hooks.core.api.cadence import Timed
 from tf_hooks.core.api.hook_base import RunContext, RunValues
 from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
-from tf_hooks.storage import files
+from tf_hooks.storage import files, scratch, urls
 from tf_hooks.storage.best_effort import BestEffort
 
 
@@ -47,11 +50,12 @@ class ProfilerHook(Timed, Hook):
         show_memory: bool = False,
     ) -> None:
         super().__init__(cadence.timer_from(save_steps=save_steps, save_secs=save_secs))
-        self._output_dir = checks.optional_path("output_dir", output_dir or None)
+        self._output_dir = urls.optional("output_dir", output_dir or None)
         self._trace: tf.profiler.experimental.Trace | None = None
 
     def after_create_session(self, session: Session, coord: Session) -> None:
         self._directory = self._output_dir or session.config.model_dir or "."
+        files.require_access(self._directory)
         self._best_effort = BestEffort(f"profiles to {self._directory}")
         self._earliest = session.step + 2 if session.writes_summaries else None
         if self._timer is not None and self._timer.last_triggered_step() is None:
@@ -66,9 +70,14 @@ class ProfilerHook(Timed, Hook):
         self._stop()
         # TensorBoard lists a run only where it finds an event file.
         run_context.session.write_summary("profiled_step", run_context.step + 1, directory=self._directory)
+        if not self._best_effort.is_worth_trying:
+            return
+        self._scratch = contextlib.ExitStack()
+        self._local = self._scratch.enter_context(scratch.folder())
         try:
-            tf.profiler.experimental.start(self._directory)
+            tf.profiler.experimental.start(self._local)
         except (tf.errors.AlreadyExistsError, tf.errors.UnavailableError):
+            self._scratch.close()
             log.warn("ProfilerHook passes over a step, since another profiler is running.")
             return
         self._trace = tf.profiler.experimental.Trace("train", step_num=run_context.step + 1, _r=1)
@@ -90,14 +99,10 @@ class ProfilerHook(Timed, Hook):
             return
         self._trace.__exit__(None, None, None)
         self._trace = None
-        folder = files.join(self._directory, "plugins", "profile")
-        with self._best_effort:
-            try:
-                before = set(files.names_in(folder))
-            except OSError:
-                tf.profiler.experimental.stop(save=False)
-                raise
+        with self._scratch, self._best_effort:
             tf.profiler.experimental.stop(save=name is not None)
-            # The profiler names a trace by the second, so the next could overwrite it.
-            for made in set(files.names_in(folder)) - before:
-                files.gfile.rename(files.join(folder, made), files.join(folder, f"{made}_{name}"), overwrite=True)
+            recorded = os.path.join(self._local, "plugins", "profile")
+            for path in files.sizes_under(recorded):
+                # The profiler names a trace's folder by the second, so the next could overwrite it.
+                target = files.join(self._directory, "plugins", "profile", path.replace("/", f"_{name}/", 1))
+                files.upload(os.path.join(recorded, path), target)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_hooks.common import checks
 from tf_hooks.core.api.monitor import Monitor
 from tf_hooks.core.api.session import Session
-from tf_hooks.storage import event_files, summary_values
+from tf_hooks.storage import event_files, files, summary_values, urls
 from tf_hooks.storage.best_effort import BestEffort
 
 
@@ -19,12 +19,15 @@ class Sink:
             raise TypeError(
                 f"summary_writer must come from tf.summary.create_file_writer. Received: {summary_writer!r}."
             )
-        self._directory = checks.optional_path("output_dir", output_dir)
+        self._directory = urls.optional("output_dir", output_dir)
         self._writer = summary_writer
         self._flushed_by: Monitor | None = None
         self._best_effort = BestEffort("summaries with the summary_writer that was given")
 
     def exists(self, session: Session) -> bool:
+        """Ask before the first step. It raises for a store that refuses the folder."""
+        if self._writer is None and session.writes_summaries:
+            files.require_access(self._directory or session.config.model_dir or "")
         return bool(self._writer or self._directory or session.config.model_dir or session.monitor.has_scalar_listeners)
 
     def write(self, session: Session, name: str, value: Any, kind: str | None = None) -> None:

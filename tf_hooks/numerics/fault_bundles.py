@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import os
+import posixpath
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +25,7 @@ from tf_hooks.numerics import diagnosis, remedies
 from tf_hooks.numerics.evidence import Evidence, Scene
 from tf_hooks.numerics.fault_report import FaultReport
 from tf_hooks.storage import files
+from tf_hooks.storage.commit import Committer
 
 VERSION = 2
 REPORT, TENSORS = "report.json", "tensors" + dump_format.SUFFIX
@@ -42,7 +46,7 @@ def evidence_from(state: RunState, snapshot: Snapshot, names: dict[str, str], sc
 
 def write(allowance: budget.Budget, folder: str, report: FaultReport, snapshot: Snapshot, scene: Scene) -> None:
     """Writes a bundle within the budget, or failing that the report alone, and sets `report.bundle`."""
-    path = os.path.join(folder, f"fault-{report.step:09d}-{uuid.uuid4().hex[:6]}")
+    name = f"fault-{report.step:09d}-{uuid.uuid4().hex[:6]}"
     arrays: list[np.ndarray] = []
     replay = codec.split({"scene": scene._asdict(), "values": snapshot.values, "kinds": snapshot.kinds}, arrays)
     tensors = [dump_format.Tensor(str(index), "", "DebugIdentity", array) for index, array in enumerate(arrays)]
@@ -50,17 +54,31 @@ def write(allowance: budget.Budget, folder: str, report: FaultReport, snapshot: 
         text = json.dumps({"version": VERSION, **report.to_json(), "replay": how}).encode()
         try:
             with allowance.held():
-                allowance.write(
-                    dump_format.DumpRecord(report.step, kept), os.path.join(path, TENSORS), extra=len(text) + 8192
-                )
+                _commit(allowance, folder, name, dump_format.DumpRecord(report.step, kept), text)
         except budget.DumpLimitError as error:
             if kept:
                 log.warn(f"A fault's batch and weights were not kept. {error}")
             continue
-        # Last, so that a bundle with a report is whole.
-        files.write_atomically(os.path.join(path, REPORT), text)
-        report.bundle = path
+        report.bundle = files.join(folder, name)
         return
+
+
+def _commit(allowance: budget.Budget, folder: str, name: str, record: dump_format.DumpRecord, report: bytes) -> None:
+    group = [f"{name}/{TENSORS}", f"{name}/{REPORT}"]
+
+    def write_both(staging: str) -> None:
+        os.mkdir(os.path.join(staging, name))
+        record.append_to(os.path.join(staging, group[0]))
+        files.write(os.path.join(staging, group[1]), report)
+
+    with contextlib.closing(Committer(folder)) as committer:
+        committer.recover(files.names_in(folder))
+        path, undo = files.join(folder, group[0]), functools.partial(committer.drop, [group])
+        with (
+            allowance.admitting(record, path, undo, extra=len(report) + 8192),
+            committer.staged(f"write {files.join(folder, name)}", write_both) as staging,
+        ):
+            committer.commit(staging, group)
 
 
 def load(path: str) -> tuple[FaultReport, Any]:
@@ -78,9 +96,10 @@ def load(path: str) -> tuple[FaultReport, Any]:
 
 
 def folders_under(root: str) -> Iterator[str]:
-    for folder, _, names in sorted(os.walk(root)):
-        if REPORT in names and TENSORS in names:
-            yield folder
+    paths = files.sizes_under(root)
+    for folder, name in map(posixpath.split, paths):
+        if name == REPORT and posixpath.join(folder, TENSORS) in paths:
+            yield files.join(root, folder) if folder else root
 
 
 def replay(path: str, model: Foreign) -> FaultReport:
@@ -91,7 +110,7 @@ def replay(path: str, model: Foreign) -> FaultReport:
         raise ValueError(f"{path} holds only a report, since its tensors did not fit the budget. Raise max_bytes.")
     try:
         saved = codec.join(tree, [stored.read() for stored in dump_format.scan(os.path.join(path, TENSORS))])
-    except (IndexError, OSError) as error:
+    except (IndexError, FileNotFoundError) as error:
         raise ValueError(f"The tensors in {path} are missing or cut short.") from error
     scene = Scene(**saved["scene"])
     scene = scene._replace(spikes=tuple(Spike(*spike) for spike in scene.spikes))

@@ -25,6 +25,7 @@ from tf_hooks.numerics.evidence import Scene
 from tf_hooks.numerics.fault_report import FaultReport, NumericsError
 from tf_hooks.numerics.nan_hook import CHECK_ORDER
 from tf_hooks.numerics.rollback_snapshots import Snapshots
+from tf_hooks.storage import urls
 from tf_hooks.storage.best_effort import BestEffort
 
 _JOURNAL_STEPS = 500
@@ -59,7 +60,7 @@ class NumericsGuard(Hook):
         reports: A `FaultReport` for each fault so far.
 
     Raises:
-        ValueError: If an argument is out of range, or `report_dir` is not local.
+        ValueError: If an argument is out of range.
         NumericsError: During the run, for a fault with `on_fault="raise"`, and past `max_skips` or `max_rollbacks`.
     """
 
@@ -86,7 +87,7 @@ class NumericsGuard(Hook):
         self._max_skips = checks.integer("max_skips", max_skips, minimum=0)
         self._snapshot_steps = checks.integer("snapshot_every_steps", snapshot_every_steps)
         self._max_rollbacks = checks.integer("max_rollbacks", max_rollbacks, minimum=0)
-        self._root = None if report_dir is None else budget.local_folder("report_dir", report_dir)
+        self._root = None if report_dir is None else budget.checked_folder("report_dir", report_dir)
         self._periods = []
         if self._action == "rollback":
             self._periods.append(self._snapshot_steps)
@@ -113,7 +114,7 @@ class NumericsGuard(Hook):
         Raises:
             ValueError: If the bundle is damaged, or is of another model.
         """
-        return fault_bundles.replay(checks.path("bundle", bundle), model)
+        return fault_bundles.replay(urls.checked("bundle", bundle), model)
 
     def begin(self) -> None:
         self._rollbacks = self._skips = self._last_rollback_step = 0
@@ -220,7 +221,7 @@ class NumericsGuard(Hook):
 
     def _keep(self, report: FaultReport, scene: Scene, snapshot: Snapshot | None) -> None:
         self.reports.append(report)
-        if self._journal is not None:
+        if self._journal is not None and self._best_effort.is_worth_trying:
             self._write_journal()
             with self._best_effort:
                 self._journal.add_fault(report.step, str(report.action), report.phase)
@@ -231,7 +232,7 @@ class NumericsGuard(Hook):
             self._on_alert(_alert_of(report))
 
     def _write_journal(self) -> None:
-        if self._journal is not None and self._session is not None:
+        if self._journal is not None and self._session is not None and self._best_effort.is_worth_trying:
             with self._best_effort:
                 self._journal.add_steps(self._session.recent_steps)
 

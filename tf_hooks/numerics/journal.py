@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tf_hooks.common.format_versions import check_version
 from tf_hooks.core.api.faults import StepRecord
+from tf_hooks.storage import files
 
 VERSION = 1
 _LONGEST_LINE = 2**24
@@ -43,10 +44,9 @@ class Journal:
         self._append([{"step": step, "action": action, "phase": phase}])
 
     def _append(self, entries: Iterable[dict[str, Any]]) -> None:
-        os.makedirs(os.path.dirname(self._path), exist_ok=True)
-        with open(self._path, "a") as file:
-            # The leading newline ends any line that a killed writer left half done.
-            file.writelines("\n" + json.dumps({"version": VERSION, **entry}) for entry in entries)
+        # The leading newline ends any line that a killed writer left half done.
+        lines = "".join("\n" + json.dumps({"version": VERSION, **entry}) for entry in entries)
+        files.append(self._path, lines.encode())
 
 
 class JournalContents(NamedTuple):
@@ -58,7 +58,7 @@ class JournalContents(NamedTuple):
 
 def read(path: str) -> JournalContents:
     steps, faults, damaged_lines = [], [], 0
-    with open(path, "rb") as file:
+    with files.opened(path) as file:
         for line in filter(bytes.strip, iter(lambda: file.readline(_LONGEST_LINE), b"")):
             if len(line) == _LONGEST_LINE:
                 raise ValueError(f"{path} is damaged: it has a line of over {_LONGEST_LINE:,} characters. Remove it.")

@@ -1,15 +1,15 @@
-"""The status file of one task. Reading one from a local or mounted disk imports no TensorFlow."""
+"""The status file of one task. Reading one imports no TensorFlow."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-import os
 import re
 from typing import Any
 
 from tf_hooks.common.format_versions import check_version
 from tf_hooks.common.formatting import strict_json
+from tf_hooks.storage import files
 
 VERSION = 2
 ENDINGS = ("finished", "interrupted", "failed")
@@ -100,16 +100,5 @@ def _floats(numbers: dict[str, Any]) -> dict[str, float]:
 
 def contents_in(directory: str) -> dict[str, bytes]:
     """Returns the status files of a folder by path; none if there is no such folder."""
-    if "://" in directory:
-        from tf_hooks.storage import files
-
-        paths = [files.join(directory, name) for name in files.names_in(directory) if _NAME.fullmatch(name)]
-        return {path: files.read(path, MOST_BYTES) for path in paths}
-    if not os.path.isdir(directory):
-        return {}
-    contents = {}
-    for name in sorted(os.listdir(directory)):
-        if _NAME.fullmatch(name):
-            with open(os.path.join(directory, name), "rb") as file:
-                contents[file.name] = file.read(MOST_BYTES)
-    return contents
+    paths = [files.join(directory, name) for name in files.names_in(directory) if _NAME.fullmatch(name)]
+    return {path: files.read(path, MOST_BYTES) for path in paths}

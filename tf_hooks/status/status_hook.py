@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import os
 import time
 from typing import Any
 
@@ -17,6 +16,7 @@ from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.status.status_history import StatusHistory
 from tf_hooks.status.status_writer import StatusFile
+from tf_hooks.storage import files, urls
 
 EVERY_SECS = 10
 #: By the run and the folder. A hook of the user's may stand beside that of `standard_hooks`, and shares its file.
@@ -47,7 +47,7 @@ class StatusHook(Hook):
 
     def __init__(self, output_dir: checks.PathLike | None = None, *, every_n_secs: float = EVERY_SECS) -> None:
         super().__init__()
-        self._directory = checks.optional_path("output_dir", output_dir)
+        self._directory = urls.optional("output_dir", output_dir)
         self._every_secs = checks.positive("every_n_secs", every_n_secs)
         self._history: StatusHistory | None = None
         self._session: Session | None = None
@@ -55,7 +55,7 @@ class StatusHook(Hook):
     def begin(self) -> None:
         monitor = current_monitor()
         directory = self._directory or run_config.model_dir_of(monitor.config, "StatusHook without output_dir")
-        key = id(monitor), os.path.abspath(directory)
+        key = id(monitor), urls.canonical(directory)
         if key not in _open:
             self._open_file(key, monitor, directory)
         file, history = _open[key]
@@ -63,6 +63,7 @@ class StatusHook(Hook):
         monitor.every(self._every_secs, lambda: file.write(history.record), at_once=True)
 
     def _open_file(self, key: tuple[int, str], monitor: Monitor, directory: str) -> None:
+        files.require_access(directory)
         file = StatusFile(directory, monitor.config, self._every_secs)
         history = self._history = StatusHistory(monitor, file)
         _open[key] = file, history

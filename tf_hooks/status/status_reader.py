@@ -9,6 +9,7 @@ from tf_hooks.common import checks, log
 from tf_hooks.common.formatting import duration, strict_json
 from tf_hooks.status import processes, status_format
 from tf_hooks.status.status_format import StatusRecord
+from tf_hooks.storage import urls
 
 WELL = ("running", "finished")
 # A task is silent once it has missed this many writes, and this much more time has passed.
@@ -23,7 +24,7 @@ class _TaskStatus(NamedTuple):
 
 
 def read_status(model_dir: checks.PathLike) -> dict[str, Any]:
-    """Returns how a job is doing, as `tf-hooks status --json` prints it. For a local folder it imports no TensorFlow.
+    """Returns how a job is doing, as `tf-hooks status --json` prints it. It imports no TensorFlow.
 
     ```python
     model.fit(x, y, callbacks=[tf_hooks.StatusHook("runs/a")])
@@ -42,7 +43,7 @@ def read_status(model_dir: checks.PathLike) -> dict[str, Any]:
         FileNotFoundError: If the folder has no status.
         ValueError: If the chief's file is damaged.
     """
-    main, *others = _records_in(checks.path("model_dir", model_dir))
+    main, *others = _records_in(urls.checked("model_dir", model_dir))
     now = time.time()
     chief = _judged(main, now)
     tasks = [chief]

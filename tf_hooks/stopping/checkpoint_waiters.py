@@ -12,6 +12,8 @@ from tf_hooks.core.api.finite_state import FiniteCheck
 from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.stopping.limits import StepLimit, StopAtStepHook
+from tf_hooks.storage import urls
+from tf_hooks.storage.outages import Outage
 
 _WAITER_POLL_SECS = 0.5
 
@@ -20,8 +22,9 @@ def _wait_for_checkpoint(
     session: Session, model_dir: str, step: int, poll_secs: float, timeout_secs: float | None
 ) -> None:
     started, slept, shown = time.monotonic(), 0.0, object()
+    outage = Outage(model_dir, "The wait for a checkpoint goes on.")
     while not session.interrupted:
-        found = latest_step(model_dir)
+        found = outage.outlast(lambda: latest_step(model_dir))
         if found is not None and found >= step:
             return
         waited = max(slept, time.monotonic() - started)
@@ -69,7 +72,7 @@ class StopAtCheckpointStepHook(StepLimit):
         timeout_secs: float | None = None,
     ) -> None:
         super().__init__(last_step=checks.integer("last_step", last_step, minimum=0))
-        self._model_dir = checks.path("model_dir", model_dir)
+        self._model_dir = urls.checked("model_dir", model_dir)
         self._poll_secs = checks.number("wait_after_file_check_secs", wait_after_file_check_secs)
         self._timeout_secs = checks.optional_number("timeout_secs", timeout_secs)
 
@@ -146,7 +149,7 @@ class GlobalStepWaiterHook(Hook):
     def __init__(self, wait_until_step: int, *, model_dir: checks.PathLike | None = None) -> None:
         super().__init__()
         self._step = checks.integer("wait_until_step", wait_until_step, minimum=0)
-        self._model_dir = checks.optional_path("model_dir", model_dir)
+        self._model_dir = urls.optional("model_dir", model_dir)
 
     def initialize_state(self, session: Session) -> None:
         if session.global_step >= self._step:

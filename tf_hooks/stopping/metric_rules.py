@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import os
+import time
 from collections.abc import Callable
 
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import checks, log
 from tf_hooks.evaluation.eval_results import eval_dir_in
-from tf_hooks.storage import event_files, files
+from tf_hooks.storage import event_files, files, urls
+from tf_hooks.storage.backend import RefusedError, StorageError
 
 #: The sign of the change that a rule looks for.
 RISE, FALL = 1, -1
@@ -28,12 +30,12 @@ class MetricRule:
     ) -> None:
         if not isinstance(metric_name, str):
             raise TypeError(f"metric_name must be a name such as 'loss'. Received: metric_name={metric_name!r}.")
-        self._directory = checks.optional_path("eval_dir", eval_dir) or eval_dir_in(
+        self._directory = urls.optional("eval_dir", eval_dir) or eval_dir_in(
             run_config.model_dir_of(run_config.resolve(config), "Early stopping without eval_dir")
         )
         self._metric, self._judge = metric_name, judge
         self._min_steps = checks.integer("min_steps", min_steps, minimum=0)
-        self._first_step = 0
+        self._first_step, self._next_look_at = 0, 0.0
         self._sizes: list[tuple[str, int | None]] = []
         self._verdict: str | None = None
         self._may_be_the_wrong_folder = eval_dir is None
@@ -52,6 +54,20 @@ class MetricRule:
             )
 
     def __call__(self) -> str | None:
+        """A store that is down is no reason to stop, and is asked again after ten times what its failure took."""
+        started = time.monotonic()
+        if started < self._next_look_at:
+            return None
+        try:
+            return self._look()
+        except StorageError as error:
+            if files.is_local(self._directory) or isinstance(error, RefusedError):
+                raise
+            self._sizes, self._next_look_at = [], started + 10 * (time.monotonic() - started)
+            log.event(f"Early stopping will look again later. {error}")
+            return None
+
+    def _look(self) -> str | None:
         sizes = [(name, files.size(files.join(self._directory, name))) for name in files.names_in(self._directory)]
         if not sizes and self._may_be_the_wrong_folder:
             self._warn_of_named_evaluators()

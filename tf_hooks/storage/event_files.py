@@ -19,41 +19,57 @@ from tensorflow.core.framework.summary_pb2 import Summary
 from tensorflow.core.util.event_pb2 import Event
 
 from tf_hooks.common import log, threads
-from tf_hooks.storage import files, summary_values
+from tf_hooks.storage import files, summary_values, urls
 from tf_hooks.storage.best_effort import BestEffort
 
 #: Values by name and step.
 Curves = dict[str, dict[int, float]]
 _START = tf.compat.v1.SessionLog.START
+FLUSH_SECS, REMOTE_FLUSH_SECS = 10.0, 120.0
 # A store that hangs must not fill the memory.
 _MOST_WAITING = 100_000
 _LONGEST_WAIT_SECS = 10.0
-_LARGEST_UPLOAD = 4 * 2**20
+_LARGEST_UPLOAD, _MOST_BYTES_BEHIND = 2**20, 2**26
 _writers: weakref.WeakSet[EventWriter] = weakref.WeakSet()
 
 
-class _ClosedBetweenFlushes:
-    """A mounted object store shows a file to other machines only once it is closed."""
+class _EventFile:
+    """A disk's is closed after each write, since a mounted store shows a file to other machines only then."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._records: list[bytes] = []
+    def __init__(self, folder: str) -> None:
+        # Readers go by the order of file names, so a later file must sort later even within a second.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{socket.gethostname()}.{uuid.uuid4().hex[:6]}"
+        self.path = files.join(folder, name)
+        self.can_append = files.abilities(folder).append
+        #: All that a store is to have, and how much of that it has.
+        self._content, self._uploaded = bytearray(), 0
 
-    def write(self, record: bytes) -> None:
-        self._records.append(record)
+    @property
+    def is_behind(self) -> bool:
+        return self._uploaded < len(self._content)
 
-    def flush(self) -> None:
-        records, self._records = self._records, []
+    @property
+    def is_full(self) -> bool:
+        return self._uploaded > _LARGEST_UPLOAD and not self.is_behind
+
+    def add(self, records: list[bytes]) -> None:
+        """On a store, what a failure leaves unwritten goes up with the next records."""
         with tempfile.TemporaryDirectory() as scratch:
             framed = pathlib.Path(scratch, "records")
             with tf.io.TFRecordWriter(str(framed)) as writer:
                 for record in records:
                     writer.write(record)
-            with open(self._path, "ab") as file:
-                file.write(framed.read_bytes())
-
-    def close(self) -> None:
-        self._records = []
+            content = framed.read_bytes()
+        if self.can_append:
+            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            with open(self.path, "ab") as file:
+                file.write(content)
+            return
+        if len(self._content) - self._uploaded < _MOST_BYTES_BEHIND:
+            self._content += content
+        files.write(self.path, bytes(self._content))
+        self._uploaded = len(self._content)
 
 
 class EventWriter:
@@ -61,7 +77,7 @@ class EventWriter:
 
     Events wait in memory until `flush` or `close`, which any thread may call. Those write on a thread of their own, so
     a folder that hangs holds the caller up only once, and briefly. On an object store, each flush uploads the whole
-    file again.
+    file again, and so what an outage has held back.
 
     A run keeps one writer per folder, since TensorBoard follows only the newest file there.
 
@@ -82,18 +98,22 @@ class EventWriter:
     ) -> None:
         self.directory = directory
         self._publish = publish
-        self._path = ""
         self._best_effort = BestEffort(f"summaries to {directory}")
-        self._records: tf.io.TFRecordWriter | _ClosedBetweenFlushes | None = None
+        self._file: _EventFile | None = None
         self._restart: Event | None = None
         if resumed_at is not None:
             self._restart = Event(wall_time=started or time.time(), step=resumed_at + 1, session_log={"status": _START})
         self._waiting: collections.deque[bytes] = collections.deque(maxlen=_MOST_WAITING)
         self._flushing = threading.Lock()
-        self._bytes_in_the_file = 0
         self._hung: threading.Thread | None = None
+        files.require_access(directory)
         self._aside(lambda: self._write([]))
         _writers.add(self)
+
+    @property
+    def flush_secs(self) -> float:
+        """How often to flush it."""
+        return FLUSH_SECS if self._file is None or self._file.can_append else REMOTE_FLUSH_SECS
 
     def write_event(self, event: Event) -> None:
         """Takes an `Event` proto."""
@@ -110,12 +130,23 @@ class EventWriter:
         Args:
             wait: Whether to wait for that.
         """
-        if self._waiting or (wait and self._flushing.locked()):
+        if self._waiting or self.is_behind or (wait and self._flushing.locked()):
             self._aside(self._write_what_waits, wait=wait)
 
     def close(self) -> None:
         self.flush()
-        self._aside(self._close_the_file)
+
+    def catch_up(self) -> None:
+        """Uploads what an outage has held back, and raises if the store is still down."""
+        with self._flushing:
+            if self._file is not None and self._file.is_behind:
+                self._file.add([])
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether a store lacks events that have been flushed."""
+        file = self._file
+        return file is not None and file.is_behind
 
     def _aside(self, action: Callable[[], None], *, wait: bool = True) -> None:
         def act() -> None:
@@ -132,59 +163,40 @@ class EventWriter:
 
     def _write_what_waits(self) -> None:
         events = [self._waiting.popleft() for _ in range(len(self._waiting))]
-        if events:
+        if events or self.is_behind:
             self._write(events)
 
     def _write(self, events: list[bytes]) -> None:
         with self._best_effort:
-            if self._records is not None and files.is_local(self._path) and not files.exists(self._path):
+            if self._file is not None and self._file.can_append and not files.exists(self._file.path):
                 log.warn(f"The summaries in {self.directory} were deleted during the run. They go on in a new file.")
-                self._close_the_file()
-            if self._records is None:
+                self._file = None
+            if self._file is None or self._file.is_full:
                 self._start_file(events)
             else:
-                self._append(events)
-        is_full = not files.is_local(self.directory) and self._bytes_in_the_file > _LARGEST_UPLOAD
+                self._file.add(events)
         # After a failure the file may end in half a record, which no reader gets past. The next event starts another.
-        if self._best_effort.failed or is_full:
-            self._close_the_file()
+        if self._best_effort.failed and self._file is not None and self._file.can_append:
+            self._file = None
 
     def _start_file(self, events: list[bytes]) -> None:
-        files.gfile.makedirs(self.directory)
-        # Readers go by the order of file names, so a later file must sort later even within a second.
-        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{socket.gethostname()}.{uuid.uuid4().hex[:6]}"
-        path = self._path = files.join(self.directory, name)
-        head = [Event(wall_time=time.time(), file_version="brain.Event:2")]
-        if self._restart is not None:
-            head.append(self._restart)
+        head = [Event(wall_time=time.time(), file_version="brain.Event:2"), *filter(None, [self._restart])]
+        file = self._file = _EventFile(self.directory)
+        if not file.can_append:
+            self._restart = None
         try:
-            self._records = _ClosedBetweenFlushes(path) if files.is_local(path) else tf.io.TFRecordWriter(path)
-            self._append([*(event.SerializeToString() for event in head), *events])
-        except files.STORAGE_ERRORS:
-            self._close_the_file()
-            files.discard(path)
+            file.add([*(event.SerializeToString() for event in head), *events])
+        except OSError:
+            if file.can_append:
+                files.discard(file.path)
             raise
         self._restart = None
-
-    def _append(self, events: list[bytes]) -> None:
-        assert self._records is not None
-        for event in events:
-            self._records.write(event)
-            self._bytes_in_the_file += len(event)
-        self._records.flush()
-
-    def _close_the_file(self) -> None:
-        records, self._records, self._bytes_in_the_file = self._records, None, 0
-        if records is not None:
-            with self._best_effort:
-                records.close()
 
 
 def read_events(directory: str) -> Iterator[Event]:
     """Yields a folder's events, oldest file first, up to where a writer has got."""
     for writer in list(_writers):
-        if os.path.abspath(writer.directory) == os.path.abspath(directory):
+        if urls.canonical(writer.directory) == urls.canonical(directory):
             writer.flush()
     for name in files.names_in(directory):
         if "tfevents" in name:
@@ -195,10 +207,11 @@ def read_events(directory: str) -> Iterator[Event]:
 def _records_in(path: str) -> list[bytes]:
     records: list[bytes] = []
     try:
-        records.extend(tf.data.TFRecordDataset(path).as_numpy_iterator())
+        with files.local_copy(path) as copy:
+            records.extend(tf.data.TFRecordDataset(copy).as_numpy_iterator())
     except tf.errors.DataLossError:
         pass
-    except tf.errors.NotFoundError:
+    except (tf.errors.NotFoundError, FileNotFoundError):
         if files.exists(path):
             raise
     return records

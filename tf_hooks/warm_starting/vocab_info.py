@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.common import checks
+from tf_hooks.storage import urls
 from tf_hooks.warm_starting import vocabulary_files
 from tf_hooks.warm_starting.warm_start_report import WarmStartError
 
@@ -88,7 +89,7 @@ def _text(token: Any) -> str:
 
 def _load(argument: str, vocabulary: Any) -> _TokenList:
     if isinstance(vocabulary, (str, os.PathLike)):
-        path = checks.path(argument, vocabulary)
+        path = urls.checked(argument, vocabulary)
         return _TokenList(path, vocabulary_files.read_tokens(path), {})
     if not hasattr(vocabulary, "get_vocabulary"):
         return _TokenList(

@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from tf_hooks.common import checks
 from tf_hooks.core.api.values import Variable, is_variable
+from tf_hooks.warm_starting.sources import source_location
 from tf_hooks.warm_starting.vocab_info import VocabInfo
 
 Selector: TypeAlias = str | re.Pattern[str] | Variable
@@ -59,7 +60,7 @@ class WarmStartSettings:
     prefix: str | None = None
 
     def __post_init__(self) -> None:
-        checks.path("ckpt_to_initialize_from", self.ckpt_to_initialize_from)
+        source_location.checked("ckpt_to_initialize_from", self.ckpt_to_initialize_from)
         for item in self.selectors:
             if is_variable(item):
                 continue

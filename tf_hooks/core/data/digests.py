@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.storage import files
+from tf_hooks.storage import files, urls
 
 #: An array with more bytes or rows than this is known by a sample of its rows.
 _WHOLE_BYTES, _WHOLE_ROWS = 2**28, 2**22
@@ -80,12 +80,11 @@ def joined(columns: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def is_file(path: str) -> bool:
+    """A string in the data can be any URL, and only those that tf.data itself could open are looked at."""
     if files.is_local(path):
         return os.path.isfile(path)
-    try:
-        return not files.gfile.stat(path).is_directory
-    except (tf.errors.NotFoundError, tf.errors.UnimplementedError):
-        return False
+    found = files.info(path) if urls.is_tensorflows(urls.scheme_of(path)) else None
+    return found is not None and not found.is_folder
 
 
 def of_files(paths: Sequence[str]) -> np.ndarray:
@@ -94,22 +93,31 @@ def of_files(paths: Sequence[str]) -> np.ndarray:
     return np.array([_of_file(path, budget) for path in paths], np.uint64)
 
 
+def of_named_files(paths: Sequence[str]) -> np.ndarray:
+    """Like `of_files` for a few that the user has named. A copy on any storage has the same hash."""
+    budget = max(_BYTES_OF_A_FILE, _BYTES_OF_FILES // max(1, len(paths)))
+    return np.array([_combined(*_sample_of(path, budget)) for path in paths], np.uint64)
+
+
+def _combined(size: int, checksum: int) -> int:
+    return (size + 1) % 2**32 << 32 | checksum
+
+
 def _of_file(path: str, budget: int) -> int:
     if not is_file(path):
         return NOTHING
     if not files.is_local(path):
-        size, checksum = files.size(path) or 0, zlib.crc32(files.read(path, _BYTES_OF_A_REMOTE_FILE))
-    else:
-        size, checksum = _sample_of(path, budget)
-    return (size + 1) % 2**32 << 32 | checksum
+        return _combined(files.size(path) or 0, zlib.crc32(files.read(path, _BYTES_OF_A_REMOTE_FILE)))
+    return _combined(*_sample_of(path, budget))
 
 
 def _sample_of(path: str, budget: int) -> tuple[int, int]:
     """Returns the length, and a checksum of blocks that are spread evenly from the first byte to the last."""
-    with open(path, "rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
+    with open(path, "rb", buffering=0) if files.is_local(path) else files.opened(path) as file:
+        size = file.seek(0, os.SEEK_END)
         if size <= budget:
-            return size, zlib.crc32(file.readall())
+            file.seek(0)
+            return size, zlib.crc32(file.read(size))
         blocks = min(_BLOCKS_OF_A_FILE, budget // 2**12)
         length, checksum = budget // blocks, 0
         for block in range(blocks):

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import time
 
 from tf_hooks.core.api.monitor import Monitor
-from tf_hooks.storage import event_files, files
-
-FLUSH_SECS, REMOTE_FLUSH_SECS = 10.0, 120.0
+from tf_hooks.storage import event_files, urls
 
 
 class EventWriters:
@@ -27,14 +24,13 @@ class EventWriters:
         self._first_step = step
 
     def of(self, directory: str) -> event_files.EventWriter:
-        is_local = files.is_local(directory)
-        key = os.path.realpath(directory) if is_local else directory.rstrip("/")
+        key = urls.canonical(directory)
         if key not in self._writers:
             writer = event_files.EventWriter(
                 directory, self._first_step, self._start_time, self._monitor.publish_scalars
             )
             self._writers[key] = writer
-            self._monitor.every(FLUSH_SECS if is_local else REMOTE_FLUSH_SECS, writer.flush)
+            self._monitor.every(writer.flush_secs, writer.flush)
         return self._writers[key]
 
     def flush(self, *, wait: bool = True) -> None:

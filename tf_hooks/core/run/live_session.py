@@ -31,7 +31,7 @@ from tf_hooks.core.run.stop_state import StopState
 from tf_hooks.core.run.worker_sync import WorkerSync
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step.step_clock import StepClock
-from tf_hooks.storage import event_files, summary_values
+from tf_hooks.storage import event_files, summary_values, urls
 
 _CANNOT_WATCH = (Kind.NOTHING, Kind.GLOBAL_STEP, Kind.LEARNING_RATE, Kind.FEATURES, Kind.LABELS)
 
@@ -122,7 +122,7 @@ class LiveSession(Session):
         return bool(self.config.is_chief or self.config.task_type == "evaluator")
 
     def write_summary(self, name: str, value: Any, *, kind: str | None = None, directory: str | None = None) -> None:
-        directory = checks.optional_path("directory", directory) or self.config.model_dir
+        directory = urls.optional("directory", directory) or self.config.model_dir
         if directory is None and not self._parts.monitor.has_scalar_listeners:
             raise ValueError(f"The summary {name!r} has no folder. Pass one, or a RunConfig with a model_dir.")
         if not self.writes_summaries:
@@ -135,7 +135,7 @@ class LiveSession(Session):
     def event_writer(self, directory: checks.PathLike) -> event_files.EventWriter | None:
         if not self.writes_summaries:
             return None
-        return self._parts.writers.of(checks.path("directory", directory))
+        return self._parts.writers.of(urls.checked("directory", directory))
 
     def flush_summaries(self, *, wait: bool = True) -> None:
         self._parts.writers.flush(wait=wait)

@@ -9,7 +9,6 @@ import json
 import os
 import shutil
 import struct
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -21,8 +20,8 @@ import tensorflow as tf
 from tf_hooks.checkpoints import bundle_reader, checkpoint_format
 from tf_hooks.common import log
 from tf_hooks.common.format_versions import FormatVersionError
-from tf_hooks.storage import files
-from tf_hooks.storage.files import gfile
+from tf_hooks.storage import files, scratch
+from tf_hooks.storage.backend import StorageError
 from tf_hooks.warm_starting.sources import (
     array_files,
     h5_files,
@@ -57,7 +56,7 @@ def open_source(path: str) -> Iterator[Source]:
     with contextlib.ExitStack() as stack:
         try:
             source = _open(source_location.locate(path), stack)
-        except (WarmStartError, files.StorageError):
+        except (WarmStartError, StorageError):
             raise
         except (*READ_ERRORS, FormatVersionError) as error:
             raise WarmStartError(f"Cannot read {path}, which is damaged or unsafe: {log.first_line(error)}.") from error
@@ -68,7 +67,7 @@ def read_tensor(source: Source, name: str) -> np.ndarray:
     """Returns a tensor's value, which may be read-only. Raises `WarmStartError` if it cannot be read."""
     try:
         return source.tensors[name].read()
-    except (WarmStartError, files.StorageError):
+    except (WarmStartError, StorageError):
         raise
     except READ_ERRORS as error:
         raise WarmStartError(f"{name} in {source.path} is damaged: {log.first_line(error)}") from error
@@ -130,18 +129,10 @@ def _tokens_in(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> list[str]:
         return file.read(_MAX_EXPANSION * max(member.compress_size, 2**16)).split("\n")
 
 
-def _scratch_file(stack: contextlib.ExitStack) -> str:
-    return os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "weights")
-
-
 def _local(path: str, stack: contextlib.ExitStack) -> str:
     if not files.exists(path):
         raise FileNotFoundError(f"{path} is missing")
-    if files.is_local(path):
-        return path
-    copy = _scratch_file(stack)
-    files.retried(f"read {path}", lambda: gfile.copy(path, copy, overwrite=True))
-    return copy
+    return stack.enter_context(files.local_copy(path))
 
 
 def _extracted_weights(archive: zipfile.ZipFile, stack: contextlib.ExitStack) -> str:
@@ -149,7 +140,7 @@ def _extracted_weights(archive: zipfile.ZipFile, stack: contextlib.ExitStack) ->
     member = archive.getinfo(source_location.KERAS_WEIGHTS)
     if member.file_size > _MAX_EXPANSION * max(member.compress_size, 2**16):
         raise ValueError(f"its weights unpack to over {_MAX_EXPANSION} times their size")
-    copy = _scratch_file(stack)
+    copy = os.path.join(stack.enter_context(scratch.folder()), "weights")
     with archive.open(member) as packed, open(copy, "wb") as unpacked:
         shutil.copyfileobj(packed, unpacked)
     return copy

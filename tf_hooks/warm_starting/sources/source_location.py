@@ -6,14 +6,13 @@ import enum
 import os
 import re
 import zipfile
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from tf_hooks.checkpoints import bundle_reader, listing, model_folders
 from tf_hooks.checkpoints.listing import Checkpoint
 from tf_hooks.common import log
 from tf_hooks.common.unique_names import few_of
-from tf_hooks.storage import files
-from tf_hooks.storage.files import gfile
+from tf_hooks.storage import files, urls
 from tf_hooks.warm_starting.warm_start_report import WarmStartError
 
 FORMATS = "a TensorFlow checkpoint, a SavedModel, a Keras .h5 or .keras file, safetensors or .npz"
@@ -47,7 +46,8 @@ class Location(NamedTuple):
 
 def locate(path: str) -> Location:
     """Returns what to read, given a file, a checkpoint prefix or a folder."""
-    _refuse_an_address(path)
+    if urls.scheme_of(path) in ("http", "https"):
+        return _on_the_web(path)
     if files.is_folder(path):
         return _in_folder(path)
     for prefix in (path, re.sub(r"\.(index|meta|data-[0-9]{5}-of-[0-9]{5})$", "", path)):
@@ -67,17 +67,31 @@ def locate(path: str) -> Location:
     raise WarmStartError(f"{path} is damaged, or in no format that can be read. Give {FORMATS}.")
 
 
-def _refuse_an_address(path: str) -> None:
-    scheme, _, rest = path.partition("://")
+def checked(name: str, value: object) -> str:
+    """Like `urls.checked`, with advice for the handle of a model hub."""
+    scheme, _, rest = str(value).partition("://")
     if rest and scheme == "hf":
         repository = "/".join(rest.split("/")[:2])
         raise WarmStartError(
-            f"{path} is on the Hugging Face Hub. Download it first, and give the folder that "
+            f"{value} is on the Hugging Face Hub. Download it first, and give the folder that "
             f"huggingface_hub.snapshot_download({repository!r}) returns."
         )
-    if rest and scheme in ("http", "https", "kaggle"):
-        tool = "kagglehub.model_download" if scheme == "kaggle" else "keras.utils.get_file"
-        raise WarmStartError(f"{path} is not a file. Download it first, and give the path that {tool} returns.")
+    if rest and scheme == "kaggle":
+        raise WarmStartError(
+            f"{value} is not a file. Download it first, and give the path that kagglehub.model_download returns."
+        )
+    return urls.checked(name, value)
+
+
+def _on_the_web(path: str) -> Location:
+    """A web server lists no folders, and a signed URL gives access to one file."""
+    kind = kind_of(path) if files.exists(path) else None
+    if kind is None or kind in _REFUSALS or kind is SourceKind.CHECKPOINT:
+        raise WarmStartError(
+            f"{path} cannot be reached, or is no single file of weights. Download it first, and give the path that "
+            "keras.utils.get_file returns."
+        )
+    return Location(path, kind)
 
 
 def _of_shards(path: str) -> Location:
@@ -143,7 +157,7 @@ def kind_of(path: str) -> SourceKind | None:
 
 
 def _kind_by_content(path: str) -> SourceKind | None:
-    with gfile.GFile(path, "rb") as file:
+    with files.opened(path) as file:
         head = file.read(4096)
         if head.startswith(b"PK\x03\x04"):
             return _kind_of_archive(file)
@@ -162,7 +176,7 @@ def _kind_by_content(path: str) -> SourceKind | None:
     return None
 
 
-def _kind_of_archive(file: gfile.GFile) -> SourceKind | None:
+def _kind_of_archive(file: BinaryIO) -> SourceKind | None:
     try:
         members = zipfile.ZipFile(file).namelist()
     except zipfile.BadZipFile:

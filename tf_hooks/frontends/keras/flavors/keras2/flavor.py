@@ -1,6 +1,7 @@
 """tf_keras, as the front end sees it."""
 
 import keras
+import tensorflow as tf
 
 from tf_hooks.frontends.keras.flavors.keras2 import calls, data, file_layout, gradient_interceptor, models, optimizers
 from tf_hooks.frontends.keras.flavors.protocol import Flavor
@@ -11,7 +12,7 @@ from tf_hooks.storage import files
 def _replace_csv_rows(logger: keras.callbacks.Callback, text: bytes) -> None:
     logger.csv_file.close()
     files.write(logger.filename, text)
-    logger.csv_file = files.gfile.GFile(logger.filename, "a")
+    logger.csv_file = tf.io.gfile.GFile(logger.filename, "a")
 
 
 TF_KERAS = Flavor(
