@@ -109,8 +109,11 @@ def conformance_of(make, name=""):
     tests = [test for test in dir(testing.HookConformance) if test.startswith("test_")]
     chosen = ["test_conforms_with_op_determinism", "test_conforms_in_a_loop_default_steps_per_execution_4"]
     chosen.append("test_conforms_on_tf_keras_default_steps_per_execution_4")
+    # Under `make test` the hooks take turns at these.
+    turn = list(HOOKS).index(name) % len(chosen) if name in HOOKS and name != "StopAtStepHook" else 0
+    chosen = chosen[turn:] + chosen[:turn]
     if name in INSIDE_THE_STEP:
-        chosen.append("test_conforms_mirrored_steps_per_execution_4")
+        chosen.insert(0, "test_conforms_mirrored_steps_per_execution_4")
     left_out = set(tests) - set(helpers.sample(tests, *chosen))
     members = {"make_hook": lambda self, directory: make(directory), "front_ends": FRONT_ENDS}
     return {**members, "stops_by_itself": name in STOPS, **dict.fromkeys(left_out)}

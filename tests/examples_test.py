@@ -14,6 +14,7 @@ sys.path.append(str(EXAMPLES))
 
 
 class ExamplesTest(helpers.TestCase):
+    @helpers.long
     def test_demo(self):
         out = helpers.python(EXAMPLES / "demo.py").stdout
         self.assertRegex(out, r"(?s)'input'.*rows: +7\n.*'spike'.*rows: +31\n.*ckpt-200.*in the input.*job: finished")
@@ -90,6 +91,7 @@ class ExamplesTest(helpers.TestCase):
             self.assertEqual(gan_loop.main(self.dir / "a", 220), gan_loop.main(self.dir / "b", 220))
         self.assertNotEmpty(skips)
 
+    @helpers.long
     def test_a_recommender_that_is_killed_on_its_second_day_ends_with_the_bits_of_an_undisturbed_one(self):
         import daily_recommender
 

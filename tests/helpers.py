@@ -38,8 +38,15 @@ EVERYTHING = bool(os.environ.get("TF_HOOKS_TEST_ALL"))
 OLD_KERAS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 11)
 
 
+LONG = EVERYTHING or bool(os.environ.get("TF_HOOKS_TEST_LONG"))
 #: Marks a slow test, such as one that kills a cluster.
-long = unittest.skipUnless(EVERYTHING or os.environ.get("TF_HOOKS_TEST_LONG"), "make test-long runs it")
+long = unittest.skipUnless(LONG, "make test-long runs it")
+
+
+def one_case_if_quick(test):
+    """Marks a parameterized test with slow cases. `make test` runs only the first."""
+    test.family = object()
+    return test
 
 
 def tf_keras():
@@ -51,8 +58,8 @@ def tf_keras():
 
 
 def sample(cases, *chosen):
-    """Returns all cases under `make test-all`, and otherwise the chosen ones."""
-    return list(cases if EVERYTHING else chosen)
+    """Returns all cases under `make test-all`, the chosen ones under `make test-long`, and else the first of those."""
+    return list(cases if EVERYTHING else chosen if LONG else chosen[:1])
 
 
 def blocks(page):

@@ -131,10 +131,12 @@ class AnyJobTest(helpers.TestCase):
         [("signal", "step", 7)],
     )
     @example(Job(("random_op",), input="random_map"), [("signal", "step", 7)])
+    @helpers.long
     def test_the_same_bits_or_the_expected_warning(self, job, moments):
         self.check(job, moments)
 
     @parameterized.parameters(*SAMPLES)
+    @helpers.one_case_if_quick
     def test_a_sample_of_each_format_resumes_exactly(self, version):
         job = Job(**SAMPLES[version])
         shutil.copytree(helpers.DATA / f"formats/job_v{version}", self.dir, dirs_exist_ok=True)

@@ -94,6 +94,7 @@ class ChangedScriptTest(helpers.TestCase):
             "hidden/activation was tanh and is relu",
         ),
     )
+    @helpers.one_case_if_quick
     def test_a_finished_run_with_other_settings_is_an_error(self, make, arguments, change):
         self.start(shared_model())
         before = {path: path.read_bytes() for path in self.dir.glob("model*")}

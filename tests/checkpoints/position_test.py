@@ -33,6 +33,7 @@ class PositionTest(helpers.TestCase):
     @parameterized.parameters(
         (("default", 1), tf.ones), (("mirrored", 4), tf.ones), (("default", 1), tf.random.uniform)
     )
+    @helpers.one_case_if_quick
     def test_the_right_records_come_without_a_replay(self, model, features):
         with self.warnings_about("position in the data is lost") as found:
             parts = [self.labels(last_step, records(self.dir, features), model) for last_step in (33, 50, 80)]

@@ -86,6 +86,7 @@ class ResumeTest(helpers.TestCase):
         *((source, ("default", 1)) for source in SOURCES),
         *((source, ("mirrored", 4)) for source in helpers.sample(SOURCES, "shuffled", "endless")),
     )
+    @helpers.one_case_if_quick
     def test_data(self, source, model):
         if source == "generator" and model[0] == "mirrored":
             self.skipTest("under a strategy, Keras drops an unknown number of a generator's batches before it trains")
@@ -100,6 +101,7 @@ class ResumeTest(helpers.TestCase):
         ("gan", helpers.gan, 11),
         ("eager_gan", lambda: helpers.gan(run_eagerly=True), 11),
     )
+    @helpers.one_case_if_quick
     def test_models(self, make, stop):
         self.run_in_parts(make, [stop], SOURCES["shuffled"])
 

@@ -145,6 +145,7 @@ class VocabularyTest(helpers.TestCase):
         return model, words, data if in_the_model else data.map(lambda texts, y: (words(texts), y))
 
     @parameterized.parameters(True, False)
+    @helpers.one_case_if_quick
     def test_the_checkpoints_comes_back(self, in_the_model):
         expected, old, data = self.job("red red red green green blue", in_the_model=in_the_model)
         fit(expected, source=data, epochs=2)

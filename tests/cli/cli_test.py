@@ -79,6 +79,7 @@ class CommandsTest(helpers.TestCase):
         status, out, err = cli(*(self.dir if word == "." else word for word in line.split()))
         self.assertEqual((status, out, err.count("\n")), (2, "", 1))
 
+    @helpers.long
     def test_tensorflow_adds_no_line_of_its_own(self):
         environment = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
         (self.dir / "bad.index").write_text("damaged")

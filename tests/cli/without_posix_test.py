@@ -23,6 +23,7 @@ sys.exit(tf_hooks.cli.main.main(["launch", "--workers", "1", "--", sys.executabl
 
 
 class WithoutPosixTest(helpers.TestCase):
+    @helpers.long
     def test_all_imports_and_launch_says_what_it_needs(self):
         done = helpers.python("-c", SCRIPT, check=False)
         self.assertRegex(done.stderr, "tf-hooks launch: A local cluster needs POSIX")

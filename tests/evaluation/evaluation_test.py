@@ -24,6 +24,7 @@ def averaged():
 
 class InMemoryTest(helpers.TestCase):
     @parameterized.parameters("default", "mirrored")
+    @helpers.one_case_if_quick
     def test_training_is_untouched(self, strategy):
         def run(hooks):
             model = make_model(

@@ -13,6 +13,7 @@ Guard, layers, optimizers = tf_hooks.NumericsGuard, keras.layers, keras.optimize
 
 class RefusalTest(helpers.TestCase):
     @parameterized.named_parameters(MODELS.items())
+    @helpers.one_case_if_quick
     def test_skipping_equals_never_having_seen_the_batch(self, make):
         dirty, clean = spoiled(2, 5)
         expected, guarded, guard = make(), make(), Guard("skip")

@@ -117,6 +117,7 @@ class RefusalTest(helpers.TestCase):
         with mock.patch.object(pre_update_check, "LEAST_BYTES", 1):
             self.assert_skips_exactly(make_model)
 
+    @helpers.long
     def test_the_same_steps_are_refused_in_any_stretches_and_across_restarts(self):
         (x, y), outcomes = wrong_labels(10, 21)[0], []
         y[6 * 23 :] += 300
@@ -145,6 +146,7 @@ class RefusalTest(helpers.TestCase):
             tf_hooks.MonitoredSession(step, source, state={"w": weight}, hooks=[Guard(max_gradient_norm=1)]).__enter__()
 
     @parameterized.parameters(("max_loss", "loss"), ("max_gradient_norm", "gradient_norm"))
+    @helpers.one_case_if_quick
     def test_a_fixed_limit_holds_from_the_first_batch_and_is_never_learnt(self, argument, figure):
         fit(shared_model(), [guard := Guard("skip", **{argument: 50})], wrong_labels(0, 5, count=8)[0])
         found = [

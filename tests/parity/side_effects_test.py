@@ -131,6 +131,7 @@ class SteeringTest(helpers.TestCase):
         self.assertEqual((tf_hooks.global_step(model), tf_hooks.latest_step(self.dir)), (3, 3))
 
     @parameterized.parameters("in_memory", "train_and_evaluate")
+    @helpers.one_case_if_quick
     def test_the_final_export_is_the_model_that_fit_leaves(self, how):
         model, data = make_model(optimizer=lambda: keras.optimizers.Adam(0.01, use_ema=True)), helpers.data()
         best = callbacks.EarlyStopping("loss", min_delta=9.0, patience=1, restore_best_weights=True)

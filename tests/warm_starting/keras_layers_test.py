@@ -188,6 +188,7 @@ class KerasLayersTest(helpers.TestCase):
     @parameterized.parameters(
         helpers.sample([*CASES, *ARRANGEMENTS], "TimeDistributed", "MultiHeadAttention", "nested", "side_by_side")
     )
+    @helpers.one_case_if_quick
     def test_from_tf_keras(self, name):
         self.check(name, tf_keras, KERAS_2_FORMATS, helpers.sample([keras, tf_keras], keras))
 

@@ -211,6 +211,7 @@ class LoraAndQuantizationTest(helpers.TestCase):
         )
 
     @parameterized.parameters("ours", "keras")
+    @helpers.one_case_if_quick
     def test_a_quantized_layer_loads_whole_into_its_like_or_not_at_all(self, writer):
         old, new = adapted(mode="int8"), adapted(mode="int8")
         old.save_weights(self.dir / "m.weights.h5")

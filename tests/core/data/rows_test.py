@@ -40,6 +40,7 @@ class PositionTest(parts.TestCase):
         self.paths = write_shards(self.dir)
 
     @parameterized.product(front=FRONT_ENDS, has_iterators=helpers.sample([True, False], False))
+    @helpers.one_case_if_quick
     def test_two_shuffles_in_this_epoch_at_its_edge_and_in_later_ones(self, front, has_iterators):
         def data():
             return shuffled(self.dir).repeat(3 if front == "loop" else 1)
@@ -91,6 +92,7 @@ class PositionTest(parts.TestCase):
         self.assertLess(len(asked), 20)
 
     @parameterized.parameters(("fit", "mirrored"), ("tf_keras", "default"))
+    @helpers.one_case_if_quick
     def test_arrays_jump_to_their_row(self, front, strategy):
         with mock.patch.object(batch_replay.BatchReplay, "_skip") as skip:
             arguments = {"front": front, "strategy": strategy, "epochs": 2, "shuffle": True}

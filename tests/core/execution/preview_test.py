@@ -34,6 +34,7 @@ class PreviewTest(helpers.TestCase):
         {"testcase_name": "xla", "layers": fusable, "jit_compile": True},
         {"testcase_name": "writing", "layers": writing},
     )
+    @helpers.one_case_if_quick
     def test_pills_and_dumps_of_everything_change_no_bit(self, **arguments):
         bare = make_model(**arguments)
         fit(bare)

@@ -212,6 +212,7 @@ class FinishedRunTest(parts.TestCase):
         self.assert_same_weights(second, before)
 
     @parameterized.parameters(FRONT_ENDS)
+    @helpers.one_case_if_quick
     def test_with_more_steps_it_trains_on_the_new_files_from_their_start(self, front):
         monday = write_shards(self.dir / "monday")
         self.start(lambda: in_order(monday), front=front, last_step=3)
@@ -228,6 +229,7 @@ class FinishedRunTest(parts.TestCase):
         self.assertEqual((third.rows, third.step), (list(range(100, 112)), 18))
 
     @parameterized.parameters(FRONT_ENDS)
+    @helpers.one_case_if_quick
     def test_continue_trains_on_each_new_day_once(self, front):
         def day(number, **arguments):
             write_shards(self.dir / str(number), first=100 * number)

@@ -74,6 +74,7 @@ class RandomOpsTest(parts.TestCase):
         *helpers.sample([("several", "keras", "mirrored", 48), ("several", "keras", "default", 45)]),
         *helpers.sample([(name, "tf_keras", "default", 48) for name in DRAWS]),
     )
+    @helpers.one_case_if_quick
     def test_a_bare_fits_draws_through_fetches_and_a_resume(self, name, package, strategy, rows):
         package = keras if package == "keras" else helpers.tf_keras()
         expected = self.weights_after(noisy_model(name, package, strategy), [], rows)
@@ -92,6 +93,7 @@ class RandomOpsTest(parts.TestCase):
         self.assert_same_weights(found, expected)
 
     @parameterized.parameters("on_epoch_begin", "on_epoch_end")
+    @helpers.one_case_if_quick
     def test_setting_the_seed_starts_the_draws_again_as_it_does_without_hooks(self, method):
         reseeding = keras.callbacks.LambdaCallback(**{method: lambda *_: tf.random.set_seed(5)})
         # A bare fit traces its step after the first on_epoch_begin, and so with that seed.

@@ -44,6 +44,7 @@ class AtTheStart(tf_hooks.Hook):
 
 class VocabularyTest(parts.TestCase):
     @parameterized.parameters(("keras", True), ("keras", False), ("tf_keras", True))
+    @helpers.one_case_if_quick
     def test_each_token_keeps_its_row_and_its_slots(self, package, in_the_model):
         package, days = keras if package == "keras" else helpers.tf_keras(), []
         for tokens in (MONDAY, TUESDAY):

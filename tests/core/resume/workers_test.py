@@ -37,6 +37,7 @@ class WorkersTest(parts.TestCase):
             with self.subTest(kind):
                 self.assertEqual((list(map(tuple, counts)), in_the_table), ([(2.0, ROWS)], ROWS))
 
+    @helpers.long
     def test_two_workers_with_no_seed_and_then_one(self):
         first = self.on(2, list(DATA), pause=ROWS // BATCH + 7)
         for kind in ("x[rank::2]", "files[rank::2]", "shard(2, rank)"):

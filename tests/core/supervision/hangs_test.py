@@ -228,6 +228,7 @@ class UnevenDataTest(helpers.TestCase):
         ["empty and endless", "data of LAST is selected otherwise"],
         ["empty loop", "empty on LAST"],
     )
+    @helpers.long
     def test_all_raise(self, workers, case, message):
         for task in uneven(workers):
             self.assertRegex(task[case] or "", message.replace("LAST", f"worker-{workers - 2}"))

@@ -6,6 +6,7 @@ import pathlib
 import signal
 import threading
 import time
+import weakref
 from unittest import mock
 
 import keras
@@ -16,6 +17,7 @@ import tf_hooks
 from tests import helpers
 from tests.helpers import At, fit
 from tf_hooks import testing
+from tf_hooks.core.data.pass_reader import PassReader
 from tf_hooks.core.supervision import supervisor
 
 Saver, Watchdog = tf_hooks.CheckpointSaverHook, tf_hooks.WatchdogHook
@@ -148,6 +150,7 @@ class StuckTest(helpers.TestCase):
         return time.time() - float((self.dir / "signalled").read_text())
 
     @parameterized.parameters(helpers.sample(PLACES, "input"))
+    @helpers.long
     def test_sigterm_saves_and_exits_within_the_grace(self, where):
         task = alone(stuck, str(self.dir), where, 1)
         self.assertEqual(task.status, 143, task.output)
@@ -280,20 +283,17 @@ class NoFalseAlarmTest(helpers.TestCase):
         self.assertIn("the run is in LambdaCallback.on_epoch_end", alarm)
 
     def alarms_with_a_drop_of(self, secs):
-        """tf.data's autotuner holds up a drop only now and then. A generator's clean-up does so each time."""
-        steps, waited = [], []
+        """tf.data's autotuner holds up the freeing of an iterator only now and then. Here a finalizer does."""
+        waited, begin_reading = [], PassReader.begin_reading
 
-        def batches():
-            try:
-                yield from [helpers.data(1)] * 100
-            finally:
-                if steps and not waited:
-                    waited.append(self.wait(secs))
+        def with_a_slow_end(reader):
+            begin_reading(reader)
+            if not waited:
+                waited.append(weakref.finalize(reader.iterator, self.wait, secs))
 
-        source = tf.data.Dataset.from_generator(batches, output_signature=helpers.dataset().element_spec)
-        source = source.take(4).apply(tf.data.experimental.assert_cardinality(4))
-        alarms = self.alarms(helpers.shared_model(), [At(4, steps.append)], source, epochs=2)
-        self.assertLen(waited, 1)
+        with mock.patch.object(PassReader, "begin_reading", with_a_slow_end):
+            alarms = self.alarms(helpers.shared_model(), [], helpers.dataset(), epochs=2)
+        self.assertFalse(waited[0].alive)
         return alarms
 
     def test_an_iterator_that_is_slow_to_drop(self):

@@ -1,5 +1,6 @@
 import gc
 import pickle
+import threading
 import weakref
 from unittest import mock
 
@@ -139,6 +140,7 @@ class SameAsKerasTest(helpers.TestCase):
 
 class ExactnessTest(helpers.TestCase):
     @parameterized.named_parameters(testing.combinations())
+    @helpers.one_case_if_quick
     def test_stretches_end_on_the_step_and_report_their_batches(self, strategy):
         begun, ended = [], []
         watcher = keras.callbacks.LambdaCallback(
@@ -194,10 +196,14 @@ class ExactnessTest(helpers.TestCase):
     def test_nothing_is_copied_to_the_host_between_due_steps(self):
         def copies(model, batches):
             eager = type(tf.constant(0))
-            with mock.patch.object(eager, "_numpy", autospec=True, side_effect=eager._numpy) as counter:
+            threads, numpy = [], eager._numpy
+            with mock.patch.object(
+                eager, "_numpy", lambda tensor: threads.append(threading.get_ident()) or numpy(tensor)
+            ):
                 hooks = [Fetch("loss", every_n_steps=1000), tf_hooks.StopAtStepHook(last_step=1000)]
                 fit(model, hooks, helpers.data(batches))
-            return counter.call_count
+            # The supervisor reads the place of a stretch that happens to be slow.
+            return threads.count(threading.get_ident())
 
         for model in (shared_model(), shared_model("default", 4), mixed()):
             copies(model, 8)
@@ -303,6 +309,7 @@ class LifeCycleTest(helpers.TestCase):
 
 class OtherCallsTest(helpers.TestCase):
     @parameterized.named_parameters(testing.combinations(["default", "mirrored"], steps_per_execution=[1, 4]))
+    @helpers.one_case_if_quick
     def test_evaluate_and_predict(self, strategy, steps_per_execution):
         model, (x, y) = shared_model(strategy, steps_per_execution), helpers.data(7)
         hook = Fetch("predictions", every_n_steps=3)

@@ -40,6 +40,7 @@ def make(adapt_on=None, kind=keras.layers.Normalization, strategy="default", **o
 
 class RefreshTest(helpers.TestCase):
     @parameterized.parameters(keras.layers.Normalization, Centre)
+    @helpers.one_case_if_quick
     def test_a_warm_start_also_replaces_what_was_traced_before(self, kind):
         old, new = make(X, kind), make(None, kind)
         old.save_weights(self.dir / "old.weights.h5")
@@ -64,6 +65,7 @@ class RefreshTest(helpers.TestCase):
         self.assertEqual(fit(make(), hooks, (X, Y)).history, expected)
 
     @parameterized.parameters(("default", 1, None), ("mirrored", 4, X[:16]))
+    @helpers.one_case_if_quick
     def test_a_resume_takes_the_checkpoints_statistics(self, strategy, steps_per_execution, sample):
         def train(folder, last_step, adapt_on):
             model = make(adapt_on, strategy=strategy, steps_per_execution=steps_per_execution)
@@ -134,6 +136,7 @@ class OwnEvaluateTest(helpers.TestCase):
         return helpers.dataset().map(lambda x, y: (tf.strings.as_string(x), y))
 
     @parameterized.parameters("default", "mirrored")
+    @helpers.one_case_if_quick
     def test_in_memory(self, strategy):
         bare, model, fetch = self.make(strategy), self.make(strategy), helpers.Fetch("predictions")
         hook = tf_hooks.InMemoryEvaluatorHook(self.text, 100, every_n_iter=5, hooks=[fetch])

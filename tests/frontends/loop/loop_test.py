@@ -126,6 +126,7 @@ class SameAsBareTest(helpers.TestCase):
         self.assertEqual((list(fetch.seen), loop.stop_reason), ([3, 6], None))
 
     @parameterized.named_parameters(testing.combinations(steps_per_execution=[4]))
+    @helpers.one_case_if_quick
     def test_stops_and_fetches_are_exact_in_stretches(self, strategy, steps_per_execution):
         fetch = Fetch(["loss", "predictions", "labels", "gradients/out/bias", "net/out/bias"], every_n_steps=6)
         strategy, stop = testing.get_strategy(strategy), Stop(last_step=13)
@@ -152,6 +153,7 @@ class ResumeTest(helpers.TestCase):
     @parameterized.parameters(
         *((source, "default", 3) for source in SOURCES), ("shuffled", "mirrored", 3), ("list", "mirrored", 1)
     )
+    @helpers.one_case_if_quick
     def test_a_restart_ends_with_the_same_bits(self, source, strategy, steps_per_execution):
         def run(folder, *hooks):
             hooks = [Saver(self.dir / folder, 600), *hooks]
@@ -285,6 +287,7 @@ class OtherHooksTest(helpers.TestCase):
         self.assertEqual(list(tf_hooks.read_eval_metrics(self.dir)[1]), ["d_loss", "g_loss"])
 
     @parameterized.parameters("default", "mirrored")
+    @helpers.one_case_if_quick
     def test_an_evaluator_takes_a_function_and_exports_a_module(self, strategy):
         (step, state), (x, y) = by_hand(strategy), helpers.data(7, seed=3)
         linear = state["linear"]
@@ -394,6 +397,7 @@ def on_two_workers(folder):
 
 
 class ClusterTest(helpers.TestCase):
+    @helpers.long
     def test_two_workers(self):
         chief, worker = (
             task.value for task in testing.run_cluster(on_two_workers, [str(self.dir)], timeout_secs=300).values()

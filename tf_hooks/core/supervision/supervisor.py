@@ -67,7 +67,7 @@ class Supervisor:
         self._signal: ReceivedSignal | None = None
         #: Each of the limits in force, with the exit status for a stall.
         self._limits: list[tuple[StallLimits, int]] = []
-        self._ticking = threading.Lock()
+        self._ticking, self._arming = threading.Lock(), threading.Lock()
         # What one tick leaves for the next.
         self._reminders = 0
         self._reported_stalls: set[StallLimits] = set()
@@ -116,7 +116,7 @@ class Supervisor:
         try:
             yield
         finally:
-            with self._ticking:
+            with self._arming:
                 self._limits.remove(entry)
                 exit_timer.disarm(limits)
 
@@ -203,8 +203,11 @@ class Supervisor:
             link.abort_collectives()
 
     def _check_for_a_stall(self, sample: Sample, limits: StallLimits, status: int) -> None:
-        if limits.exits:
-            exit_timer.arm(limits, policies.stall_limit(sample, limits)[1] + _EXIT_TIMER_SECS, status)
+        with self._arming:
+            if limits not in self.stall_limits():
+                return
+            if limits.exits:
+                exit_timer.arm(limits, policies.stall_limit(sample, limits)[1] + _EXIT_TIMER_SECS, status)
         reason = policies.stall(sample, limits)
         if reason is None:
             self._reported_stalls.discard(limits)
