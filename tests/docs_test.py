@@ -61,7 +61,6 @@ def readme_names():
 
 class ExamplesTest(helpers.TestCase):
     @parameterized.named_parameters(sections())
-    @helpers.one_case_if_quick
     def test_runs(self, text):
         self.addCleanup(os.chdir, os.getcwd())
         os.chdir(self.dir)

@@ -136,7 +136,6 @@ class AnyJobTest(helpers.TestCase):
         self.check(job, moments)
 
     @parameterized.parameters(*SAMPLES)
-    @helpers.one_case_if_quick
     def test_a_sample_of_each_format_resumes_exactly(self, version):
         job = Job(**SAMPLES[version])
         shutil.copytree(helpers.DATA / f"formats/job_v{version}", self.dir, dirs_exist_ok=True)
