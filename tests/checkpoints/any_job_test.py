@@ -131,6 +131,7 @@ class AnyJobTest(helpers.TestCase):
         [("signal", "step", 7)],
     )
     @example(Job(("random_op",), input="random_map"), [("signal", "step", 7)])
+    @helpers.long
     def test_the_same_bits_or_the_expected_warning(self, job, moments):
         self.check(job, moments)
 
