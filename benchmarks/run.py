@@ -7,7 +7,7 @@ import platform
 import keras
 import tensorflow as tf
 
-from benchmarks import cluster, large, resume, scale, spikes, steps, storage
+from benchmarks import cluster, large, object_store, resume, scale, spikes, steps, storage
 from tf_hooks import testing
 
 THREE = ("MLP", "CNN", "Transformer")
@@ -35,6 +35,7 @@ def parts(rounds, estimator):
             *(steps.tenth_step(name, few, lengths) for lengths in (None, 6) for name in THREE),
         ],
         "checkpoint": lambda: storage.checkpoint(300, rounds),
+        "s3": lambda: object_store.checkpoint(300, few),
         "remap": lambda: storage.remap(few, estimator),
         "resume": lambda: resume.at_any_length(few),
         "identity": lambda: resume.identity(few),

@@ -1,13 +1,19 @@
 import concurrent.futures
 import contextlib
+import os
 import re
 import sys
+import tempfile
+import threading
 
+import numpy as np
 from absl.testing import absltest
 
 import tf_hooks
-from tests import helpers
+from tests import helpers, s3_server
 from tf_hooks import testing
+from tf_hooks.checkpoints import checkpoint_format
+from tf_hooks.cluster.launcher import LocalCluster
 
 EXAMPLES = helpers.ROOT / "examples"
 sys.path.append(str(EXAMPLES))
@@ -21,6 +27,38 @@ class ExamplesTest(helpers.TestCase):
         troubled, calm = re.findall(r"Accuracy on held-out digits: 9.*", out)
         self.assertEqual(troubled, calm)
         self.assertLess(out.count("\n"), 40)
+
+    @helpers.long
+    def test_a_cluster_on_s3_is_killed_in_an_upload_and_ends_with_the_same_bits(self):
+        s3, is_uploading, lines = s3_server.started(), threading.Event(), []
+        bucket = s3.new_bucket()
+
+        def launch(name, until=lambda: False):
+            """Each task has a new, empty working and scratch folder."""
+            own_disk = 'cd "$(mktemp -d)" && TMPDIR="$PWD" exec "$@"'
+            command = ["sh", "-c", own_disk, "sh", sys.executable, EXAMPLES / "cluster_on_s3.py", f"{bucket}/{name}"]
+            with tempfile.TemporaryDirectory() as disks:
+                environment = {"TMPDIR": disks, "PYTHONPATH": os.pathsep.join([str(helpers.ROOT), *sys.path])}
+                with LocalCluster(
+                    command, 2, evaluator=True, on_line=lambda *line: lines.append(line), environment=environment
+                ) as cluster:
+                    cluster.wait(280, until)
+                    return set(cluster.statuses().values())
+
+        def stuck(request):
+            if request.method == "PUT" and request.path.endswith("ckpt-150.index"):
+                is_uploading.set()
+            return "cut" if is_uploading.is_set() and request.method == "PUT" else None
+
+        with s3.with_rule(stuck):
+            self.assertEqual(launch("killed", is_uploading.is_set), {None}, lines)
+        self.assertEqual(tf_hooks.latest_step(f"{bucket}/killed"), 100)
+        self.assertEqual([launch("killed"), launch("calm")], [{0}, {0}], lines)
+        killed, calm = (checkpoint_format.read(f"{bucket}/{name}/model.ckpt-300").values for name in ("killed", "calm"))
+        np.testing.assert_equal(killed, calm)
+        served = helpers.python(EXAMPLES / "cluster_on_s3.py", f"{bucket}/killed", "--serve").stdout
+        best = min(tf_hooks.read_eval_metrics(f"{bucket}/killed/eval").values(), key=lambda result: result["loss"])
+        self.assertAlmostEqual(float(served.split()[-1]), best["accuracy"], 2)
 
     @helpers.long
     def test_a_stateful_job_ends_with_the_same_history(self):

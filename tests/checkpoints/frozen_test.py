@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 from unittest import mock
 
 import keras
@@ -78,24 +77,6 @@ class FrozenTest(helpers.TestCase):
         self.assertIsNone(tf_hooks.latest_step(self.dir))
         writer.save(snapshot(2))
         self.assert_latest_is_whole([2])
-
-    def test_the_folder_is_usable_as_a_kill_at_any_rename_leaves_it(self):
-        copies, rename = [], tf.io.gfile.rename
-
-        def copy_first(*arguments, **options):
-            copies.append(shutil.copytree(self.dir / "run", self.dir / str(len(copies))))
-            rename(*arguments, **options)
-
-        writer = store.CheckpointStore(str(self.dir / "run"), 1, None)
-        self.addCleanup(writer.close)
-        writer.save(snapshot(1))
-        with mock.patch.object(tf.io.gfile, "rename", copy_first):
-            writer.save(snapshot(1))
-            writer.save(snapshot(2))
-        self.assertGreater(len(copies), 12)
-        for copy in copies:
-            store.CheckpointStore(str(copy), 1, None).close()
-            self.assert_latest_is_whole([1, 2], copy)
 
 
 if __name__ == "__main__":

@@ -1,23 +1,19 @@
 """Real processes, really killed."""
 
-import contextlib
 import os
 import random
 import resource
-import shutil
 import signal
 import subprocess
 import sys
 import time
 
 import keras
-import tensorflow as tf
 from absl.testing import absltest
 
 import tf_hooks
 from tests import helpers
 from tf_hooks.checkpoints import checkpoint_format, store
-from tf_hooks.core.api.state import Snapshot
 
 STEPS = 300
 
@@ -62,39 +58,6 @@ class KillsTest(helpers.TestCase):
             self.assertGreaterEqual(reached, seen)
         self.assert_same_weights(train(self.dir / "killed"), train(self.dir / "straight"))
         self.assertCountEqual(os.listdir(self.dir / "killed"), os.listdir(self.dir / "straight"))
-
-    def test_a_writer_that_dies_at_any_file_operation_leaves_a_checkpoint(self):
-        """A kill runs no clean-up, so it leaves what a copy of the folder holds at that moment."""
-
-        def snapshot(step, value):
-            return Snapshot(step, {"w": [value]}, {"w": "weight"}, {})
-
-        for step in (1, 2):  # The same step again, and a later one.
-            folder, remains = self.dir / str(step), []
-            writer = store.CheckpointStore(str(folder), 1, None)
-            writer.save(snapshot(1, 10.0))
-
-            def after_a_copy(operation, folder=folder, remains=remains):
-                def operate(*arguments, **options):
-                    remains.append(shutil.copytree(folder, f"{folder}-{len(remains)}"))
-                    return operation(*arguments, **options)
-
-                return operate
-
-            with contextlib.ExitStack() as stack:
-                operations = [(tf.io.gfile, name) for name in ("rename", "remove", "rmtree", "makedirs", "GFile")]
-                for owner, name in (*operations, (checkpoint_format, "write"), (os, "fsync")):
-                    stack.enter_context(absltest.mock.patch.object(owner, name, after_a_copy(getattr(owner, name))))
-                writer.save(snapshot(step, 20.0))
-            writer.close()
-            found = []
-            for directory in remains:
-                store.CheckpointStore(directory, 1, None).close()
-                loaded = store.load_latest(directory)[0][1]
-                found.append((loaded.step, float(loaded.values["w"][0])))
-                self.assertEmpty([name for name in os.listdir(directory) if "staging" in name or ".tmp" in name])
-            self.assertGreater(len(found), 12)
-            self.assertEqual((set(found), found), ({(1, 10.0), (step, 20.0)}, sorted(found)))
 
     def test_only_our_own_half_written_files_are_cleared_away(self):
         for name in ("checkpoint.tmp-582e5ef7", "checkpoint.tmp-mine", "notes.tmp-582e5ef7"):

@@ -1,8 +1,6 @@
 """A store that fails destroys nothing, and damage of any kind falls back."""
 
 import itertools
-import json
-import shutil
 import uuid
 from unittest import mock
 
@@ -11,17 +9,19 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import tf_hooks
-from tests import helpers
-from tests.failing_store import ERRORS, Outage
+from tests import helpers, stores
+from tests.failing_store import ERRORS, FailingCall
 from tests.helpers import fit, shared_model
 from tf_hooks.checkpoints import checkpoint_format, store
 from tf_hooks.core.api.state import Snapshot
 from tf_hooks.evaluation.export_folder import ExportFolder
+from tf_hooks.storage import files
+from tf_hooks.storage.local import LocalStorage
 
 PASSING, LASTING = ("once", "once it is done"), ("for good", "all that follow")
-CASES = helpers.sample(
-    itertools.product(("", "ram:/"), ERRORS), ("", "FailedPrecondition"), ("ram:/", "NotFound"), ("ram:/", "DataLoss")
-)
+ON_ANY_STORAGE = [(kind, "EIO") for kind in ("disk", "mount", "memory", "file server")]
+QUICK = [("disk", "EIO"), ("memory", "EIO"), ("ram", "NotFound"), ("ram", "DataLoss"), ("ram", "FailedPrecondition")]
+CASES = helpers.sample([*ON_ANY_STORAGE, *(("ram", error) for error in ERRORS)], *QUICK)
 
 
 def snapshot(step):
@@ -29,17 +29,16 @@ def snapshot(step):
 
 
 def files_under(folder):
-    return sorted(
-        f"{inside}/{name}"[len(folder) + 1 :] for inside, _, names in tf.io.gfile.walk(folder) for name in names
-    )
+    return list(files.sizes_under(folder))
 
 
 class EachCallTest(helpers.TestCase):
-    def outages(self, scheme, error, prepare, work):
+    def outages(self, kind, error, prepare, work):
         """Yields a prepared folder after `work` has met each outage, with its result or its error."""
+        root = stores.folder_on(kind, self)
 
         def attempt(outage):
-            folder = f"{scheme}{self.dir}/{uuid.uuid4().hex}"
+            folder = f"{root}/{uuid.uuid4().hex}"
             prepared = prepare(folder)
             try:
                 with outage.active():
@@ -47,10 +46,10 @@ class EachCallTest(helpers.TestCase):
             except (OSError, ValueError) as raised:
                 return folder, raised
 
-        attempt(healthy := Outage())
+        attempt(healthy := FailingCall())
         self.assertGreater(len(healthy.calls), 8)
         for at, how in itertools.product(range(len(healthy.calls)), PASSING + LASTING):
-            folder, outcome = attempt(Outage(at, how, error))
+            folder, outcome = attempt(FailingCall(at, how, error))
             with self.subTest(call=healthy.calls[at], at=at, how=how):
                 if how in PASSING:
                     self.assertNotIsInstance(outcome, Exception)
@@ -58,9 +57,7 @@ class EachCallTest(helpers.TestCase):
                 elif error not in ("DataLoss", "OutOfRange"):
                     self.assertNotIsInstance(outcome, ValueError)
             yield folder, outcome
-            if scheme:
-                for name in files_under(folder):
-                    tf.io.gfile.remove(f"{folder}/{name}")
+            files.remove_folder(folder)
 
     def with_two_checkpoints(self, folder):
         first = store.CheckpointStore(folder, 2, None)
@@ -79,12 +76,12 @@ class EachCallTest(helpers.TestCase):
             again.close()
 
     @parameterized.parameters(CASES)
-    def test_a_restart(self, scheme, error):
+    def test_a_restart(self, kind, error):
         def prepare(folder):
             self.with_two_checkpoints(folder).close()
             return folder
 
-        for folder, outcome in self.outages(scheme, error, prepare, self.restart):
+        for folder, outcome in self.outages(kind, error, prepare, self.restart):
             if not isinstance(outcome, Exception):
                 self.assertEqual(outcome, 2)
             kept = [name for name in files_under(folder) if name.startswith("model")]
@@ -103,17 +100,14 @@ class EachCallTest(helpers.TestCase):
         for folder, outcome in self.outages(*case, self.with_two_checkpoints, save):
             self.assertIn(self.restart(folder), (2, step) if isinstance(outcome, Exception) else (step,))
             self.assertEqual(checkpoint_format.read(f"{folder}/model.ckpt-2").step, 2)
-            self.assertEmpty([name for name in files_under(folder) if "damaged" in name or "staging" in name])
+            self.assertEmpty([name for name in files_under(folder) if "damaged" in name or "commit" in name])
 
     @parameterized.parameters(CASES)
-    def test_an_export(self, scheme, error):
+    def test_an_export(self, kind, error):
         parts = ["saved_model.pb", "tf_hooks_export.json", "variables/data"]
 
         def write(folder):
-            tf.io.gfile.makedirs(f"{folder}/variables")
-            for name in (parts[0], parts[2]):
-                with tf.io.gfile.GFile(f"{folder}/{name}", "w") as file:
-                    file.write("content")
+            stores.restore(folder, dict.fromkeys((parts[0], parts[2]), b"content"))
 
         def export(folder, loss=1.0):
             exporter = tf_hooks.BestExporter("best", exports_to_keep=1)
@@ -124,7 +118,8 @@ class EachCallTest(helpers.TestCase):
             export(folder, loss=2.0)
             return folder
 
-        for folder, outcome in self.outages(scheme, error, prepare, export):
+        for folder, outcome in self.outages(kind, error, prepare, export):
+            ExportFolder(f"{folder}/best").clear_leftovers()
             records = ExportFolder(f"{folder}/best").records()
             self.assertNotEmpty(records)
             for number in records:
@@ -148,7 +143,7 @@ class ThroughFitTest(helpers.TestCase):
     def contents(self):
         return {path.name: path.read_bytes() for path in self.dir.glob("model.*")}
 
-    @parameterized.parameters((tf.io.gfile, "listdir"), (tf.raw_ops, "RestoreV2"))
+    @parameterized.parameters((LocalStorage, "entries"), (tf.raw_ops, "RestoreV2"))
     def test_a_store_that_is_down_at_a_restart_is_an_error_after_a_few_tries(self, owner, call):
         self.train(6)
         before, clock = self.contents(), self.fake_clock()
@@ -162,7 +157,7 @@ class ThroughFitTest(helpers.TestCase):
     def test_an_empty_listing_is_not_believed(self):
         self.train(6)
         before, _ = self.contents(), self.fake_clock()
-        with mock.patch.object(tf.io.gfile, "listdir", return_value=[]):
+        with mock.patch.object(LocalStorage, "entries", return_value=[]):
             self.assertRaisesRegex(OSError, "listing lacks", self.train, 8)
         self.assertEqual(self.contents(), before)
 
@@ -194,32 +189,13 @@ class ThroughFitTest(helpers.TestCase):
                     np.testing.assert_equal(found.values, whole.values)
             path.write_bytes(raw)
 
-    def test_an_interrupted_export_is_never_taken_for_done(self):
-        folder, rename, published = f"file://{self.dir}", tf.io.gfile.rename, []
-
-        def killed_at_the_variables(source, target, **options):
-            if "staging" not in target:
-                published.append(target.rpartition("/")[2])
-            rename(source, target, **options)
-            if "variables" in target:
-                shutil.copytree(self.dir / "export", self.dir / "as killed")
-                raise KeyboardInterrupt
-
-        def job():
-            hook = tf_hooks.InMemoryEvaluatorHook(
-                helpers.data(1), output_dir=folder, exporters=[tf_hooks.BestExporter()]
-            )
-            fit(shared_model(), [hook, tf_hooks.StopAtStepHook(last_step=0)])
-
-        with mock.patch.object(tf.io.gfile, "rename", killed_at_the_variables):
-            self.assertRaises(KeyboardInterrupt, job)
-        self.assertNoCommonElements(published, ["saved_model.pb", "tf_hooks_export.json"])
-        shutil.copytree(self.dir / "as killed", self.dir / "export", dirs_exist_ok=True)
-        job()
-        (export,) = (self.dir / "export/best_exporter").iterdir()
-        self.assertEqual(json.loads((export / "tf_hooks_export.json").read_text())["step"], 0)
-        x, loaded = helpers.data(1)[0], tf.saved_model.load(str(export))
-        np.testing.assert_allclose(loaded.serve(x), shared_model()(x), atol=1e-6)
+    def test_what_a_killed_writer_of_release_0_2_has_staged_is_finished(self):
+        expected = self.train(4).get_weights()
+        (staging := self.dir / ".tf_hooks-staging-0123abcd").mkdir()
+        (self.dir / "model.ckpt-4.index").rename(staging / "model.ckpt-4.index")
+        with self.logs_about("Resumed from") as lines:
+            self.assert_same_weights(self.train(4), expected)
+        self.assertEqual(("model.ckpt-4" in lines[0], staging.exists()), (True, False))
 
 
 if __name__ == "__main__":

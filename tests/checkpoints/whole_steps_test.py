@@ -15,6 +15,7 @@ from tests import helpers
 from tests.helpers import At, fit, kept, make_model, shared_model
 from tf_hooks.checkpoints import checkpoint_format, store
 from tf_hooks.storage import event_files, locks
+from tf_hooks.storage.local import LocalStorage
 
 Saver, Stop = tf_hooks.CheckpointSaverHook, tf_hooks.StopAtStepHook
 
@@ -110,7 +111,7 @@ class StepsOwnWeightsTest(helpers.TestCase):
 
 class DelaysTest(helpers.TestCase):
     def test_summaries_that_hang_delay_neither_checkpoints_nor_training(self):
-        released, write = threading.Event(), event_files.EventWriter._append
+        released, write = threading.Event(), event_files.EventWriter._write
         self.addCleanup(released.set)
 
         def hang(writer, records):
@@ -124,7 +125,7 @@ class DelaysTest(helpers.TestCase):
             Saver(self.dir / "run", save_steps=2),
         ]
         with (
-            mock.patch.object(event_files.EventWriter, "_append", hang),
+            mock.patch.object(event_files.EventWriter, "_write", hang),
             mock.patch.object(event_files, "_LONGEST_WAIT_SECS", 0.5),
             self.logs_about("has hung") as lines,
         ):
@@ -191,14 +192,14 @@ class DamageTest(helpers.TestCase):
         fit(shared_model(), hooks)
         for name in ("model.ckpt-8.index", "tf_hooks_status.json"):
             os.truncate(self.dir / name, 8 * 2**30)
-        asked, read = [], tf.io.gfile.GFile.read
+        asked, read = [], LocalStorage.read
 
-        def noting(file, size=-1):
-            asked.append(file.size() if size < 0 else size)
+        def noting(storage, path, start, length):
+            asked.append(os.path.getsize(path) if length is None else length)
             self.assertLess(asked[-1], 2**29)
-            return read(file, size)
+            return read(storage, path, start, length)
 
-        with mock.patch.object(tf.io.gfile.GFile, "read", noting), self.warnings_about("8.index is over the") as said:
+        with mock.patch.object(LocalStorage, "read", noting), self.warnings_about("8.index is over the") as said:
             fit(shared_model(), hooks, epochs=2)
         self.assertEqual((len(said), max(asked) < 2**29, tf_hooks.read_status(self.dir)["step"]), (1, True, 16))
 

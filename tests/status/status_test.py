@@ -109,7 +109,7 @@ class WritingTest(helpers.TestCase):
         self.assertEqual(restarts, [(0, 1), (0, 2), (1, 3), (0, 1)])
 
     def test_it_is_among_the_standard_hooks_and_written_off_the_training_thread(self):
-        rename, writers = tf.io.gfile.rename, set()
+        rename, writers = os.replace, set()
 
         def noting(source, target, **options):
             if target.endswith(NAME):
@@ -117,7 +117,7 @@ class WritingTest(helpers.TestCase):
             rename(source, target, **options)
 
         hooks = [*tf_hooks.standard_hooks(tf_hooks.RunConfig(self.dir)), Status(every_n_secs=0.01)]
-        with mock.patch.object(tf.io.gfile, "rename", noting):
+        with mock.patch.object(os, "replace", noting):
             fit(shared_model(), hooks, validation_data=helpers.data(1))
         self.assertNotEmpty(writers)
         self.assertNotIn(threading.current_thread(), writers)

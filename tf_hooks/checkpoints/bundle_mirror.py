@@ -1,4 +1,4 @@
-"""A local copy of a checkpoint in a store that TensorFlow cannot read. It has only the parts that have been asked for."""
+"""A local copy of a checkpoint in a store that TensorFlow cannot read. It has only the parts that are asked for."""
 
 from __future__ import annotations
 

@@ -10,7 +10,8 @@ import numpy as np
 from tf_hooks.cli import output
 from tf_hooks.common.formatting import table
 from tf_hooks.health import pills
-from tf_hooks.warm_starting.sources import readers, source_location
+from tf_hooks.warm_starting import source_paths
+from tf_hooks.warm_starting.sources import readers
 from tf_hooks.warm_starting.sources.source import Source
 
 
@@ -36,8 +37,8 @@ def _compare(name: str, first: Source, second: Source) -> dict[str, Any]:
 
 def run(arguments: argparse.Namespace) -> int:
     with (
-        readers.open_source(source_location.checked("A", arguments.first)) as first,
-        readers.open_source(source_location.checked("B", arguments.second)) as second,
+        readers.open_source(source_paths.checked("A", arguments.first)) as first,
+        readers.open_source(source_paths.checked("B", arguments.second)) as second,
     ):
         names = output.progress({**first.tensors, **second.tensors}, "tensor")
         results = [{"name": name, **_compare(name, first, second)} for name in names]

@@ -10,7 +10,8 @@ from typing import Any
 from tf_hooks.cli import output
 from tf_hooks.common.formatting import printable, table
 from tf_hooks.health import pills
-from tf_hooks.warm_starting.sources import readers, source_location
+from tf_hooks.warm_starting import source_paths
+from tf_hooks.warm_starting.sources import readers
 
 _HEALTH = ("nan_count", "neg_inf_count", "pos_inf_count", "min", "max", "mean")
 
@@ -18,7 +19,7 @@ _HEALTH = ("nan_count", "neg_inf_count", "pos_inf_count", "min", "max", "mean")
 def run(arguments: argparse.Namespace) -> int:
     tensors: list[dict[str, Any]] = []
     bad = []
-    with readers.open_source(source_location.checked("PATH", arguments.path)) as source:
+    with readers.open_source(source_paths.checked("PATH", arguments.path)) as source:
         for name, stored in output.progress(source.tensors.items(), "tensor"):
             tensors.append({"name": name, "shape": stored.shape, "dtype": stored.dtype})
             if not (arguments.health and stored.is_readable):

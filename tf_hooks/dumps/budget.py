@@ -160,9 +160,10 @@ class Budget:
             yield
         except OSError as error:
             self._counted = False
-            if getattr(error.__cause__ or error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            cause = error.__cause__ or error
+            if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise DumpLimitError(
-                    f"The disk of {self._root} is full, or a quota is reached ({log.first_line(error.__cause__ or error)}). "
+                    f"The disk of {self._root} is full, or a quota is reached ({log.first_line(cause)}). "
                     "Make room, or dump elsewhere."
                 ) from error
             raise

@@ -61,10 +61,10 @@ class ExportFolder:
             record = {"version": VERSION, "step": step, "metrics": metrics, "data": data}
             files.write(os.path.join(folder, _RECORD), json.dumps(record).encode())
 
-        with contextlib.closing(Committer(self._path)) as committer:
-            with committer.staged(f"write the export {path}", write_all) as staging:
-                group = _group(staging, number)
-                self._outage.outlast(lambda: committer.commit(staging, group))
+        committer = Committer(self._path)
+        with contextlib.closing(committer), committer.staged(f"write the export {path}", write_all) as staging:
+            group = _group(staging, number)
+            self._outage.outlast(lambda: committer.commit(staging, group))
         return path
 
     def delete(self, number: int) -> None:

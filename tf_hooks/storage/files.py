@@ -66,10 +66,9 @@ def retried(action: str, call: Callable[[], T], answers: tuple[type[OSError], ..
                 raise
             advice = "Check that the bucket exists, and that the credentials are right and give access to it"
             raise RefusedError(f"Could not {action}: {log.first_line(error)}. {advice}.") from None
-        except (StorageError, *answers):
-            raise  # A call inside this one has had its tries.
         except Exception as error:
-            if not is_failure(error):
+            # A `StorageError` is that of a call inside this one, which has had its tries.
+            if isinstance(error, (StorageError, *answers)) or not is_failure(error):
                 raise
             if not pauses:
                 raise StorageError(
@@ -243,7 +242,7 @@ def copy(source: str, target: str, size: int) -> FileInfo:
 
 
 def rename(source: str, target: str) -> None:
-    """Renames a file or a folder on a disk, if it is there. A network disk can do the work and still report a failure."""
+    """Renames a file or a folder on a disk, if it is there. A network disk can do that and report a failure."""
     _unless_missing(f"rename {source} to {target}", lambda: os.replace(source, target))
 
 

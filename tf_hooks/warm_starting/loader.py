@@ -13,11 +13,10 @@ from tf_hooks.core.api.values import note_origin, stored
 from tf_hooks.core.tf_internals import coordination
 from tf_hooks.frontends.keras import derived_values
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
-from tf_hooks.warm_starting import assignment, lookup_layers, problems
+from tf_hooks.warm_starting import assignment, lookup_layers, problems, source_paths
 from tf_hooks.warm_starting.planned_values import Value
 from tf_hooks.warm_starting.slot_plan import add_slots, built_optimizer
 from tf_hooks.warm_starting.source_plan import SourcePlan
-from tf_hooks.warm_starting.sources import source_location
 from tf_hooks.warm_starting.sources.readers import open_source
 from tf_hooks.warm_starting.sources.source_digests import digest_of
 from tf_hooks.warm_starting.targets import Fillable, Target
@@ -136,7 +135,7 @@ def _checked_plans(target: Target, settings: Sequence[WarmStartSettings]) -> lis
     plans, messages = [], []
     with contextlib.ExitStack() as stack:
         for one in settings:
-            path = source_location.checked("ckpt_to_initialize_from", one.ckpt_to_initialize_from)
+            path = source_paths.checked("ckpt_to_initialize_from", one.ckpt_to_initialize_from)
             try:
                 plan = SourcePlan(target, stack.enter_context(open_source(path)), one, seed)
             except WarmStartError as error:

@@ -12,7 +12,8 @@ import numpy.typing as npt
 
 from tf_hooks.common import checks
 from tf_hooks.core.api.values import Variable, is_variable
-from tf_hooks.warm_starting.sources import source_location
+from tf_hooks.storage import urls
+from tf_hooks.warm_starting import source_paths
 from tf_hooks.warm_starting.vocab_info import VocabInfo
 
 Selector: TypeAlias = str | re.Pattern[str] | Variable
@@ -60,7 +61,10 @@ class WarmStartSettings:
     prefix: str | None = None
 
     def __post_init__(self) -> None:
-        source_location.checked("ckpt_to_initialize_from", self.ckpt_to_initialize_from)
+        path = source_paths.checked("ckpt_to_initialize_from", self.ckpt_to_initialize_from)
+        if not urls.is_local(path):
+            # Without its secrets, since settings get printed.
+            object.__setattr__(self, "ckpt_to_initialize_from", path)
         for item in self.selectors:
             if is_variable(item):
                 continue

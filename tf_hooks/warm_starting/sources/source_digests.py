@@ -8,6 +8,7 @@ from tf_hooks.checkpoints import bundle_reader
 from tf_hooks.core.data import digests
 from tf_hooks.storage import files
 from tf_hooks.storage.backend import StorageError
+from tf_hooks.warm_starting import source_paths
 from tf_hooks.warm_starting.sources import readers, source_location
 from tf_hooks.warm_starting.sources.source import shards_of
 from tf_hooks.warm_starting.sources.source_location import SourceKind
@@ -19,9 +20,7 @@ def digest_of(settings: WarmStartSettings) -> str | None:
     """Returns None for a source that is not there or cannot be read. A job that has a checkpoint does not need it."""
     try:
         return _of(
-            *source_location.locate(
-                source_location.checked("ckpt_to_initialize_from", settings.ckpt_to_initialize_from)
-            )
+            *source_location.locate(source_paths.checked("ckpt_to_initialize_from", settings.ckpt_to_initialize_from))
         )
     except StorageError:
         raise

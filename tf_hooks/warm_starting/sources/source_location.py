@@ -67,22 +67,6 @@ def locate(path: str) -> Location:
     raise WarmStartError(f"{path} is damaged, or in no format that can be read. Give {FORMATS}.")
 
 
-def checked(name: str, value: object) -> str:
-    """Like `urls.checked`, with advice for the handle of a model hub."""
-    scheme, _, rest = str(value).partition("://")
-    if rest and scheme == "hf":
-        repository = "/".join(rest.split("/")[:2])
-        raise WarmStartError(
-            f"{value} is on the Hugging Face Hub. Download it first, and give the folder that "
-            f"huggingface_hub.snapshot_download({repository!r}) returns."
-        )
-    if rest and scheme == "kaggle":
-        raise WarmStartError(
-            f"{value} is not a file. Download it first, and give the path that kagglehub.model_download returns."
-        )
-    return urls.checked(name, value)
-
-
 def _on_the_web(path: str) -> Location:
     """A web server lists no folders, and a signed URL gives access to one file."""
     kind = kind_of(path) if files.exists(path) else None
