@@ -47,6 +47,7 @@ nav:
   - Tasks:
       - docs/checkpoints.md
       - docs/data_position.md
+      - docs/object_stores.md
       - docs/running.md
       - docs/numerics.md
       - docs/evaluation.md

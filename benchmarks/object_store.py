@@ -107,7 +107,7 @@ def checkpoint(megabytes, rounds):
         on_s3, noted = [one.waited for one in timings], timings[-1].noted
         requests, parts = noted[9] - noted[8]
         print(
-            f"  requests of a save: {requests - parts}, and {parts} parts; of six quiet steps: {(noted[8] - noted[2])[0]}"
+            f"  requests of a save: {requests - parts}, and {parts} parts; of quiet steps: {(noted[8] - noted[2])[0]}"
         )
         for name, waits in (("S3", on_s3), ("a local disk", [timed(local).waited for _ in range(rounds)])):
             print(f"  training waits for a save to {name}: {measure.spread([1000 * one for one in waits], ' ms')}")
