@@ -79,6 +79,7 @@ class DtypesTest(harness.ParityTest):
         self.assert_all_are_known(harness.public(keras.dtype_policies, keras.DTypePolicy), CLASSES, ())
 
     @harness.each_of(CASES, "int8")
+    @helpers.long
     def test(self, case):
         self.check(case)
 

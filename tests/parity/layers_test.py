@@ -218,6 +218,7 @@ class LayersTest(harness.ParityTest):
         self.assert_all_are_known(harness.public(layers, keras.Layer), covered, EXCUSED)
 
     @harness.each_of(CASES, "embeddings")
+    @helpers.long
     def test(self, case):
         self.check(case)
 

@@ -199,6 +199,7 @@ class TfKerasTest(harness.ParityTest):
         self.assert_all_are_known(harness.public(callbacks, callbacks.Callback), {*ONLOOKERS, *STEERSMEN}, EXCUSED)
 
     @harness.each_of(CASES, "random_layers")
+    @helpers.long
     def test(self, case):
         # RemoteMonitor's server.
         with mock.patch("requests.post"):

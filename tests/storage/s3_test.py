@@ -59,6 +59,7 @@ class EachRequestTest(S3TestCase):
             yield folder, outcome
 
     @parameterized.product(step=helpers.sample([2, 1], 2, 1), fault=[*FAULTS, "down for good"])
+    @helpers.one_case_if_quick
     def test_a_save(self, step, fault):
         def prepare(folder):
             writer = store.CheckpointStore(folder, 1, None)
@@ -74,6 +75,7 @@ class EachRequestTest(S3TestCase):
             self.assertLen(files.sizes_under(folder), 3 * len(kept(folder)) + 2)
 
     @parameterized.parameters(*FAULTS, "down for good")
+    @helpers.one_case_if_quick
     def test_a_restart(self, fault):
         def restart(folder):
             with contextlib.closing(store.CheckpointStore(folder, 2, None)) as writer:
@@ -86,6 +88,7 @@ class EachRequestTest(S3TestCase):
             self.assertEqual(kept(folder), [1, 2])
 
     @parameterized.parameters(*FAULTS, "down for good")
+    @helpers.one_case_if_quick
     def test_an_export(self, fault):
         def export(folder, loss=1.0):
             exporter = tf_hooks.BestExporter("best", exports_to_keep=1)

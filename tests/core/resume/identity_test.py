@@ -155,6 +155,19 @@ class FinishedRunTest(parts.TestCase):
         self.assertEqual(self.start(lambda: make(range(48))).rows, [])
         self.assert_refused("data has other values", lambda: make([*range(47), 99]))
 
+    def test_python_code_may_hold_handles_and_symbolic_tensors(self):
+        held = [[tf.Variable(0).handle] * 4, tf.function(lambda x: x).get_concrete_function(tf.TensorSpec([2])).inputs]
+
+        def data():
+            def rows():
+                yield from range(6 * len(held))
+
+            numbers = tf.data.Dataset.from_generator(rows, output_signature=tf.TensorSpec((), tf.int64))
+            return numbers.map(parts.example).batch(6)
+
+        self.assertNotEmpty(self.start(data).rows)
+        self.assertEqual(self.start(data).rows, [])
+
     def test_a_number_that_selects_the_data_of_python_code_counts(self):
         def data(day):
             def rows():

@@ -199,6 +199,7 @@ class UnevenDataTest(helpers.TestCase):
             self.assertAlmostEqual(mae, np.abs(expected - y).mean(), places=5)
 
     @for_each_size([])
+    @helpers.long
     def test_an_empty_share_adds_no_row(self, workers):
         self.assertEqual({task["rows of an empty share"] for task in uneven(workers)}, {(workers - 1) * helpers.BATCH})
 

@@ -326,9 +326,7 @@ class NoFalseAlarmTest(helpers.TestCase):
         with self.logs_about("Waiting for") as found:
             source = helpers.calling_at(4, lambda: self.wait(130), helpers.dataset())
             fit(helpers.shared_model(), [tf_hooks.Hook()], source)
-        self.assertEqual(
-            found, [f"Waiting for the input, for {time} now, after step 4." for time in ("60 s", "2.0 min")]
-        )
+        self.assertEqual(found, [f"Waiting for the input, for {time} now, after step 4." for time in ("60 s", "2 min")])
 
     @parameterized.parameters({"timeout_secs": 0}, {"start_timeout_secs": "1"}, {"on_stall": "raise"})
     def test_bad_arguments(self, **arguments):

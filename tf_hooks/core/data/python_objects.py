@@ -245,8 +245,13 @@ def _instructions_in(code: types.CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions_in(constant)
 
 
+def _is_a_tensor_without_values(thing: object) -> bool:
+    """Code that holds a model or a traced function holds many."""
+    return isinstance(thing, tf.Tensor) and (tf.is_symbolic_tensor(thing) or thing.dtype in (tf.resource, tf.variant))
+
+
 def _is_array(thing: object) -> bool:
-    if isinstance(thing, type) or not hasattr(type(thing), "__getitem__"):
+    if isinstance(thing, type) or _is_a_tensor_without_values(thing) or not hasattr(type(thing), "__getitem__"):
         return False
     shape = getattr(thing, "shape", None)
     return isinstance(shape, (tuple, tf.TensorShape)) and len(shape) > 0
@@ -263,7 +268,7 @@ def _columns_of(items: Any) -> list[np.ndarray]:
         return [np.array(list(map(str, items)), object)]
     if isinstance(first, (int, float, np.number)) and all(isinstance(item, (int, float, np.number)) for item in items):
         return [np.array(items)]
-    if isinstance(first, (np.ndarray, list, tf.Tensor)):
+    if isinstance(first, (np.ndarray, list, tf.Tensor)) and not any(map(_is_a_tensor_without_values, items)):
         arrays = (np.asarray(item) if isinstance(item, tf.Tensor) else item for item in items)
         return [np.fromiter(arrays, object, len(items))]
     return []
