@@ -115,9 +115,10 @@ class DelaysTest(helpers.TestCase):
         self.addCleanup(released.set)
 
         def hang(writer, records):
-            if writer._bytes_in_the_file:
+            if records:
                 released.wait(100)
-            write(writer, records)
+            else:
+                write(writer, records)
 
         hooks = [
             tf_hooks.SummarySaverHook(1, output_dir=self.dir / "board"),

@@ -42,6 +42,12 @@ class RolesTest(helpers.TestCase):
             fit(shared_model(), tf_hooks.standard_hooks(config))
         self.assertLen(lines, 1)
 
+    def test_an_evaluator_that_calls_fit_says_that_nothing_is_saved(self):
+        config = tf_hooks.RunConfig(self.dir, tf_config=role("evaluator", chief=["127.0.0.1:1"]))
+        with self.logs_about("none of that is saved") as lines:
+            fit(shared_model(), tf_hooks.standard_hooks(config))
+        self.assertEqual((len(lines), helpers.kept(self.dir)), (1, []))
+
     def test_a_role_that_nobody_knows(self):
         config = tf_hooks.RunConfig(self.dir, tf_config=role("workerpool0", workerpool0=["127.0.0.1:1"]))
         self.assertRaisesRegex(tf_hooks.TFConfigError, "'workerpool0'", tf_hooks.make_strategy, config)

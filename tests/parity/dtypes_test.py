@@ -5,6 +5,7 @@ from absl.testing import absltest
 from keras import layers
 from keras.src.dtype_policies import dtype_policy
 
+from tests import helpers
 from tests.parity import harness
 from tests.parity.harness import Case
 

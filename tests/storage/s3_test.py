@@ -110,12 +110,13 @@ class TrafficTest(S3TestCase):
 
         def count(context):
             # Summaries go up on a thread of their own, once with each save.
-            counts[context.step] = sum("tfevents" not in request.path for request in requests)
+            counts[context.step] = [request for request in requests if "tfevents" not in request.path]
 
         with self.s3.with_rule() as requests:
             counting = [At(step, count) for step in (401, 599, 601)]
             fit(shared_model(), [*hooks, *counting], helpers.dataset().repeat(), steps_per_epoch=700)
-        self.assertEqual((counts[599] - counts[401], counts[601] - counts[599]), (0, 7))
+        self.assertEqual(counts[599], counts[401])
+        self.assertLen(counts[601][len(counts[599]) :], 7)
         self.assertLessEqual(sum("tfevents" in request.path for request in requests), 7)
 
     def test_frozen_weights_go_up_once_and_a_reader_gets_only_what_it_needs(self):
@@ -209,6 +210,34 @@ class OutageTest(S3TestCase):
         self.assertEqual(list(tf_hooks.read_eval_metrics(self.folder)), list(range(1, 17)))
         self.assert_same_weights(model.get_weights()[:1], store.load_latest(self.folder)[0][1].values["hidden/kernel"])
 
+    def test_hooks_that_can_do_without_a_frozen_store_do_not_wait_for_it(self):
+        thawed, (x, y), config = threading.Event(), helpers.data(), tf_hooks.RunConfig(self.folder)
+        x[30] = np.nan
+        self.addCleanup(thawed.set)
+        self.enter_context(mock.patch.object(outages, "_ANSWER_SECS", 0.2))
+        hooks = [
+            tf_hooks.stop_if_lower_hook(config, "loss", 0, run_every_steps=1),
+            tf_hooks.DumpingDebugHook(self.folder, lambda *_: ("DebugIdentity", None, "Tanh$")),
+            tf_hooks.NumericsGuard("skip", report_dir=self.folder),
+            At(2, lambda _: setattr(self.s3, "rule", lambda _: timed_out.append(not thawed.wait(100)))),
+            At(7, lambda _: (seen.extend(timed_out), thawed.set())),
+        ]
+        timed_out, seen = [], []
+        with self.s3.with_rule():
+            fit(model := shared_model(), hooks, (x, y))
+        self.assertEqual((tf_hooks.global_step(model), seen), (7, []))
+
+    def test_listeners_hear_of_each_checkpoint_at_its_step(self):
+        heard, failures = [], itertools.count()
+
+        class Listener(tf_hooks.CheckpointSaverListener):
+            def after_save(self, session, step):
+                heard.append((step, session.global_step))
+
+        with self.s3.with_rule(lambda request: "fail" if "ckpt-2" in request.path and next(failures) < 20 else None):
+            fit(shared_model(), [Saver(self.folder, save_steps=2, listeners=[Listener()])])
+        self.assertEqual(heard, [(step, step) for step in (0, 2, 4, 6, 8)])
+
     def test_after_an_hour_it_is_an_error(self):
         self.fake_clock()
         with self.s3.with_rule(), self.assertRaisesRegex(OSError, "Could not write the checkpoint"):
@@ -273,12 +302,19 @@ class RefusalsTest(S3TestCase):
             [one for one in (key, secret, signature, s3_server.KEY, s3_server.SECRET) if one in everything], []
         )
 
+    def test_two_slashes_are_one(self):
+        saved(self.folder, snapshot(3))
+        self.assertEqual(tf_hooks.latest_step(self.folder.replace("/run", "//run/")), 3)
+
     def test_a_missing_driver_is_named(self):
         code = "import sys; sys.modules['s3fs'] = None; import tf_hooks; tf_hooks.RunConfig('s3://bucket/run')"
         self.assertRegex(helpers.python("-c", code, check=False).stderr, r"needs fsspec and s3fs.*tf_hooks\[s3\]")
 
     @parameterized.parameters(
-        ("s3:/bucket/run", "lost a slash"), ("s4://bucket", "spelling"), ("simplecache::s3://b", "chained")
+        ("s3:/bucket/run", "lost a slash"),
+        ("s3://", "no bucket"),
+        ("s4://bucket", "spelling"),
+        ("simplecache::s3://b", "chained"),
     )
     def test_bad_urls(self, url, message):
         self.assertRaisesRegex(ValueError, message, Saver, url, 600)

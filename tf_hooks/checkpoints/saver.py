@@ -230,11 +230,7 @@ class CheckpointSaverHook(Hook):
     def next_step(self, step: int) -> int | None:
         if self._queue is None:
             return None
-        if self._queue.has_a_result:
-            if not self._in_background:
-                # An outage has cut the wait for it short. Listeners expect to be called after a step.
-                return step + 1
-            self._collect()
+        self._collect()
         if time.monotonic() > self._look_at_the_folder_at:
             self._look_at_the_folder_at = time.monotonic() + _LOOK_SECS
             if not self._queue and self._queue.store.is_on_a_disk and self._queue.store.was_deleted():
@@ -245,9 +241,6 @@ class CheckpointSaverHook(Hook):
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
         if self._timer.should_trigger_for_step(run_context.step):
             self._timer.update_last_triggered_step(run_context.step)
-        elif self._queue is not None and self._queue.has_a_result and not self._in_background:
-            self._collect()
-            return
         self._save(run_context.session)
 
     def after_fault(self, run_context: RunContext, fault: Fault) -> None:
@@ -323,7 +316,8 @@ class CheckpointSaverHook(Hook):
         self._snapshot_and_write(session)
         self._saved_step = step
         if not self._in_background:
-            self._wait(through_an_outage=False)
+            # A listener, such as an evaluator, must find the weights that it is told of.
+            self._wait(through_an_outage=bool(self._listeners))
 
     def _make_room(self, session: Session) -> None:
         """Training waits for a disk, but for an upload only if listeners must hear of each checkpoint."""

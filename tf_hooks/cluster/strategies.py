@@ -78,6 +78,12 @@ def require_a_role_that_trains(config: RunConfig) -> None:
 def check_alone(config: RunConfig, *, expects_workers: bool) -> None:
     """For a task whose strategy joins it to no other. With `expects_workers`, the script means to be joined."""
     require_a_role_that_trains(config)
+    if config.task_type in ("evaluator", "ps"):
+        log.event(
+            f"TF_CONFIG makes this task the {config.task_type}, so it trains alone and none of that is saved. Use "
+            "train_and_evaluate, which gives an evaluator its own work, or train only on the chief and the workers."
+        )
+        return
     if not config.cluster_spec or config.num_worker_replicas < 2:
         return
     fact = f"TF_CONFIG lists {config.num_worker_replicas} workers, and this one's strategy does not join them"

@@ -91,3 +91,18 @@ def exit_now(status: int) -> NoReturn:
                 child.terminate()
     finally:
         os._exit(status)
+
+
+class ExitInTime(SystemExit):
+    """If nobody catches it, the process ends by the `time.monotonic()` of `deadline`, though its clean-up hangs."""
+
+    def __init__(self, status: int, deadline: float) -> None:
+        super().__init__(status)
+        self._deadline = deadline
+
+    @property
+    def code(self) -> int:  # type: ignore[override]
+        # Only the interpreter asks with no Python caller, and it does so as it begins to shut down.
+        if sys._getframe().f_back is None:
+            arm(self, self._deadline - time.monotonic(), self.args[0])
+        return int(self.args[0])

@@ -11,6 +11,7 @@ from tf_hooks.dumps import budget, dump_format
 from tf_hooks.health import pills
 from tf_hooks.storage import files
 from tf_hooks.storage.best_effort import BestEffort
+from tf_hooks.storage.outages import Impatience
 
 DEBUG_OPS = ("DebugIdentity", "DebugNumericSummary")
 ON_LIMIT = ("raise", "stop_dumping", "keep_latest")
@@ -39,6 +40,7 @@ class DumpWriter:
         self._path: str | None = None
         self._warned_of_nothing = self._warned_of_a_gap = False
         self._best_effort = BestEffort(f"dumps to {root}")
+        self._impatience = Impatience(root)
         self.stopped = False
 
     def write(self, step: int, debug_ops: tuple[str, ...], outputs: Mapping[str, Any]) -> None:
@@ -53,11 +55,9 @@ class DumpWriter:
                 self._warned_of_nothing = True
                 log.warn("watch_fn matches no tensor. Its patterns must match from the start: try '.*name'.")
             return
-        if not self._best_effort.is_worth_trying:
-            return
         try:
             with self._best_effort:
-                self._append(dump_format.DumpRecord(step, tensors))
+                self._impatience.call(lambda: self._append(dump_format.DumpRecord(step, tensors)))
         except budget.DumpLimitError as error:
             if self._on_limit == "raise":
                 raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 
 import tensorflow as tf
@@ -15,6 +16,7 @@ from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.storage import files, scratch, urls
 from tf_hooks.storage.best_effort import BestEffort
+from tf_hooks.storage.outages import Impatience
 
 
 class ProfilerHook(Timed, Hook):
@@ -56,6 +58,7 @@ class ProfilerHook(Timed, Hook):
     def after_create_session(self, session: Session, coord: Session) -> None:
         self._directory = self._output_dir or session.config.model_dir or "."
         files.require_access(self._directory)
+        self._impatience = Impatience(self._directory)
         self._best_effort = BestEffort(f"profiles to {self._directory}")
         self._earliest = session.step + 2 if session.writes_summaries else None
         if self._timer is not None and self._timer.last_triggered_step() is None:
@@ -70,8 +73,6 @@ class ProfilerHook(Timed, Hook):
         self._stop()
         # TensorBoard lists a run only where it finds an event file.
         run_context.session.write_summary("profiled_step", run_context.step + 1, directory=self._directory)
-        if not self._best_effort.is_worth_trying:
-            return
         self._scratch = contextlib.ExitStack()
         self._local = self._scratch.enter_context(scratch.folder())
         try:
@@ -105,4 +106,4 @@ class ProfilerHook(Timed, Hook):
             for path in files.sizes_under(recorded):
                 # The profiler names a trace's folder by the second, so the next could overwrite it.
                 target = files.join(self._directory, "plugins", "profile", path.replace("/", f"_{name}/", 1))
-                files.upload(os.path.join(recorded, path), target)
+                self._impatience.call(functools.partial(files.upload, os.path.join(recorded, path), target))

@@ -24,10 +24,11 @@ class Sink:
         self._flushed_by: Monitor | None = None
         self._best_effort = BestEffort("summaries with the summary_writer that was given")
 
-    def exists(self, session: Session) -> bool:
-        """Ask before the first step. It raises for a store that refuses the folder."""
+    def require_access(self, session: Session) -> None:
         if self._writer is None and session.writes_summaries:
             files.require_access(self._directory or session.config.model_dir or "")
+
+    def exists(self, session: Session) -> bool:
         return bool(self._writer or self._directory or session.config.model_dir or session.monitor.has_scalar_listeners)
 
     def write(self, session: Session, name: str, value: Any, kind: str | None = None) -> None:

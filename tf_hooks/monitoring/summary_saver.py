@@ -62,6 +62,7 @@ class SummarySaverHook(Timed, Hook):
     def after_create_session(self, session: Session, coord: Session) -> None:
         if not self._sink.exists(session):
             raise ValueError("SummarySaverHook has nowhere to write. Give it output_dir or summary_writer.")
+        self._sink.require_access(session)
         self._writes = session.writes_summaries
         if self._chooses:
             self._wanted = {"summary_op": {"": "metrics/*"}, "scalars": {"": "losses/*"}}

@@ -27,6 +27,7 @@ from tf_hooks.numerics.nan_hook import CHECK_ORDER
 from tf_hooks.numerics.rollback_snapshots import Snapshots
 from tf_hooks.storage import urls
 from tf_hooks.storage.best_effort import BestEffort
+from tf_hooks.storage.outages import Impatience
 
 _JOURNAL_STEPS = 500
 _RECENT = 8
@@ -131,6 +132,7 @@ class NumericsGuard(Hook):
         if self._root is not None:
             self._folder = os.path.join(self._root, run_config.task_name(session.config))
             self._budget, self._journal = budget.Budget(self._root, self._limit), journal.Journal(self._folder)
+            self._impatience = Impatience(self._root)
             self._best_effort = BestEffort(f"fault bundles and losses to {self._root}")
             self._write_journal()
         if self._action == "rollback":
@@ -221,20 +223,21 @@ class NumericsGuard(Hook):
 
     def _keep(self, report: FaultReport, scene: Scene, snapshot: Snapshot | None) -> None:
         self.reports.append(report)
-        if self._journal is not None and self._best_effort.is_worth_trying:
+        if self._journal is not None:
             self._write_journal()
-            with self._best_effort:
-                self._journal.add_fault(report.step, str(report.action), report.phase)
+            self._try(self._journal.add_fault, report.step, str(report.action), report.phase)
             if snapshot is not None:
-                with self._best_effort:
-                    fault_bundles.write(self._budget, self._folder, report, snapshot, scene)
+                self._try(fault_bundles.write, self._budget, self._folder, report, snapshot, scene)
         if self._on_alert is not None:
             self._on_alert(_alert_of(report))
 
     def _write_journal(self) -> None:
-        if self._journal is not None and self._session is not None and self._best_effort.is_worth_trying:
-            with self._best_effort:
-                self._journal.add_steps(self._session.recent_steps)
+        if self._journal is not None and self._session is not None:
+            self._try(self._journal.add_steps, self._session.recent_steps)
+
+    def _try(self, write: Callable[..., None], *arguments: object) -> None:
+        with self._best_effort:
+            self._impatience.call(lambda: write(*arguments))
 
     def end(self, session: Session) -> None:
         self._close()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import time
 from collections.abc import Callable
 
 from tf_hooks.cluster import run_config
@@ -13,6 +12,7 @@ from tf_hooks.common import checks, log
 from tf_hooks.evaluation.eval_results import eval_dir_in
 from tf_hooks.storage import event_files, files, urls
 from tf_hooks.storage.backend import RefusedError, StorageError
+from tf_hooks.storage.outages import Impatience
 
 #: The sign of the change that a rule looks for.
 RISE, FALL = 1, -1
@@ -35,7 +35,8 @@ class MetricRule:
         )
         self._metric, self._judge = metric_name, judge
         self._min_steps = checks.integer("min_steps", min_steps, minimum=0)
-        self._first_step, self._next_look_at = 0, 0.0
+        self._first_step = 0
+        self._impatience, self._is_waiting = Impatience(self._directory), False
         self._sizes: list[tuple[str, int | None]] = []
         self._verdict: str | None = None
         self._may_be_the_wrong_folder = eval_dir is None
@@ -54,18 +55,18 @@ class MetricRule:
             )
 
     def __call__(self) -> str | None:
-        """A store that is down is no reason to stop, and is asked again after ten times what its failure took."""
-        started = time.monotonic()
-        if started < self._next_look_at:
-            return None
+        """A store that is down is no reason to stop."""
         try:
-            return self._look()
+            verdict = self._impatience.call(self._look)
         except StorageError as error:
             if files.is_local(self._directory) or isinstance(error, RefusedError):
                 raise
-            self._sizes, self._next_look_at = [], started + 10 * (time.monotonic() - started)
-            log.event(f"Early stopping will look again later. {error}")
+            if not self._is_waiting:
+                log.event(f"Early stopping will look again later: {log.first_line(error)}.")
+            self._sizes, self._is_waiting = [], True
             return None
+        self._is_waiting = False
+        return verdict
 
     def _look(self) -> str | None:
         sizes = [(name, files.size(files.join(self._directory, name))) for name in files.names_in(self._directory)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from types import TracebackType
 
 from tf_hooks.common import log
@@ -14,22 +13,17 @@ class BestEffort:
 
     Args:
         what: Completes "Cannot write", as in "summaries to runs/a".
+        fate: What becomes of the writes that fail.
     """
 
-    def __init__(self, what: str) -> None:
-        self._what = what
+    def __init__(self, what: str, fate: str = "is lost") -> None:
+        self._what, self._fate = what, fate
         self._warned = False
         #: Whether the last block was cut short.
         self.failed = False
-        self._entered_at = self._next_try_at = 0.0
-
-    @property
-    def is_worth_trying(self) -> bool:
-        """False for a while after a slow failure, so that a store that is down costs training a tenth of its time."""
-        return time.monotonic() >= self._next_try_at
 
     def __enter__(self) -> None:
-        self.failed, self._entered_at = False, time.monotonic()
+        self.failed = False
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -37,11 +31,10 @@ class BestEffort:
         if error is None or not files.is_failure(error):
             return False
         self.failed = True
-        self._next_try_at = self._entered_at + 10 * (time.monotonic() - self._entered_at)
         if not self._warned:
             self._warned = True
             log.warn(
                 f"Cannot write {self._what}: {log.first_line(error.__cause__ or error)}. Training goes on, and what "
-                "cannot be written is lost. Make room, or mend the permissions or the store."
+                f"cannot be written {self._fate}. Make room, or mend the permissions or the store."
             )
         return True

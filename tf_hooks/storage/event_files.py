@@ -98,7 +98,9 @@ class EventWriter:
     ) -> None:
         self.directory = directory
         self._publish = publish
-        self._best_effort = BestEffort(f"summaries to {directory}")
+        self._best_effort = BestEffort(
+            f"summaries to {directory}", "is lost" if files.is_local(directory) else "waits in memory"
+        )
         self._file: _EventFile | None = None
         self._restart: Event | None = None
         if resumed_at is not None:

@@ -27,7 +27,11 @@ _RANGE_NOT_SATISFIABLE = 416
 @functools.lru_cache(32)
 def _driver(scheme: str, options: str, process_and_settings: object) -> Any:
     """A driver holds its connections, and the endpoint and keys that were in force when it was made."""
-    return fsspec.filesystem(scheme, skip_instance_cache=True, **json.loads(options))
+    driver = fsspec.filesystem(scheme, skip_instance_cache=True, **json.loads(options))
+    if hasattr(driver, "retries"):
+        # Each call is retried as a whole too. This is for one part of a large upload.
+        driver.retries = 2
+    return driver
 
 
 class FsspecStorage(Storage):
@@ -84,11 +88,14 @@ class FsspecStorage(Storage):
         with self._as_os_errors():
             try:
                 end = None if length is None else start + length
-                return bytes(self._fs.cat_file(self._address(path), start=start, end=end))[:length]
+                content = bytes(self._fs.cat_file(self._address(path), start=start, end=end))
             except Exception as error:
                 if self._status_of(error) == _RANGE_NOT_SATISFIABLE:
                     return b""
                 raise
+        # A web server may ignore the range, and send the whole file.
+        is_whole = start and self._scheme.startswith("http") and len(content) == self.info(path).size
+        return content[start:end] if is_whole else content[:length]
 
     def _status_of(self, error: Exception) -> int | None:
         return getattr(error, "status", None) or getattr(error, "code", None)

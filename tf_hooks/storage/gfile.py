@@ -76,6 +76,6 @@ class GFileStorage(Storage):
             gfile.makedirs(folder)
 
     def remove_empty_folders(self, folder: str) -> None:
-        with contextlib.suppress(FileNotFoundError), _as_os_errors(folder):
+        with contextlib.suppress(OSError), _as_os_errors(folder):
             if not any(self.files_under(folder)):
                 gfile.rmtree(folder)

@@ -1,12 +1,15 @@
-"""Waits for an object store that is down to come back."""
+"""What to do while an object store is down: wait for it, or go on without it."""
 
 from __future__ import annotations
 
+import concurrent.futures
+import contextlib
+import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from tf_hooks.common import log
+from tf_hooks.common import log, threads
 from tf_hooks.common.formatting import duration
 from tf_hooks.storage import files
 from tf_hooks.storage.backend import RefusedError, StorageError
@@ -14,6 +17,7 @@ from tf_hooks.storage.backend import RefusedError, StorageError
 T = TypeVar("T")
 LONGEST_SECS = 3600.0
 _FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS = 0.5, 10.0
+_ANSWER_SECS, _REST_FACTOR = 3.0, 10
 
 
 class Outage:
@@ -63,3 +67,57 @@ class Outage:
 
     def _is_in_a_store(self) -> bool:
         return not files.abilities(self._folder).is_a_disk
+
+
+class Impatience:
+    """Lets the training thread use a folder for what a run can do without. A store that is down costs it little."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._thread: threading.Thread | None = None
+        self._next_try_at = 0.0
+
+    def call(self, action: Callable[[], T]) -> T:
+        """Waits for `action` for as long as the store answers other requests.
+
+        Raises:
+            StorageError: Also at once, while an earlier action is stuck, and for ten times as long as a failure took.
+        """
+        if files.is_local(self._folder):
+            return action()
+        started = time.monotonic()
+        if started < self._next_try_at or (self._thread is not None and self._thread.is_alive()):
+            raise StorageError(f"The store of {self._folder} has just failed")
+        try:
+            return self._while_it_answers(action)
+        except StorageError:
+            self._next_try_at = started + _REST_FACTOR * (time.monotonic() - started)
+            raise
+
+    def _while_it_answers(self, action: Callable[[], T]) -> T:
+        outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+        def act() -> None:
+            try:
+                outcome.set_result(action())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        thread = self._thread = threads.start("storage", act)
+        while True:
+            thread.join(_ANSWER_SECS)
+            if not thread.is_alive():
+                return outcome.result()
+            if not self._answers() and thread.is_alive():
+                raise StorageError(f"The store of {self._folder} does not answer")
+
+    def _answers(self) -> bool:
+        answered = threading.Event()
+
+        def ask() -> None:
+            with contextlib.suppress(OSError):
+                files.exists(self._folder)
+                answered.set()
+
+        threads.within(_ANSWER_SECS, "storage", ask)
+        return answered.is_set()

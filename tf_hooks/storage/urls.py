@@ -73,6 +73,10 @@ def checked(name: str, value: Any) -> str:
     if is_local(text) or text.startswith("file://"):
         return os.path.expanduser(text.removeprefix("file://"))
     url = without_secrets(text)
+    if not url.partition("://")[2].strip("/") and scheme_of(url) != "memory":
+        raise ValueError(
+            f"{name} names no bucket or host. Give a URL such as {url}bucket/run. Received: {name}={url!r}."
+        )
     problem = missing_driver(scheme_of(url))
     if problem is not None and not is_tensorflows(scheme_of(url)):
         raise ValueError(f"{problem} Received: {name}={url!r}.")
@@ -105,7 +109,9 @@ def without_secrets(path: str) -> str:
     match = _URL.fullmatch(path)
     if match is None:
         return path
-    url, secrets = f"{match['scheme']}://{match['rest']}", _Secrets(match["user"] or "", match["query"] or "")
+    # As on a disk, and unlike in a store's keys, two slashes in a row are one.
+    rest = match["rest"] if match["scheme"].startswith("http") else re.sub(r"(?<=[^/])//+", "/", match["rest"])
+    url, secrets = f"{match['scheme']}://{rest}", _Secrets(match["user"] or "", match["query"] or "")
     if any(secrets):
         _secrets[url.rstrip("/")] = secrets
         parts = [*secrets.user.split(":", 1), *(pair.partition("=")[2] for pair in secrets.query.split("&"))]

@@ -155,8 +155,10 @@ class FinishedRunTest(parts.TestCase):
         self.assertEqual(self.start(lambda: make(range(48))).rows, [])
         self.assert_refused("data has other values", lambda: make([*range(47), 99]))
 
-    def test_python_code_may_hold_handles_and_symbolic_tensors(self):
+    def test_python_code_may_hold_a_models_variables_and_tensors(self):
         held = [[tf.Variable(0).handle] * 4, tf.function(lambda x: x).get_concrete_function(tf.TensorSpec([2])).inputs]
+
+        held.append(helpers.make_model().weights)
 
         def data():
             def rows():

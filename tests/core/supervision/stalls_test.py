@@ -193,6 +193,15 @@ class StuckTest(helpers.TestCase):
         done = helpers.python("-c", code + 2 * "; ctypes.PyDLL(None).pause()", check=False, timeout=30)
         self.assertEqual((done.returncode, "most recent call first" in done.stderr), (75, True))
 
+    def test_a_clean_up_that_hangs_after_a_signal_ends_in_time_unless_the_exit_is_caught(self):
+        code = (
+            "import atexit, time; from tf_hooks.common.exit_timer import ExitInTime\n"
+            "try: raise ExitInTime(1, time.monotonic())\n"
+            "except SystemExit as caught: caught.code\n"
+            "time.sleep(1.5); atexit.register(time.sleep, 999); raise ExitInTime(143, time.monotonic())"
+        )
+        self.assertEqual(helpers.python("-c", code, check=False, timeout=60).returncode, 143)
+
     def test_the_users_faulthandler_timer_is_left_alone(self):
         code = (
             "import faulthandler, time; from tf_hooks.common import exit_timer\n"
@@ -277,6 +286,18 @@ class NoFalseAlarmTest(helpers.TestCase):
     def test_evaluations_that_advance(self):
         hooks = [At(2, lambda context: context.session.evaluate(self.slow_data())), self.predicting(lambda _: 0.5)]
         self.assertEqual(self.alarms(helpers.shared_model(), hooks), [])
+
+    def test_a_callback_that_predicts_batch_by_batch(self):
+        wait = self.wait
+
+        class Slow(keras.Model):
+            def call(self, inputs):
+                wait(0.5)
+                return inputs
+
+        (other := Slow()).compile(run_eagerly=True)
+        predicting = At(2, lambda _: [other.predict_on_batch(helpers.data(1)[0]) for _ in range(5)])
+        self.assertEqual(self.alarms(helpers.shared_model(), [predicting]), [])
 
     def test_a_callbacks_prediction_that_does_not_advance_is_a_stall(self):
         (alarm,) = self.alarms(helpers.shared_model(), [self.predicting(lambda batch: 2 * (batch == 4))])

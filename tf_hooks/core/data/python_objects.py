@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.core.api.values import is_variable
 from tf_hooks.core.data import python_random
 
 _MOST_OBJECTS = 2000
@@ -136,7 +137,7 @@ class _DataSearch:
         elif isinstance(thing, python_random.GENERATORS):
             self.found.draws = True
             self.found.generators.append(thing)
-        elif isinstance(thing, tf.Variable):
+        elif is_variable(thing):
             self.found.keeps_state = True
         elif _is_array(thing):
             self._add(name, thing)

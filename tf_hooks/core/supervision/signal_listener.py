@@ -70,6 +70,7 @@ class _Listener:
 
     def _receive(self, number: int) -> None:
         if not self._came_at:
+            self._signals.deadline = time.monotonic() + self._grace_secs
             self._supervisor.count_down(ReceivedSignal(number, time.monotonic(), self._grace_secs))
         if time.monotonic() - self._came_at.setdefault(number, time.monotonic()) < _ECHO_SECS:
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import threading
@@ -10,7 +11,7 @@ from collections.abc import Collection, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
-from tf_hooks.common import log
+from tf_hooks.common import exit_timer, log
 
 #: Those whose handlers are installed, the innermost last.
 _holding: list[Signals] = []
@@ -21,6 +22,8 @@ class Signals:
         #: The signal that this worker, or by agreement another, has received.
         self.pending: int | None = None
         self.is_in_the_users_handler = False
+        #: The `time.monotonic()` at which the grace of a signal to this process ends.
+        self.deadline = math.inf
         #: Is set when a second SIGINT has been raised as KeyboardInterrupt.
         self.second_interrupt = threading.Event()
         self._previous: dict[int, Any] = {}
@@ -96,7 +99,7 @@ class Signals:
                     self.is_in_the_users_handler = False
         if self.pending == signal.SIGINT:
             raise KeyboardInterrupt
-        raise SystemExit(128 + (self.pending or signal.SIGTERM))
+        raise exit_timer.ExitInTime(128 + (self.pending or signal.SIGTERM), self.deadline)
 
 
 class _OfThisThread(threading.local):

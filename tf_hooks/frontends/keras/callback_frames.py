@@ -10,7 +10,7 @@ from tf_hooks.core.api.activity import Sighting
 from tf_hooks.frontends import keras_kinds
 
 _SAVES = ("save", "save_weights", "export")
-_LOOPS = ("evaluate", "predict", "fit")
+_LOOPS = ("evaluate", "predict", "fit", "test_on_batch", "predict_on_batch", "train_on_batch")
 
 
 def read_stack(frames: list[FrameType]) -> Sighting:
