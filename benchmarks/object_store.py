@@ -101,7 +101,7 @@ def checkpoint(megabytes, rounds):
         np.random.default_rng(0).random(3 * model.count_params(), "float32").tofile(f"{local}/plain")
         durable = {
             "a plain upload": plain_upload,
-            "a save, until it is durable and the old one is gone": lambda: timed(bucket).durable,
+            "a save, until it is durable and pruned": lambda: timed(bucket).durable,
         }
         measure.compare(f"A {megabytes} MB checkpoint on S3", durable, rounds, warm_up=False)
         on_s3, noted = [one.waited for one in timings], timings[-1].noted

@@ -340,12 +340,12 @@ class CheckpointSaverHook(Hook):
     def _start_writing(self, session: Session, snapshot: Snapshot, *, again: bool = False) -> None:
         self._ending_on_disk, keep = snapshot.ending, session.progress.results_to_keep(self._keep_max or 1)
         # The step may be compiled anew, with other variables, while the write is under way.
-        problem_in = self._finite.bound_to(session.state)
+        problem_in, step = self._finite.bound_to(session.state), snapshot.step
 
         def vet(values: Values) -> None:
             problem = problem_in(values)
             if problem is not None:
-                raise NotFiniteError(problem, snapshot.step)
+                raise NotFiniteError(problem, step)
 
         assert self._queue is not None
         session.flush_summaries(wait=False)
