@@ -8,25 +8,12 @@ from collections.abc import Iterator, Sequence
 
 from tensorflow.core.protobuf.tensor_bundle_pb2 import BundleEntryProto, BundleHeaderProto
 
+from tf_hooks.common import varints
 from tf_hooks.storage import files
 
 FOOTER_BYTES = 48
 # To read over a gap is quicker than another request.
 _LARGEST_GAP = 2**20
-
-
-def varints(content: bytes, start: int, count: int) -> tuple[list[int], int]:
-    """Returns numbers that are stored with seven bits to a byte, and where they end."""
-    numbers = []
-    for _ in range(count):
-        number = shift = 0
-        while True:
-            byte, start = content[start], start + 1
-            number, shift = number | (byte & 0x7F) << shift, shift + 7
-            if byte < 0x80:
-                break
-        numbers.append(number)
-    return numbers, start
 
 
 def _block(index: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
@@ -36,7 +23,7 @@ def _block(index: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]
     (offsets,) = struct.unpack_from("<I", index, offset + size - 4)
     end, key = offset + size - 4 * (offsets + 1), b""
     while offset < end:
-        (shared, unshared, length), offset = varints(index, offset, 3)
+        (shared, unshared, length), offset = varints.read(index, offset, 3)
         key, offset = key[:shared] + index[offset : offset + unshared], offset + unshared
         yield key, index[offset : offset + length]
         offset += length
@@ -44,9 +31,9 @@ def _block(index: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]
 
 def _rows(index: bytes) -> Iterator[tuple[bytes, bytes]]:
     """An index is a LevelDB table: its footer points to a block that points to the others."""
-    (_, _, offset, size), _ = varints(index, len(index) - FOOTER_BYTES, 4)
+    (_, _, offset, size), _ = varints.read(index, len(index) - FOOTER_BYTES, 4)
     for _, handle in _block(index, offset, size):
-        yield from _block(index, *varints(handle, 0, 2)[0])
+        yield from _block(index, *varints.read(handle, 0, 2)[0])
 
 
 class BundleMirror:

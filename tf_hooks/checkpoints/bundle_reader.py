@@ -13,9 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.checkpoints import bundle_mirror
 from tf_hooks.checkpoints.bundle_mirror import FOOTER_BYTES, BundleMirror
-from tf_hooks.common import log
+from tf_hooks.common import log, varints
 from tf_hooks.storage import files, scratch
 
 T = TypeVar("T")
@@ -182,7 +181,7 @@ def _check_footer(table: bytes) -> None:
         raise DamageError("its index is cut short or overwritten")
     # The offset and size of an unused block, and then of the index block.
     try:
-        (_, _, offset, size), _ = bundle_mirror.varints(table[-FOOTER_BYTES : -len(TABLE_MAGIC)], 0, 4)
+        (_, _, offset, size), _ = varints.read(table[-FOOTER_BYTES : -len(TABLE_MAGIC)], 0, 4)
     except IndexError:
         offset = size = len(table)
     if offset + size > len(table) - FOOTER_BYTES:

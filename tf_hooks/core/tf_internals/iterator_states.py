@@ -8,6 +8,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import dataset_pb2, tensor_pb2
 
+from tf_hooks.common import varints
+
 SPENT_INPUT = b"data_input_impl_empty"
 _SEPARATOR = b"@@"
 
@@ -74,15 +76,7 @@ def _tensors(part: tensor_pb2.VariantTensorDataProto) -> list[tf.Tensor]:
 
 
 def _split(content: bytes, count: int) -> list[bytes]:
-    """The parts follow their sizes, each of which has seven bits to a byte."""
-    sizes, offset = [], 0
-    for _ in range(count):
-        size = shift = 0
-        while True:
-            byte, offset = content[offset], offset + 1
-            size, shift = size | (byte & 0x7F) << shift, shift + 7
-            if byte < 0x80:
-                break
-        sizes.append(size)
+    """The parts follow their sizes."""
+    sizes, offset = varints.read(content, 0, count)
     ends = offset + np.cumsum(sizes)
     return [content[end - size : end] for end, size in zip(ends, sizes, strict=True)]
