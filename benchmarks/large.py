@@ -50,10 +50,10 @@ HOOKS = {
 }
 
 
-def subject(name):
+def subject(name, jit_compile=False):
     make_layers, optimizer, count = MODELS[name]
     model, random = keras.Sequential(make_layers()), np.random.default_rng(0)
-    model.compile(optimizer, "mse")
+    model.compile(optimizer, "mse", jit_compile=jit_compile)
     x = random.integers(0, 500_000, (256, 20), "int32") if "embedding" in name else random.random((32, 2048), "float32")
     options = tf.data.Options()
     options.autotune.enabled = False
@@ -64,20 +64,22 @@ def subject(name):
     )
 
 
-def guard(name, rounds):
-    shared = subject(name)
+def guard(name, rounds, jit_compile=False):
+    shared = subject(name, jit_compile)
     variants = {"bare fit": steps.variant(shared), "bare fit again": steps.variant(shared)}
-    measure.compare(name, {**variants, **steps.guards(shared)}, rounds)
+    measure.compare(name + " under XLA" * jit_compile, {**variants, **steps.guards(shared)}, rounds)
 
 
-def memory(name, rounds):
+def memory(name, rounds, jit_compile=False):
     """Each variant has a process to itself."""
     peaks = {
-        hooks: [measure.in_new_process("-m", "benchmarks.large", name, hooks)[0] for _ in range(rounds)]
+        hooks: [
+            measure.in_new_process("-m", "benchmarks.large", name, hooks, int(jit_compile))[0] for _ in range(rounds)
+        ]
         for hooks in HOOKS
     }
     bare = statistics.median(peaks.pop("bare fit"))
-    print(f"\n{name}: bare fit has a peak of {bare:.0f} MB")
+    print(f"\n{name}{' under XLA' * jit_compile}: bare fit has a peak of {bare:.0f} MB")
     for hooks, values in peaks.items():
         print(f"  {hooks:<44}{measure.spread([value / bare for value in values], 'x')}", flush=True)
 
@@ -100,13 +102,13 @@ def frozen_checkpoints(rounds):
         with tempfile.TemporaryDirectory() as folder:
             timer = _TimeSaves()
             saver = tf_hooks.CheckpointSaverHook(folder, save_steps=1, listeners=[timer])
-            model.fit(data, steps_per_epoch=3, shuffle=False, verbose=0, callbacks=[saver])
+            model.fit(data, steps_per_epoch=4, shuffle=False, verbose=0, callbacks=[saver])
             files = {path.stat().st_ino: path.stat().st_size for path in pathlib.Path(folder).glob("model.ckpt-*")}
-        first, *later = timer.seconds
+        first, _, *later = timer.seconds
         shares.append(100 * statistics.median(later) / first)
     whole = max(files.values())
-    print(f"\nA LoRA checkpoint after the first, which takes {first:.2f} s for {whole / 1e6:.0f} MB frozen")
-    each = (sum(files.values()) - whole) / len(timer.seconds)
+    print(f"\nA LoRA checkpoint after the first two; the first takes {first:.2f} s for {whole / 1e6:.0f} MB frozen")
+    each = (sum(files.values()) - 2 * whole) / len(timer.seconds)
     print(f"  time {measure.spread(shares, '%')}, bytes {each / whole:.2%}")
 
 
@@ -122,5 +124,5 @@ def many_saves():
 
 
 if __name__ == "__main__":
-    steps.variant(subject(sys.argv[1]), HOOKS[sys.argv[2]], steps=10)()
+    steps.variant(subject(sys.argv[1], sys.argv[3] == "1"), HOOKS[sys.argv[2]], steps=10)()
     print(measure.peak_megabytes())

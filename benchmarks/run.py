@@ -26,6 +26,10 @@ def parts(rounds, estimator):
         "cluster": lambda: cluster.two_workers(rounds),
         "large-guard": lambda: [large.guard(name, rounds) for name in large.MODELS],
         "memory": lambda: [large.memory(name, few) for name in large.MODELS],
+        "xla": lambda: [
+            (large.guard(name, rounds, jit_compile=True), large.memory(name, few, jit_compile=True))
+            for name in ("wide", "embedding with Adagrad")
+        ],
         "frozen": lambda: large.frozen_checkpoints(few),
         "saves": large.many_saves,
         "guard": lambda: [steps.guarded(name, count, **options) for name in THREE for count, options in guards],

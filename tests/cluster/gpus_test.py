@@ -10,7 +10,7 @@ from tensorflow.python.distribute import collective_all_reduce_strategy
 
 import tf_hooks
 from tests import helpers
-from tf_hooks.cluster import launcher, strategies
+from tf_hooks.cluster import gpus, launcher, strategies
 
 Options, NCCL = (
     tf.distribute.experimental.CommunicationOptions,
@@ -43,6 +43,14 @@ class StrategyTest(helpers.TestCase):
         with self.assertRaisesRegex(ValueError, "first call"):
             tf_hooks.make_strategy(self.config, communication_options=Options())
         self.assertRaisesRegex(TypeError, "='nccl'", tf_hooks.make_strategy, communication_options="nccl")
+
+
+class SharedGpuTest(helpers.TestCase):
+    def test_nccl_is_refused_before_the_workers_meet(self):
+        nccl = tf.distribute.experimental.CommunicationOptions(implementation="NCCL")
+        self.enter_context(mock.patch.dict(os.environ, gpus.share_out(["0"], 2, 0)[0]))
+        with tf_hooks.testing.tf_config("worker"):
+            self.assertRaisesRegex(ValueError, "share a GPU", tf_hooks.make_strategy, communication_options=nccl)
 
 
 class LaunchTest(helpers.TestCase):

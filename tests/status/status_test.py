@@ -108,6 +108,13 @@ class WritingTest(helpers.TestCase):
             restarts.append((self.status()["restarts"], len(self.status()["runs"])))
         self.assertEqual(restarts, [(0, 1), (0, 2), (1, 3), (0, 1)])
 
+    def test_a_device_that_is_stuck_does_not_hold_up_a_glance(self):
+        released, seen = threading.Event(), []
+        self.addCleanup(released.set)
+        with mock.patch("tf_hooks.core.execution.step_executor.StepExecutor.losses", lambda _: released.wait(100)):
+            fit(shared_model(), [helpers.At(3, lambda context: seen.append(context.session.monitor.glance()))])
+        self.assertEqual((seen[0].steps_run, seen[0].losses), (3, {}))
+
     def test_it_is_among_the_standard_hooks_and_written_off_the_training_thread(self):
         rename, writers = os.replace, set()
 

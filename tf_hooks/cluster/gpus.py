@@ -8,6 +8,8 @@ import subprocess
 from collections.abc import Mapping, Sequence
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
+#: Is set for workers that have to share GPUs, which NCCL refuses.
+SHARED = "TF_HOOKS_SHARED_GPU"
 
 
 def visible(environment: Mapping[str, str]) -> list[str]:
@@ -48,7 +50,7 @@ def share_out(gpus: Sequence[str], workers: int, evaluator_gpus: int) -> list[di
         if each > 0 or not for_workers:
             shares.append(_only(for_workers[index * each : (index + 1) * each]))
         else:
-            shares.append({**_only([for_workers[index % kept]]), "TF_FORCE_GPU_ALLOW_GROWTH": "true"})
+            shares.append({**_only([for_workers[index % kept]]), "TF_FORCE_GPU_ALLOW_GROWTH": "true", SHARED: "1"})
     return [*shares, _only(for_evaluator)]
 
 

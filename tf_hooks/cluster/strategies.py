@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import time
 from typing import TYPE_CHECKING, Any
 
-from tf_hooks.cluster import run_config, sigterm
+from tf_hooks.cluster import gpus, run_config, sigterm
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.cluster.tf_config import TFConfigError
 from tf_hooks.common import log, threads
@@ -148,6 +149,8 @@ def _multi_worker(config: RunConfig, options: Any) -> tf.distribute.Strategy:
             f"Workers that train together need a full list of a chief and workers. Received: {cluster}."
         )
     key = repr((cluster, role, config.task_id))
+    if os.environ.get(gpus.SHARED):
+        options = _without_nccl(options)
     if key not in _made:
         addresses = {f"{job} {index}": host for job, hosts in cluster.items() for index, host in enumerate(hosts)}
         with log.context(run_config.task_name(config)):
@@ -167,6 +170,19 @@ def _multi_worker(config: RunConfig, options: Any) -> tf.distribute.Strategy:
         )
     _configs[id(_made[key])] = config
     return _made[key]
+
+
+def _without_nccl(options: Any) -> Any:
+    import tensorflow as tf
+
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    given = vars(options or tf.distribute.experimental.CommunicationOptions())
+    if given["implementation"] == kinds.NCCL:
+        raise ValueError(
+            "communication_options asks for NCCL, which cannot join workers that share a GPU, as `tf-hooks launch` has "
+            "these do. Launch no more workers than there are GPUs, or ask for RING."
+        )
+    return tf.distribute.experimental.CommunicationOptions(**{**given, "implementation": kinds.RING})
 
 
 def _endpoint(address: str) -> tuple[str, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -21,6 +22,7 @@ from tf_hooks.numerics.provenance import Origin, Provenance
 
 # What a step shows, in the order in which one can cause another.
 _SYMPTOM_ORDER = ("loss", "state", "gradient", "update")
+_LABEL_ERROR = re.compile(r"label value of -?[0-9]+ which is outside the valid range of \[0, ([0-9]+)\)")
 
 
 def diagnose(replayer: Replayer, evidence: Evidence) -> FaultReport:
@@ -78,11 +80,21 @@ def _replay(replayer: Replayer, share: Nest, own_values: Values, errors: list[st
     """Returns the origin of each symptom that one share shows, and adds to `errors` what the step raised."""
     with replayer.sandbox(own_values):
         provenance = Provenance(replayer, share, int(values.rows_in(share)))
-        replayed = replayer.run(share, provenance)
+        classes: list[int] = []
+
+        def listen(op_type: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+            provenance(op_type, inputs, outputs)
+            if op_type == "SparseSoftmaxCrossEntropyWithLogits":
+                logits, labels = inputs[0], np.asarray(inputs[1])
+                classes.extend([logits.shape[-1]] * bool(((labels < 0) | (labels >= logits.shape[-1])).any()))
+
+        replayed = replayer.run(share, listen)
+        # The CPU's kernel raises for a label out of range. On a GPU and under XLA such a label gives a NaN.
+        classes += map(int, _LABEL_ERROR.findall(str(replayed.error)))
+        wrong_label = _label_out_of_range(share, classes[0]) if classes else None
+        if wrong_label is not None:
+            return dict.fromkeys(_SYMPTOM_ORDER, wrong_label)
         if replayed.error is not None:
-            wrong_label = _label_out_of_range(replayed.error, share)
-            if wrong_label is not None:
-                return dict.fromkeys(_SYMPTOM_ORDER, wrong_label)
             errors.append(f"the replay raised {type(replayed.error).__name__}: {log.first_line(replayed.error)}")
         entries = [entry for entry in replayer.state.entries.values() if entry.kind in ("weight", "optimizer", "state")]
         origins = {
@@ -94,16 +106,12 @@ def _replay(replayer: Replayer, share: Nest, own_values: Values, errors: list[st
     return {symptom: origin for symptom, origin in origins.items() if origin is not None}
 
 
-def _label_out_of_range(error: Exception, share: Nest) -> Origin | None:
-    """On a GPU and under XLA such a label gives a NaN. The eager CPU kernel says what is wrong."""
-    match = re.search(r"label value of -?[0-9]+ which is outside the valid range of \[0, ([0-9]+)\)", str(error))
-    if match is None:
-        return None
+def _label_out_of_range(share: Nest, classes: int) -> Origin | None:
     labels = {name: np.asarray(leaf) for name, leaf in input_checks.by_name(share).items() if name.startswith("labels")}
     for name, array in labels.items():
-        wrong = ~((array >= 0) & (array < int(match.group(1))))
+        wrong = ~((array >= 0) & (array < classes))
         if wrong.any():
             rows = np.flatnonzero(wrong.reshape(len(array), -1).any(axis=1)).tolist()
-            detail = f"the label {array[wrong][0]} is outside the classes 0 to {int(match.group(1)) - 1}"
+            detail = f"the label {array[wrong][0]} is outside the classes 0 to {classes - 1}"
             return Origin(0, "input", detail, pills.health_pill(array), rows, input_name=name)
     return None

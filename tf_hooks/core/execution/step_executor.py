@@ -119,7 +119,7 @@ class StepExecutor:
         return float(self._device_totals.numpy()[1])
 
     def losses(self) -> dict[str, float]:
-        """Returns those of the last good step. Any thread may call it."""
+        """Returns those of the last good step. Any thread may call it, and waits for the device."""
         loss, results = self._loss, self.results
         if loss is not None:
             return {"loss": float(loss.numpy().mean())}

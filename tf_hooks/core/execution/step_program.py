@@ -358,7 +358,9 @@ class StepProgram:
             elif checks.numerics:
                 before = undo.Undo(writes)
                 outputs = trace.whole(flat)
-                verdict = finite_checks.check_afterwards(outputs, trace.catalog, before, self._judge(checks))
+                verdict = finite_checks.check_afterwards(
+                    outputs, trace.catalog, before, self._judge(checks), for_xla=self.adapter.settings.jit_compile
+                )
             else:
                 outputs = trace.whole(flat)
             return {**outputs, replica_step.STATUS: status_row(outputs, trace.catalog, checks, verdict)}

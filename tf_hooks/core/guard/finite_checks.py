@@ -48,14 +48,18 @@ class _Scaled(NamedTuple):
 class PreUpdateResult:
     """The losses and gradients of a step, and what it has written since `before`."""
 
-    def __init__(self, outputs: Outputs, catalog: FetchCatalog, before: undo.Undo, judge: Judge | None) -> None:
+    def __init__(
+        self, outputs: Outputs, catalog: FetchCatalog, before: undo.Undo, judge: Judge | None, *, for_xla: bool = False
+    ) -> None:
         self.strategy, self._before = catalog.state.subject.strategy, before
         self.losses = _floats_in([outputs[key] for key in catalog.losses])
-        self.scaled = [
-            _Scaled(gradients.add_up(outputs[key]), outputs.get(Key(Kind.LOSS_SCALE, key.name)))
-            for key in catalog.expand(fetches.EVERY_GRADIENT)
-        ]
-        self.squared_norm = 2 * _total([gradients.half_squared_norm(item.gradient) for item in self.scaled])
+        self.scaled, halves, weights = [], [], catalog.state.weights
+        for key in catalog.expand(fetches.EVERY_GRADIENT):
+            gradient = gradients.add_up(outputs[key])
+            self.scaled.append(_Scaled(gradient, outputs.get(Key(Kind.LOSS_SCALE, key.name))))
+            shape = weights[weights.by_portable[key.name]].shape
+            halves.append(gradients.half_squared_norm(gradient, shape[0] if for_xla and len(shape) else None))
+        self.squared_norm = 2 * _total(halves)
         self.gradient_norm = tf.sqrt(self.squared_norm) if self.scaled else tf.constant(math.nan)
         self.judgement = None
         if judge is not None:
@@ -100,7 +104,7 @@ def find_and_undo(signs: PreUpdateResult, is_clear: tf.Tensor, undos: Sequence[u
         for one in undos:
             one.put_back()
 
-    on_one_device = len({item.copy.device for one in undos for item in one.written}) <= 1
+    on_one_device = len(set().union(*(one.devices for one in undos))) <= 1
     with graphs.conds_as_single_ops() if on_one_device else contextlib.nullcontext():
         flags = tf.cond(is_clear, lambda: tf.zeros(len(_NOT_FINITE)), lambda: _look_closely(signs, undos))
         flags = collectives.sum_over_workers(
@@ -110,9 +114,11 @@ def find_and_undo(signs: PreUpdateResult, is_clear: tf.Tensor, undos: Sequence[u
     return CheckResult(flags, signs.gradient_norm, signs.judgement)
 
 
-def check_afterwards(outputs: Outputs, catalog: FetchCatalog, before: undo.Undo, judge: Judge | None) -> CheckResult:
+def check_afterwards(
+    outputs: Outputs, catalog: FetchCatalog, before: undo.Undo, judge: Judge | None, *, for_xla: bool = False
+) -> CheckResult:
     """Checks what a step has written. That holds for any optimizer and any step."""
-    signs = PreUpdateResult(outputs, catalog, before, judge)
+    signs = PreUpdateResult(outputs, catalog, before, judge, for_xla=for_xla)
     return find_and_undo(signs, signs.look_finite(), [before])
 
 
@@ -128,7 +134,8 @@ def _look_closely(signs: PreUpdateResult, undos: Sequence[undo.Undo]) -> tf.Tens
     for item, old in (pair for one in undos for pair in one.checked()):
         new = undo.read(item.copy)
         if item.symptom == "state":
-            new = tf.where(tf.math.is_finite(old), new, tf.zeros_like(new))
+            with tf.device(new.device):
+                new = tf.where(tf.math.is_finite(old), new, tf.zeros_like(new))
         found[item.symptom].append(_poison(new))
     return tf.cast(tf.math.is_nan(tf.stack([_total(found[symptom]) for symptom in _NOT_FINITE])), tf.float32)
 
@@ -148,14 +155,17 @@ def has_nan(nest: Nest) -> tf.Tensor:
 
 
 # These run once per variable, so they are raw ops, and as few as can be: tracing them delays the first step.
+# Each runs where its tensor is, since a table on the host may not fit on the GPU.
 def _size(tensor: tf.Tensor) -> tf.Tensor:
     """Returns a scalar that is finite if the tensor is, unless it overflows."""
-    return tf.raw_ops.L2Loss(t=tensor)
+    with tf.device(tensor.device):
+        return tf.raw_ops.L2Loss(t=tensor)
 
 
 def _poison(tensor: tf.Tensor) -> tf.Tensor:
     """Returns NaN if the tensor holds a NaN or an Inf, and else 0."""
-    return _size(tf.raw_ops.Mul(x=tensor, y=tf.constant(0, tensor.dtype)))
+    with tf.device(tensor.device):
+        return _size(tf.raw_ops.Mul(x=tensor, y=tf.constant(0, tensor.dtype)))
 
 
 def _summed_by_shape(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -84,6 +84,12 @@ class Undo:
             self.old_values = tf.nest.flatten(old_values)
         self._old_tables = [(table, table.read()) for table in writes.tables]
 
+    @property
+    def devices(self) -> set[str]:
+        """Those that `put_back` writes to. A table is always on the host."""
+        names = [item.copy.device for item in self.written] + [values.HOST] * bool(self._old_tables)
+        return {name.rpartition("/")[2] for name in names}
+
     def checked(self) -> list[tuple[WrittenVariable, tf.Tensor]]:
         """Returns the variables in which a value that is not finite is a fault, each with its old value."""
         return [(item, old) for item, old in zip(self.written, self.old_values, strict=True) if item.is_checked]

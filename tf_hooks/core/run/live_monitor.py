@@ -31,6 +31,7 @@ StackReader = Callable[[list[FrameType]], Sighting | None]
 _KINDS: dict[Phase, Kind] = {Phase.STEP: "step", Phase.INPUT: "input", Phase.BARRIER: "collective"}
 # Only then is the graph asked how far a stretch has come.
 _LONG_STRETCH_SECS = 0.2
+_DEVICE_SECS = 0.5
 _LONGEST_RESCUE_SECS = 24 * 3600
 
 
@@ -61,6 +62,8 @@ class LiveMonitor(Monitor):
         self._config, self._supervisor, self._hooks, self._read_stack = config, supervisor, hooks, read_stack
         self._news = News()
         self._steps: Steps | None = None
+        self._losses: dict[str, float] = {}
+        self._reading: threading.Thread | None = None
         self._threads: list[threads.Repeating] = []
         self._closers: list[Callable[[BaseException | None], object]] = []
         self._listeners: list[ScalarListener] = []
@@ -205,7 +208,14 @@ class LiveMonitor(Monitor):
         steps_run = (steps.executor.batches_applied + self._batches_in_flight()) // per_step
         batches_left = None if steps.cursor is None else steps.cursor.left_in_all_epochs
         last_step = None if batches_left is None else (steps.clock.calls + batches_left) // per_step
-        return Glance(here, self._supervisor.holdup(here), steps_run, last_step, steps.executor.losses(), seconds)
+        return Glance(here, self._supervisor.holdup(here), steps_run, last_step, self._losses_of(steps), seconds)
+
+    def _losses_of(self, steps: Steps) -> dict[str, float]:
+        """A device that is busy or stuck gives no answer, and then the last one stands."""
+        if self._reading is None or not self._reading.is_alive():
+            self._reading = threads.start("losses", lambda: setattr(self, "_losses", steps.executor.losses()))
+            self._reading.join(_DEVICE_SECS)
+        return self._losses
 
     def doing(self, kind: Kind, place: str = "") -> contextlib.AbstractContextManager[None]:
         checks.one_of("kind", kind, ("hooks", "input", "save", "evaluation"))

@@ -56,8 +56,21 @@ def with_each_row_once(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
     return tf.IndexedSlices(values, rows, gradient.dense_shape)
 
 
-def half_squared_norm(gradient: Gradient) -> tf.Tensor:
-    if isinstance(gradient, tf.IndexedSlices):
+def _added_up_by_row(gradient: tf.IndexedSlices, rows: int) -> tf.Tensor:
+    """Returns each row's sum in the place of its first slice, and zeros elsewhere.
+
+    XLA makes a serial loop and sorts of `tf.unique`. This needs neither, but takes one integer for each of the `rows`.
+    """
+    count = tf.shape(gradient.indices)[0]
+    first_places = tf.math.unsorted_segment_min(tf.range(count), gradient.indices, rows)
+    return tf.math.unsorted_segment_sum(gradient.values, tf.gather(first_places, gradient.indices), count)
+
+
+def half_squared_norm(gradient: Gradient, rows_under_xla: int | None = None) -> tf.Tensor:
+    """Where XLA will compile it, pass the rows of the gradient's variable."""
+    if isinstance(gradient, tf.IndexedSlices) and rows_under_xla is not None:
+        gradient = _added_up_by_row(gradient, rows_under_xla)
+    elif isinstance(gradient, tf.IndexedSlices):
         gradient = with_each_row_once(gradient).values
     if gradient.dtype != tf.float32:
         gradient = tf.cast(gradient, tf.float32)
