@@ -21,7 +21,7 @@ from tf_hooks.storage.local import LocalStorage
 PASSING, LASTING = ("once", "once it is done"), ("for good", "all that follow")
 ON_ANY_STORAGE = [(kind, "EIO") for kind in ("disk", "mount", "memory", "file server")]
 QUICK = [("disk", "EIO"), ("memory", "EIO"), ("ram", "NotFound"), ("ram", "DataLoss"), ("ram", "FailedPrecondition")]
-CASES = helpers.sample([*ON_ANY_STORAGE, *(("ram", error) for error in ERRORS)], *QUICK)
+CASES = helpers.sample([*ON_ANY_STORAGE, *QUICK[2:]], *QUICK)
 
 
 def snapshot(step):

@@ -165,9 +165,15 @@ def _open_first_format(path: str, readable: str) -> Any:
 def _open_index(prefix: str, index: bytes) -> Any:
     _check_footer(index)
     copy = f"ram://tf_hooks-{uuid.uuid4().hex}/copy"
-    try:
+
+    def write_afresh() -> None:
+        # `files.write` would make a folder, which this file system never frees.
+        files.discard(copy + INDEX)
         with tf.io.gfile.GFile(copy + INDEX, "wb") as file:
             file.write(index)
+
+    try:
+        files.retried(f"read {prefix}", write_afresh)
         return _judged(prefix, lambda: tf.compat.v1.train.NewCheckpointReader(copy))
     except DamageError as error:
         raise DamageError("its index is corrupt") from error

@@ -24,6 +24,7 @@ from tf_hooks.warm_starting.matching.source_prefix import Candidates, Portion
 from tf_hooks.warm_starting.planned_values import Value
 from tf_hooks.warm_starting.problems import LayerError, Problem, ProblemError, ShapeError
 from tf_hooks.warm_starting.selection import Selection
+from tf_hooks.warm_starting.sources.readers import read_tensor
 from tf_hooks.warm_starting.sources.source import Format, Source
 from tf_hooks.warm_starting.targets import Target
 from tf_hooks.warm_starting.warm_start_settings import WarmStartSettings
@@ -136,7 +137,7 @@ class SourcePlan:
         for name in by_order:
             origin = self.values[name].origin
             other = left_over.get(self._kind_of(origin))
-            if other is not None:
+            if other is not None and not self._is_a_second_copy(other, taken):
                 fact = f"{name} would get {origin} by the order of automatic names, and {other} fits too."
                 remedy = (
                     "Say which layers you mean with prefix or var_name_to_prev_var_name. If you have only removed the "
@@ -144,6 +145,12 @@ class SourcePlan:
                 )
                 self.problems.append(Problem(name, fact, remedy))
                 return
+
+    def _is_a_second_copy(self, tensor: str, taken: set[str]) -> bool:
+        """Keras saves a variable once for each layer that holds it, as a wrapper does its layer's kernel."""
+        value = read_tensor(self.source, tensor)
+        alike = (name for name in taken if self.source.tensors[name].shape == value.shape)
+        return any(np.array_equal(value, read_tensor(self.source, name)) for name in alike)
 
     def _kind_of(self, tensor: str) -> tuple[str, str, tuple[int, ...]]:
         """Returns its layer's name without any number, its own name and its shape."""
