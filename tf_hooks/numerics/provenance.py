@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tf_hooks.common import stacks
 from tf_hooks.core.api.replayer import Replayer
-from tf_hooks.core.api.values import Nest
+from tf_hooks.core.api.values import Nest, read
 from tf_hooks.frontends import keras_kinds
 from tf_hooks.health import pills
 from tf_hooks.numerics.input_checks import by_name, not_finite
@@ -89,7 +89,8 @@ def _array(value: Any) -> np.ndarray | None:
     """Returns the numbers in an op's input or output, if it holds numbers."""
     if isinstance(value, tf.Tensor) and value.dtype in (tf.resource, tf.variant, tf.string):
         return None
-    array = np.asarray(value)
+    # A variable would be read to the default device, on which a table of the host's may not fit.
+    array = np.asarray(read(value) if isinstance(value, tf.Variable) else value)
     return array if pills.is_real(array) else None
 
 
