@@ -112,7 +112,8 @@ def learning_rate(optimizer: keras.Optimizer) -> np.floating:
 @contextlib.contextmanager
 def without_strategy(optimizer: keras.Optimizer) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for part in (optimizer, *held_by(optimizer)):
+        # A LossScaleOptimizer has no strategy of its own.
+        for part in (one for one in (optimizer, *held_by(optimizer)) if hasattr(one, "_distribution_strategy")):
             default = None if _is_legacy(part) else tf.distribute.get_strategy()
             stack.enter_context(patches.patched(part, "_distribution_strategy", default))
         yield
