@@ -29,7 +29,7 @@ class ArrayPipeline:
             if "_map_func" in vars(stage):
                 dataset = dataset.map(stage._map_func._func, vars(stage).get("_num_parallel_calls"))
             elif "_buffer_size" in vars(stage):
-                dataset = dataset.prefetch(stage._buffer_size)
+                dataset = dataset.prefetch(int(stage._buffer_size))
             else:
                 dataset = dataset.with_options(stage.options())
         return dataset
