@@ -28,7 +28,7 @@ setuptools.setup(
         "jinja2>=3",
         "lazy_loader>=0.4",
         "matplotlib>=3.6",
-        "numpy",
+        "numpy<2.6",  # TensorFlow 2.22 cannot be imported beside 2.6.
     ],
     extras_require={
         "cpu": [

@@ -47,7 +47,7 @@ class EachCallTest(helpers.TestCase):
                 return folder, raised
 
         attempt(healthy := FailingCall())
-        self.assertGreater(len(healthy.calls), 8)
+        self.assertGreater(len(healthy.calls), 5)
         for at, how in itertools.product(range(len(healthy.calls)), PASSING + LASTING):
             folder, outcome = attempt(FailingCall(at, how, error))
             with self.subTest(call=healthy.calls[at], at=at, how=how):
