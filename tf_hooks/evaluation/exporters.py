@@ -89,10 +89,9 @@ class Exporter:
             OSError: If the store keeps failing. The earlier exports stay.
             FormatVersionError: If a later release wrote one of them.
         """
-        with Doing("save", f"an export to {urls.without_secrets(str(export_dir))}"):
-            return self._export(
-                state, ExportFolder(files.join(urls.checked("export_dir", export_dir), self.name)), step, metrics, final
-            )
+        export_dir = urls.checked("export_dir", export_dir)
+        with Doing("save", f"an export to {export_dir}"):
+            return self._export(state, ExportFolder(files.join(export_dir, self.name)), step, metrics, final)
 
     def _export(self, state: RunState, folder: ExportFolder, step: int, metrics: Metrics, final: bool) -> str | None:
         folder.clear_leftovers()

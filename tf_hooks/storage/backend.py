@@ -70,7 +70,7 @@ class Storage(abc.ABC):
         """Returns less at the end of the file."""
 
     @abc.abstractmethod
-    def write(self, path: str, content: bytes, *, exclusive: bool = False, private: bool = False) -> None:
+    def write(self, path: str, content: bytes, *, private: bool = False) -> None:
         """Writes durably. A `private` file is for its owner alone, where the storage has such a thing."""
 
     @abc.abstractmethod

@@ -225,10 +225,9 @@ def make_folder(folder: str) -> None:
     retried(f"make the folder {folder}", lambda: storage_of(folder).make_folder(folder))
 
 
-def write(path: str, content: bytes, *, exclusive: bool = False, private: bool = False) -> None:
-    """See `Storage` for the options."""
-    attempt = functools.partial(storage_of(path).write, path, content, exclusive=exclusive, private=private)
-    retried(f"write {path}", attempt, (FileExistsError,) if exclusive else ())
+def write(path: str, content: bytes, *, private: bool = False) -> None:
+    """See `Storage.write` for `private`."""
+    retried(f"write {path}", lambda: storage_of(path).write(path, content, private=private))
 
 
 def upload(local_path: str, path: str, *, exclusive: bool = False) -> None:

@@ -100,9 +100,9 @@ class FsspecStorage(Storage):
     def _status_of(self, error: Exception) -> int | None:
         return getattr(error, "status", None) or getattr(error, "code", None)
 
-    def write(self, path: str, content: bytes, *, exclusive: bool = False, private: bool = False) -> None:
-        with self._creating(path, exclusive) as (address, options):
-            self._fs.pipe_file(address, content, **options)
+    def write(self, path: str, content: bytes, *, private: bool = False) -> None:
+        with self._creating(path, False) as (address, _):
+            self._fs.pipe_file(address, content)
 
     def upload(self, local_path: str, path: str, *, exclusive: bool = False) -> None:
         with self._creating(path, exclusive) as (address, options):

@@ -49,7 +49,7 @@ class GFileStorage(Storage):
             file.seek(start)
             return bytes(file.read(left if length is None else min(left, length)))
 
-    def write(self, path: str, content: bytes, *, exclusive: bool = False, private: bool = False) -> None:
+    def write(self, path: str, content: bytes, *, private: bool = False) -> None:
         self.make_folder(posixpath.dirname(path))
         # `ram://` would append to a file that is there.
         if path.startswith("ram://"):

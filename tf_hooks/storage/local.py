@@ -50,7 +50,7 @@ class LocalStorage(Storage):
             file.seek(start)
             return file.read(left if length is None else min(left, length))
 
-    def write(self, path: str, content: bytes, *, exclusive: bool = False, private: bool = False) -> None:
+    def write(self, path: str, content: bytes, *, private: bool = False) -> None:
         with _created(path, 0o600 if private else 0o666) as file:
             file.write(content)
 

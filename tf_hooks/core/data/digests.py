@@ -89,14 +89,18 @@ def is_file(path: str) -> bool:
 
 def of_files(paths: Sequence[str]) -> np.ndarray:
     """Returns a hash of each file's length and content. The more there are, the less is read of each."""
-    budget = max(_BYTES_OF_A_FILE, _BYTES_OF_FILES // max(1, len(paths)))
+    budget = _budget_for_each(paths)
     return np.array([_of_file(path, budget) for path in paths], np.uint64)
 
 
 def of_named_files(paths: Sequence[str]) -> np.ndarray:
     """Like `of_files` for a few that the user has named. A copy on any storage has the same hash."""
-    budget = max(_BYTES_OF_A_FILE, _BYTES_OF_FILES // max(1, len(paths)))
+    budget = _budget_for_each(paths)
     return np.array([_combined(*_sample_of(path, budget)) for path in paths], np.uint64)
+
+
+def _budget_for_each(paths: Sequence[str]) -> int:
+    return max(_BYTES_OF_A_FILE, _BYTES_OF_FILES // max(1, len(paths)))
 
 
 def _combined(size: int, checksum: int) -> int:
