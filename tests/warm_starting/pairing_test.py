@@ -20,7 +20,25 @@ def two_layers(*, swapped):
     return model
 
 
+def two_towers(suffix, *, swapped=False):
+    inputs = {name: keras.Input((4,), name=name) for name in ("user", "item")}
+    towers = [keras.layers.Dense(3, name=f"{name}_{suffix}")(tensor) for name, tensor in inputs.items()]
+    score = keras.layers.Dot(-1)(towers[:: -1 if swapped else 1])
+    return keras.Model(inputs, keras.layers.Dense(1, name=f"head_{suffix}")(score))
+
+
 class OrderTest(helpers.TestCase):
+    @parameterized.parameters("old.h5", "old.keras")
+    def test_renamed_branches_of_the_same_shapes_are_refused(self, name):
+        (old := two_towers("old")).save(self.dir / name)
+        new = two_towers("new", swapped=True)
+        with self.assertRaisesRegex(tf_hooks.WarmStartError, "_new/kernel is ambiguous") as caught:
+            tf_hooks.warm_start(new, self.dir / name)
+        self.assertNotIn("head_new", str(caught.exception))
+        tf_hooks.warm_start(new, self.dir / name, var_name_to_prev_var_name=lambda name: name.replace("_new", "_old"))
+        rows = {"user": np.ones((1, 4)), "item": np.arange(4.0)[None]}
+        np.testing.assert_array_equal(new(rows), old(rows))
+
     def test_unnamed_layers_that_are_made_in_another_order_are_refused(self):
         saver = tf_hooks.CheckpointSaverHook(self.dir / "run", 600)
         fit(old := two_layers(swapped=False), [saver, helpers.Pause(2)])

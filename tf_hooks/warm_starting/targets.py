@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from typing import TypeAlias
@@ -139,6 +140,25 @@ class Target:
             return []
         paths = [self._paths[id(layer)] for layer in self.root.layers if id(layer) in self._paths]
         return list(filter(None, [*map(self.weights_in_order, paths), self._own_weights(self.root)]))
+
+    def parallel_weights(self, *, in_subclasses: bool) -> list[list[str]]:
+        """Returns the groups of weights that change places in the model when its branches are written in another order.
+
+        Args:
+            in_subclasses: Whether all layers of a subclassed model count as branches.
+        """
+        groups: dict[object, list[str]] = collections.defaultdict(list)
+        for path, model in self.layers.items():
+            if not keras_kinds.is_model(model) or isinstance(model, keras_kinds.package_of(model).Sequential):
+                continue
+            levels = insides.layers_by_depth(model) or ([model.layers] if in_subclasses else [])
+            for depth, level in enumerate(levels):
+                for layer in level:
+                    names = self.weights_in_order(self._paths[id(layer)])
+                    shapes = tuple(map(self.shape_of, names))
+                    for index, name in enumerate(names):
+                        groups[path, depth, shapes, index].append(name)
+        return [names for names in groups.values() if len(set(names)) > 1]
 
     def layers_around(self, variables: Iterable[Variable]) -> list[keras.Layer]:
         """Returns the layers that hold any of these, outer ones first. Loose variables do not lead to theirs."""

@@ -39,12 +39,24 @@ def _among_weights(target: Target, portion: Portion, *, fill_gaps: bool) -> Cand
     placed = by_structure.by_structure(target, portion)
     if naming is Naming.NONE and not named and not placed:
         return by_structure.by_shape(target, portion)
-    if naming is Naming.NONE or not named:
+    if naming is Naming.NONE:
         return _merged(named, placed)
+    if not named:
+        return _all_renamed(target, portion, placed)
     if fill_gaps and all(placed[name] in named[name] for name in named.keys() & placed.keys()):
         gaps = {name: tensor for name, tensor in placed.items() if _was_not_renamed(target, name, tensor)}
         return _merged(named, gaps)
     return named
+
+
+def _all_renamed(target: Target, portion: Portion, placed: Pairs) -> Candidates:
+    """Other names mean other code, in which branches of the same shapes may have changed places."""
+    found = _merged({}, placed)
+    # The other formats say which attribute of a subclassed model held each layer.
+    for names in target.parallel_weights(in_subclasses=portion.source.format is Format.KERAS_2):
+        for name in found.keys() & names:
+            found[name] = list(dict.fromkeys([*found[name], *filter(None, map(placed.get, names))]))
+    return found
 
 
 def _by_position(target: Target, portion: Portion, named: Candidates) -> Pairs:

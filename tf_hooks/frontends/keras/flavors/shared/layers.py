@@ -61,6 +61,12 @@ def lookup_in(text_vectorization: keras.Layer) -> keras.Layer:
     return text_vectorization._lookup_layer
 
 
+def layers_by_depth(model: keras.Model) -> list[list[keras.Layer]]:
+    """Groups the layers of a functional model by their distance from its outputs. Other models have no groups."""
+    levels = [set(map(id, nodes)) for nodes in vars(model).get("_nodes_by_depth", {}).values()]
+    return [[one for one in model.layers if not level.isdisjoint(map(id, one._inbound_nodes))] for level in levels]
+
+
 def nodes_after(operation: keras.Operation) -> list[Any]:
     """Returns the calls in a functional model that take its output."""
     return list(operation._outbound_nodes)

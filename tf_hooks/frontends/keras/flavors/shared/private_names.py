@@ -17,7 +17,7 @@ KERAS = {
         "_compile_loss _distribute_strategy _eval_epoch_iterator _get_metrics_result_or_logs _initial_epoch "
         "_maybe_symbolic_build _should_eval _symbolic_build"
     ),
-    "keras:Operation": "_outbound_nodes",
+    "keras:Operation": "_inbound_nodes _outbound_nodes",
     "keras:Sequential": "_functional",
     "keras:Variable": "_direct_assign _value",
     "keras.callbacks:Callback.on_train_batch_end": "_is_default",
