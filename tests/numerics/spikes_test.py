@@ -13,7 +13,7 @@ from tests import helpers
 from tests.helpers import fit, make_model, shared_model
 from tests.numerics.parts import MODELS
 from tf_hooks.core.api.faults import SpikeRule
-from tf_hooks.core.guard import pre_update_check, spike_detection
+from tf_hooks.core.guard import spike_detection, step_halves
 
 Guard, Saver, layers = tf_hooks.NumericsGuard, tf_hooks.CheckpointSaverHook, keras.layers
 RULE = SpikeRule(6, 128, np.inf, np.inf)
@@ -114,7 +114,7 @@ class RefusalTest(helpers.TestCase):
         self.assert_skips_exactly(MODELS[name])
 
     def test_so_it_does_in_a_large_model(self):
-        with mock.patch.object(pre_update_check, "LEAST_BYTES", 1):
+        with mock.patch.object(step_halves, "LEAST_BYTES", 1):
             self.assert_skips_exactly(make_model)
 
     @helpers.long

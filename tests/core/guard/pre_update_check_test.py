@@ -11,11 +11,11 @@ import tf_hooks
 from tests import helpers
 from tests.helpers import fit, make_model
 from tests.numerics.parts import MODELS, embedded, spoiled
-from tf_hooks.core.guard import pre_update_check
+from tf_hooks.core.guard import step_halves
 from tf_hooks.frontends.keras.flavors.shared import finite_update_bounds
 
 Guard, optimizers = tf_hooks.NumericsGuard, keras.optimizers
-FORESEEN = [name for name in MODELS if name not in ("jit_stretches", "eager")]
+FORESEEN = [name for name in MODELS if name != "eager"]
 
 
 def linear():
@@ -25,9 +25,10 @@ def linear():
 class PreUpdateCheckTest(helpers.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(mock.patch.object(pre_update_check, "LEAST_BYTES", 1))
-        kind = pre_update_check.PreUpdateCheck
-        self.traced = self.enter_context(mock.patch.object(kind, "trace", autospec=True, side_effect=kind.trace))
+        self.enter_context(mock.patch.object(step_halves, "LEAST_BYTES", 1))
+        kind = step_halves.StepHalves
+        spy = mock.patch.object(kind, "run_second", autospec=True, side_effect=kind.run_second)
+        self.traced = self.enter_context(spy)
 
     def assert_skips_exactly(self, make):
         dirty, clean = spoiled(2, 5)

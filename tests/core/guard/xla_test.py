@@ -21,7 +21,7 @@ class SparseNormTest(helpers.TestCase):
 
         @tf.function(jit_compile=True)
         def norm(slices, rows):
-            return gradients.half_squared_norm(tf.IndexedSlices(slices, rows), 5)
+            return gradients.half_squared_norm_for_xla(tf.IndexedSlices(slices, rows), (5, 2))
 
         dense = tf.math.unsorted_segment_sum(slices, rows, 5)
         np.testing.assert_allclose(norm(slices, tf.constant(rows)), tf.nn.l2_loss(dense), rtol=1e-6)

@@ -244,7 +244,7 @@ class Progress(Protocol):
         """Notes that last from one run on these variables to the next."""
 
     def snapshot(self, data_position: DataPosition = "replay") -> Snapshot:
-        """Returns the whole run, on the host. On a CPU that costs almost nothing until the variables are written.
+        """Returns the whole run. What the step writes is copied to the host; on a CPU, only once it is written.
 
         Args:
             data_position: How to keep the position in the data, as for `CheckpointSaverHook`.

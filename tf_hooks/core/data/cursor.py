@@ -52,11 +52,6 @@ class DataCursor:
         return None if is_resharded or (whole.workers > 1 and whole.by != "batch") else self.input.num_batches
 
     @property
-    def dependable(self) -> bool:
-        """Whether the batches that `left` promises are sure to be there."""
-        return bool(self.input.endless or (self.num_batches and self.input.kind != "python"))
-
-    @property
     def left(self) -> int | None:
         """The batches left in this epoch, if that is known."""
         if self.has_run_out:

@@ -36,7 +36,7 @@ class EagerReplayer(Replayer):
     @contextlib.contextmanager
     def sandbox(self, own_values: Values) -> Iterator[None]:
         state = self.state
-        with state.preserved(), graphs.op_seeds_kept():
+        with state.preserved_through_a_step(), graphs.op_seeds_kept():
             state.restore(own_values)
             with state.localized(), _everything_eager(), self._program.adapter.observing(state):
                 yield

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import threading
 import time
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_hooks.core.api import values
+from tf_hooks.core.execution.batch_loop import InputError, LoopEnd, LoopPosition, Order, Phase
 from tf_hooks.core.guard import step_checks
 from tf_hooks.core.step import batches, replica_step
 from tf_hooks.core.step.batches import BatchLayout, Flat
@@ -18,38 +18,7 @@ from tf_hooks.core.step.tracing import Traced
 from tf_hooks.core.tf_internals import batch_barrier, graphs, variables
 
 
-class Phase(enum.IntEnum):
-    STEP = 0
-    INPUT = 1
-    BARRIER = 2
-
-
-class LoopPosition(NamedTuple):
-    """How far a stretch has come. Outside the phase STEP, the variables are those after `done` whole steps."""
-
-    phase: Phase
-    done: int
-
-
-class _Order(enum.IntEnum):
-    """What another thread tells a stretch that is under way."""
-
-    GO_ON = 0
-    #: Take no further batch.
-    END_SOON = 1
-    #: Start no further step, even on a batch that has been taken.
-    HALT = 2
-
-
-class InputError(Exception):
-    """The input raised `error` inside a stretch, after `batches` whole steps."""
-
-    def __init__(self, batches: int, error: BaseException) -> None:
-        super().__init__(batches, error)
-        self.batches, self.error = batches, error
-
-
-class Carried(NamedTuple):
+class _Carried(NamedTuple):
     """What goes from each turn of the loop to the next, and is its result."""
 
     done: tf.Tensor
@@ -61,7 +30,7 @@ class Carried(NamedTuple):
     #: Whether the data has ended, and whether any worker has been told to end the stretch.
     ran_out: tf.Tensor
     ends_soon: tf.Tensor
-    #: Examples seen and seconds spent waiting for them, added to the totals passed in.
+    #: Examples seen and seconds spent waiting for them.
     totals: tf.Tensor
     #: The last step's outputs, flat.
     outputs: Flat
@@ -73,7 +42,7 @@ _PULLED = ("has_batch", "batch", "fits", "ran_out", "ends_soon", "totals")
 
 
 class GraphLoop:
-    """Runs a step up to `count` times, until the data ends, a status says to halt or another thread does.
+    """A `BatchLoop` that leaves the host nothing to do between two steps.
 
     Args:
         step: The step. If it is traced for one shape of batch, the loop ends at any other, and gives that back.
@@ -88,70 +57,65 @@ class GraphLoop:
         # The place outlives an error, which takes the loop's results with it, and other threads can read it.
         with variables.outside_strategy_scope(), tf.device("CPU:0"):
             self._place = tf.Variable([int(Phase.STEP), 0], trainable=False)
-            self._order = tf.Variable(int(_Order.GO_ON), trainable=False)
-        self._last_order = _Order.GO_ON
+            self._order = tf.Variable(int(Order.GO_ON), trainable=False)
+        self._last_order = Order.GO_ON
         self._ordering = threading.Lock()
         self._function = tf.function(self._loop, autograph=False)
 
-    def __call__(self, iterator: tf.data.Iterator, count: int, totals: tf.Tensor, *, end_soon: bool = False) -> Carried:
-        """With `end_soon` on any worker, all take one step, and see that in the result."""
-        if end_soon or self._last_order is _Order.END_SOON:
-            self._give(_Order.END_SOON if end_soon else _Order.GO_ON)
+    def __call__(self, iterator: tf.data.Iterator, count: int, *, end_soon: bool = False) -> LoopEnd:
+        if end_soon or self._last_order is Order.END_SOON:
+            self._give(Order.END_SOON if end_soon else Order.GO_ON)
         try:
-            result: Carried = self._function(iterator, tf.convert_to_tensor(count), totals)
+            end: _Carried = self._function(iterator, tf.convert_to_tensor(count))
         except tf.errors.OpError as error:
             place = self.place()
             if place.phase is Phase.STEP:
                 raise
             self._place.assign([int(Phase.STEP), 0])
             raise InputError(place.done, error) from None
-        return result
-
-    def outputs_of(self, end: Carried) -> replica_step.Outputs:
-        """Returns those of the last step."""
-        return dict(self._step.pack(end.outputs))
+        examples, waited = end.totals.numpy().tolist()
+        flags = bool(end.has_batch), bool(end.ran_out), bool(end.ends_soon)
+        outputs = dict(self._step.pack(end.outputs))
+        statuses = end.statuses.numpy().tolist()
+        return LoopEnd(int(end.done), list(end.batch), *flags, int(examples), waited, outputs, statuses)
 
     # For other threads.
 
     def place(self) -> LoopPosition:
-        phase, done = self._place.numpy().tolist()
+        phase, done = values.read(self._place).numpy().tolist()
         return LoopPosition(Phase(phase), done)
 
     def end_soon(self) -> None:
-        self._give(_Order.END_SOON)
+        self._give(Order.END_SOON)
 
     def halt_for_good(self) -> LoopPosition:
-        """Returns a place that the loop will not go on from, unless it is in a step."""
-        self._give(_Order.HALT)
+        self._give(Order.HALT)
         return self.place()
 
-    @property
-    def may_have_been_cut_short(self) -> bool:
-        return self._last_order is not _Order.GO_ON
-
-    def _give(self, order: _Order) -> None:
+    def _give(self, order: Order) -> None:
         with self._ordering:
-            if self._last_order is not _Order.HALT:
+            if self._last_order is not Order.HALT:
                 self._last_order = order
-                self._order.assign(int(order))
+                with tf.device(values.HOST):
+                    self._order.assign(int(order), read_value=False)
 
     # The graph.
 
-    def _loop(self, iterator: tf.data.Iterator, count: tf.Tensor, totals: tf.Tensor) -> Carried:
+    def _loop(self, iterator: tf.data.Iterator, count: tf.Tensor) -> _Carried:
         output_specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self._step.concrete.outputs]
-        before_any = Carried(
+        before_any = _Carried(
             done=tf.constant(0),
             has_batch=tf.constant(False),
             batch=[batches.empty(spec) for spec in self._layout.specs],
             fits=tf.constant(False),
             ran_out=tf.constant(False),
             ends_soon=tf.constant(False),
-            totals=totals,
+            totals=tf.zeros(2, tf.float64),
             outputs=[batches.empty(spec) for spec in output_specs],
             statuses=tf.zeros((0, self._status_width)),
         )
         scalar = tf.TensorShape(())
-        shapes = Carried(
+        shapes = _Carried(
             done=scalar,
             has_batch=scalar,
             batch=[spec.shape for spec in self._layout.specs],
@@ -169,7 +133,7 @@ class GraphLoop:
             shape_invariants=[shapes],
             parallel_iterations=1,
         )
-        return Carried(*end)
+        return _Carried(*end)
 
     def _fits(self, batch: Flat) -> tf.Tensor:
         """Ask this where the batch arrives. Of one that goes into the step, TensorFlow assumes that it fits."""
@@ -180,7 +144,7 @@ class GraphLoop:
         same = [tf.reduce_all(tf.shape(tensor) == spec.shape.as_list()) for tensor, spec in fixed]
         return tf.reduce_all(same) if same else tf.constant(True)
 
-    def _turn(self, carried: Carried, iterator: tf.data.Iterator, count: tf.Tensor) -> Carried:
+    def _turn(self, carried: _Carried, iterator: tf.data.Iterator, count: tf.Tensor) -> _Carried:
         pairs = zip(carried.batch, self._step.specs, strict=True)
         outputs = graphs.call_flat(self._step.concrete, [tf.ensure_shape(tensor, spec.shape) for tensor, spec in pairs])
         # An error of the input would cancel what is left of a step that ran beside it.
@@ -199,7 +163,7 @@ class GraphLoop:
         )
         return after._replace(**pulled)
 
-    def _pull(self, iterator: tf.data.Iterator, carried: Carried) -> dict[str, tf.Tensor | Flat]:
+    def _pull(self, iterator: tf.data.Iterator, carried: _Carried) -> dict[str, tf.Tensor | Flat]:
         """Returns the fields that are new once the input has been asked for a batch."""
         with self._in(Phase.INPUT, carried.done):
             started = _now()
@@ -212,7 +176,7 @@ class GraphLoop:
                 answer = optional.has_value()
         with tf.control_dependencies([answer]):
             waited = _now() - started
-            found, ends_soon = answer, self._order.read_value() > int(_Order.GO_ON)
+            found, ends_soon = answer, self._order.read_value() > int(Order.GO_ON)
             if isinstance(optional, batch_barrier.LocalBatch):
                 with self._in(Phase.BARRIER, carried.done):
                     found, ends_soon, _ = optional.pass_barrier(ends_soon)
@@ -226,7 +190,7 @@ class GraphLoop:
         flat, fits, rows = tf.cond(found, unpack, lambda: (carried.batch, carried.fits, tf.zeros((), tf.float64)))
         # The order is read after the place is set, so a thread that has halted the loop sees any step that follows.
         with tf.control_dependencies([rows]), self._in(Phase.STEP, carried.done):
-            has_batch = found & (self._order.read_value() < int(_Order.HALT))
+            has_batch = found & (self._order.read_value() < int(Order.HALT))
         totals = carried.totals + tf.stack([rows, waited])
         return dict(zip(_PULLED, (has_batch, flat, fits, ~found, ends_soon, totals), strict=True))
 

@@ -10,12 +10,13 @@ from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
+from tf_hooks.common import log
 from tf_hooks.core.api import fetches
 from tf_hooks.core.api.activity import Doing
 from tf_hooks.core.api.faults import StepRecord
 from tf_hooks.core.api.fetches import Key
 from tf_hooks.core.api.values import Nest
-from tf_hooks.core.execution import graph_loop
+from tf_hooks.core.execution.batch_loop import BatchLoop, InputError
 from tf_hooks.core.execution.step_program import StepProgram
 from tf_hooks.core.execution.step_values import StepValues
 from tf_hooks.core.guard.step_checks import NO_CHECKS, Checks, Status
@@ -40,10 +41,6 @@ class Feed(Protocol):
         """The most batches that there can still be."""
 
     @property
-    def dependable(self) -> bool:
-        """Whether as many as `left` says are sure to be there."""
-
-    @property
     def iterator(self) -> tf.data.Iterator | None:
         """An iterator from which a graph can take the next batches."""
 
@@ -65,9 +62,9 @@ class StretchResult(NamedTuple):
 
 
 class InFlight(NamedTuple):
-    """A stretch that is running in the graph."""
+    """A stretch that a loop is running."""
 
-    loop: graph_loop.GraphLoop
+    loop: BatchLoop
     feed: Feed
     #: Whether it is longer than `steps_per_execution`.
     is_the_runs_own: bool
@@ -81,8 +78,11 @@ class StepExecutor:
         self._clock = clock
         self._peers = peers
         self._static_traces = program.adapter.settings.static_traces if peers.size == 1 else 0
-        self._host_examples, self._host_waited = 0, 0.0
-        self._device_totals = tf.zeros(2, tf.float64)
+        self._examples, self._waited = 0, 0.0
+        #: The part of the wait for the input that lay inside stretches.
+        self.seconds_of_input_in_stretches = 0.0
+        #: Whether gated writes have proved too cautious for this run.
+        self._needs_copies = False
         #: Whether the variables may be in the middle of an update, or the batches used may be uncounted.
         self.is_in_step = False
         self.in_flight: InFlight | None = None
@@ -112,11 +112,7 @@ class StepExecutor:
 
     def totals(self) -> tuple[int, float]:
         """Returns the examples that this worker has seen, and the seconds that it has waited for them."""
-        examples, waited = self._device_totals.numpy()
-        return int(examples) + self._host_examples, float(waited) + self._host_waited
-
-    def seconds_of_input_in_the_graph(self) -> float:
-        return float(self._device_totals.numpy()[1])
+        return self._examples, self._waited
 
     def losses(self) -> dict[str, float]:
         """Returns those of the last good step. Any thread may call it, and waits for the device."""
@@ -130,16 +126,16 @@ class StepExecutor:
         """Counts the block as time spent waiting, for a front end that reads ahead."""
         started = time.perf_counter()
         yield
-        self._host_waited += time.perf_counter() - started
+        self._waited += time.perf_counter() - started
 
     def pull(self, feed: Feed) -> Flat | None:
         started = time.perf_counter()
         batch = feed.pull()
-        self._host_waited += time.perf_counter() - started
+        self._waited += time.perf_counter() - started
         if batch is None:
             return None
         flat = self._program.layout.flatten(batch)
-        self._host_examples += self._program.layout.count_rows(flat)
+        self._examples += self._program.layout.count_rows(flat)
         return flat
 
     def begin_step(self) -> None:
@@ -156,9 +152,12 @@ class StepExecutor:
             self.values = StepValues()
         shapes = self._loop_shapes = self._shapes_if_static(flat)
         compiled_for = batches.shapes_of(flat) if self._program.adapter.settings.jit_compile else shapes
+        checks = self._as_needed(checks)
         with self._running(("batch", keys, checks, compiled_for)):
             outputs, catalog = self._program.run(flat, keys, checks, static=shapes is not None)
             rows = [outputs[replica_step.STATUS].numpy().tolist()] if checks else []
+        if rows and Status(rows[0], checks).is_undecided:
+            return self._decide(flat, keys, checks)
         self.batch = flat
         failure = self._account(1, outputs, rows, checks)
         if not _undid(failure):
@@ -167,41 +166,55 @@ class StepExecutor:
                 self.values.add(keys, outputs, catalog, self._program.layout.shares(flat), self._peers)
         return StretchResult(1, failure)
 
+    def _as_needed(self, checks: Checks) -> Checks:
+        return checks._replace(copies=True) if self._needs_copies and checks.numerics else checks
+
+    def _decide(self, flat: Flat, keys: tuple[Key, ...], checks: Checks) -> StretchResult:
+        """Runs a batch whose update was held back as doubtful, and checks that update once it is made."""
+        result = self.run_batch(flat, keys, checks._replace(copies=True))
+        if not _undid(result.failure):
+            # It has left large values in the slots, so every step from here on would be doubtful.
+            self._needs_copies = True
+            log.event(
+                "The gradients, the optimizer's slots or the learning rate are too large to foresee whether an update "
+                "stays finite. From here on the guard keeps a copy of the weights through each step, which is slower."
+            )
+        return result
+
     @property
     def suits_a_loop(self) -> bool:
-        """Whether a loop in the graph would run batches like the last one, by the trace that ran that."""
+        """Whether a loop would run batches like the last one, by the trace that ran that."""
         return not self._static_traces or self._loop_shapes is not None
 
     def run_stretch(self, feed: Feed, count: int, checks: Checks, *, end_soon: bool = False) -> StretchResult:
-        """Runs up to `count` batches in the graph. `end_soon` is this worker's word to all that it has news."""
-        shapes = self._loop_shapes
+        """Runs up to `count` batches in a loop. `end_soon` is this worker's word to all that it has news."""
+        shapes, checks = self._loop_shapes, self._as_needed(checks)
         try:
             with self._running(("stretch", checks, shapes)):
-                loop = self._program.graph_loop(checks, shapes)
+                loop = self._program.loop(checks, shapes)
                 self.in_flight = InFlight(loop, feed, count > self._program.adapter.settings.steps_per_execution)
-                end = loop(feed.iterator, count, self._device_totals, end_soon=end_soon)
-        except graph_loop.InputError as failure:
+                end = loop(feed.iterator, count, end_soon=end_soon)
+        except InputError as failure:
             self.end_before_the_input(feed, failure.batches)
             raise failure.error from None
         finally:
             self.in_flight = None
-        self._device_totals = end.totals
-        rows, done = [], count
-        if checks:
-            rows = end.statuses.numpy().tolist()
-            done = len(rows)
-        elif shapes or not feed.dependable or self._peers.size > 1 or loop.may_have_been_cut_short:
-            done = int(end.done)
-        failed = None
+        self._examples += end.examples
+        self._waited += end.waited
+        self.seconds_of_input_in_stretches += end.waited
+        is_undecided = bool(end.statuses) and Status(end.statuses[-1], checks).is_undecided
+        done, failed = end.done - is_undecided, None
         if done:
-            self.batch, self.values = list(end.batch), StepValues()
-            failed = self._account(done, loop.outputs_of(end), rows, checks)
+            self.batch, self.values = end.batch, StepValues()
+            failed = self._account(done, end.outputs, end.statuses[:done], checks)
+        if is_undecided:
+            return StretchResult(done + 1, self._decide(end.batch, (), checks).failure)
         if done < count and end.has_batch:
-            return StretchResult(done + 1, self.run_batch(list(end.batch), (), checks).failure)
+            return StretchResult(done + 1, self.run_batch(end.batch, (), checks).failure)
         if done and not _undid(failed):
             self.applied_batch = self.batch
         is_quiet = self._peers.size > 1 and done == count and failed is None and not end.ends_soon
-        return StretchResult(done, failed, ran_out=done < count and bool(end.ran_out), is_quiet=is_quiet)
+        return StretchResult(done, failed, ran_out=done < count and end.ran_out, is_quiet=is_quiet)
 
     def end_before_the_input(self, feed: Feed, done: int) -> None:
         """Counts the whole steps of a stretch whose input then raised or hung."""
@@ -217,7 +230,7 @@ class StepExecutor:
         """Computes values on the last batch without changing any variable."""
         assert self.batch is not None
         static = self._shapes_if_static(self.batch) is not None
-        with self._program.state.preserved():
+        with self._program.state.preserved_through_a_step():
             outputs, catalog = self._program.run(self.batch, keys, NO_CHECKS, static=static)
         values = StepValues()
         values.add_loss(outputs)

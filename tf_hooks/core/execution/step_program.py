@@ -15,9 +15,10 @@ from tf_hooks.core.api.fetches import Key, Kind
 from tf_hooks.core.api.state import Snapshot
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.execution import preview
+from tf_hooks.core.execution.batch_loop import BatchLoop
 from tf_hooks.core.execution.graph_loop import GraphLoop
-from tf_hooks.core.guard import finite_checks, undo
-from tf_hooks.core.guard.pre_update_check import PreUpdateCheck
+from tf_hooks.core.execution.host_loop import HostLoop
+from tf_hooks.core.guard import finite_checks, pre_update_checks, undo
 from tf_hooks.core.guard.spike_detection import SpikeMemory
 from tf_hooks.core.guard.step_checks import NO_CHECKS, Checks, status_row
 from tf_hooks.core.state import snapshot_matching, weight_initialized_slots
@@ -50,12 +51,12 @@ class _Trace:
 
     whole: Traced
     catalog: FetchCatalog
-    pre_update_check: PreUpdateCheck | None = None
+    pre_update_check: pre_update_checks.PreUpdateCheck | None = None
     usage: resources.Usage | None = None
     cuts: dict[Keys, Traced] = dataclasses.field(default_factory=dict)
     previews: dict[Keys, preview.Preview | None] = dataclasses.field(default_factory=dict)
     #: By whether ops are deterministic.
-    loops: dict[bool, GraphLoop] = dataclasses.field(default_factory=dict)
+    loops: dict[bool, BatchLoop] = dataclasses.field(default_factory=dict)
 
 
 class StepProgram:
@@ -258,13 +259,16 @@ class StepProgram:
     def has_a_loop(self) -> bool:
         return any(trace.loops for trace in self._traces.values())
 
-    def graph_loop(self, checks: Checks, shapes: Shapes | None) -> GraphLoop:
+    def loop(self, checks: Checks, shapes: Shapes | None) -> BatchLoop:
         """Returns the loop that runs the step on several batches in one call: those of these `shapes`, or any."""
         trace = self._trace(_Variant(shapes, checks=checks))
         deterministic = graphs.ops_are_deterministic()
         if deterministic not in trace.loops:
             plain = self._cut(trace, frozenset())
-            trace.loops[deterministic] = GraphLoop(plain, self.layout, checks.status_width)
+            if self._alone and self.state.is_on_an_accelerator:
+                trace.loops[deterministic] = HostLoop(plain, self.layout)
+            else:
+                trace.loops[deterministic] = GraphLoop(plain, self.layout, checks.status_width)
         return trace.loops[deterministic]
 
     def _run_eagerly(
@@ -347,9 +351,9 @@ class StepProgram:
     def _add_checks(self, trace: _Trace, checks: Checks) -> _Trace:
         writes = undo.writes_of(trace.whole.concrete, self.state)
         pre_update_check = None
-        # XLA would fuse the two halves otherwise than the whole, and round otherwise.
-        if checks.numerics and not self.adapter.settings.jit_compile:
-            pre_update_check = PreUpdateCheck.of(trace.whole, trace.catalog, writes)
+        for_xla = self.adapter.settings.jit_compile
+        if checks.numerics and not checks.copies:
+            pre_update_check = pre_update_checks.of(trace.whole, trace.catalog, writes, for_xla=for_xla)
 
         def checked(flat: Flat) -> Outputs:
             verdict = None
@@ -357,9 +361,9 @@ class StepProgram:
                 outputs, verdict = pre_update_check.trace(flat, self._judge(checks))
             elif checks.numerics:
                 before = undo.Undo(writes)
-                outputs = trace.whole(flat)
+                outputs = trace.whole(batches.on_the_default_device(flat) if self.state.is_on_an_accelerator else flat)
                 verdict = finite_checks.check_afterwards(
-                    outputs, trace.catalog, before, self._judge(checks), for_xla=self.adapter.settings.jit_compile
+                    outputs, trace.catalog, before, self._judge(checks), for_xla=for_xla
                 )
             else:
                 outputs = trace.whole(flat)

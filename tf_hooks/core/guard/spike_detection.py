@@ -8,6 +8,7 @@ levels of their own time. It is a quantile, so that earlier spikes hide no later
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,8 @@ class SpikeResult(NamedTuple):
     is_spike: tf.Tensor
     #: `WIDTH` numbers, for `spikes_in`.
     numbers: tf.Tensor
+    #: Takes the batch out of the memory again, if a tensor is true.
+    forget_if: Callable[[tf.Tensor], None]
 
 
 def spikes_in(numbers: list[float]) -> tuple[Spike, ...]:
@@ -101,7 +104,8 @@ class SpikeMemory:
             rows: How many the whole batch has.
         """
         memory = self._variables[rule.window]
-        past = _Past(*tf.split(memory.read_value(), [rule.window] * 3 + [1], axis=1))
+        before = memory.read_value()
+        past = _Past(*tf.split(before, [rule.window] * 3 + [1], axis=1))
         figures, weight = figures[:, None], tf.sqrt(tf.maximum(rows, 1.0))
         is_filled = past.weights > 0
         count = tf.reduce_sum(tf.cast(is_filled, tf.float32), 1, keepdims=True)
@@ -124,7 +128,11 @@ class SpikeMemory:
         usual = tf.where(count > 0, level, math.nan)
         low = tf.reduce_min(tf.where(is_filled, past.values, math.inf), 1, keepdims=True)
         numbers = tf.concat([figures, limit, usual, low, tf.reduce_max(known, 1, keepdims=True)], 0)
-        return SpikeResult(tf.reduce_any(figures > limit), tf.reshape(numbers, [WIDTH]))
+
+        def forget_if(condition: tf.Tensor) -> None:
+            memory.assign(tf.where(condition, before, after), read_value=False)
+
+        return SpikeResult(tf.reduce_any(figures > limit), tf.reshape(numbers, [WIDTH]), forget_if)
 
 
 def _limit(past: _Past, count: tf.Tensor, level: tf.Tensor, sigmas: tf.Tensor) -> tf.Tensor:

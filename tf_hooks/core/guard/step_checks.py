@@ -20,7 +20,7 @@ from tf_hooks.core.workers import collectives
 
 # A status row has these, then a flag per symptom, a flag per key that is watched for NaN, and the numbers of any
 # judgement of spikes.
-_HALT, _LOSS, _GRADIENT_NORM, _FIRST_FLAG = range(4)
+_HALT, _UNDECIDED, _LOSS, _GRADIENT_NORM, _FIRST_FLAG = range(5)
 
 
 class Checks(NamedTuple):
@@ -30,6 +30,8 @@ class Checks(NamedTuple):
     nan_keys: tuple[Key, ...] = ()
     #: Only with `numerics`.
     spikes: SpikeRule | None = None
+    #: Whether to hold the old value of all that the step writes, even in a large model.
+    copies: bool = False
 
     def __bool__(self) -> bool:
         return self.numerics or bool(self.nan_keys)
@@ -53,6 +55,11 @@ class Status(NamedTuple):
     @property
     def failed(self) -> bool:
         return bool(self.row[_HALT])
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether the step has been undone without a verdict. It must run again, with `Checks.copies`."""
+        return bool(self.row[_UNDECIDED])
 
     @property
     def loss(self) -> float:
@@ -84,8 +91,8 @@ class Status(NamedTuple):
         return [key for key, flag in zip(self.checks.nan_keys, flags, strict=True) if flag > 0]
 
 
-def passed(row: tf.Tensor) -> tf.Tensor:
-    """Reads a status row inside the graph."""
+def passed(row: tf.Tensor | Sequence[float]) -> tf.Tensor | bool:
+    """Reads a status row, inside the graph or on the host."""
     return row[_HALT] == 0
 
 
@@ -99,14 +106,15 @@ def status_row(outputs: Outputs, catalog: FetchCatalog, checks: Checks, verdict:
         verdict: That of the numeric checks, if `checks.numerics`.
     """
     unknown = tf.constant(math.nan)
-    flags, norm, judgement = verdict or CheckResult(tf.zeros(len(SYMPTOMS)), unknown)
+    flags, norm, judgement, is_undecided = verdict or CheckResult(tf.zeros(len(SYMPTOMS)), unknown)
     if checks.nan_keys:
         nans = tf.stack([finite_checks.has_nan(_watched(key, outputs, catalog)) for key in checks.nan_keys])
         if not all(_is_the_same_everywhere(key, catalog) for key in checks.nan_keys):
             nans = collectives.sum_over_workers(catalog.state.subject.strategy, nans)
         flags = tf.concat([flags, nans], 0)
     loss = tf.cast(outputs.get(fetches.LOSS, unknown), tf.float32)
-    parts = [tf.stack([tf.reduce_max(flags), loss, norm]), flags]
+    undecided = tf.cast(is_undecided, tf.float32)
+    parts = [tf.stack([tf.reduce_max(flags) + undecided, undecided, loss, norm]), flags]
     if judgement is not None:
         parts.append(judgement.numbers)
     return tf.concat(parts, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -64,31 +65,17 @@ class Undo:
     """Made before a step, traced or eager, it holds the old values.
 
     Reading a variable copies nothing: the update copies on write. A table is copied.
-
-    Args:
-        writes: What to hold.
-        only_if: Holds the variables only if this is true, and then on the host.
     """
 
-    def __init__(self, writes: Writes, only_if: tf.Tensor | None = None) -> None:
+    def __init__(self, writes: Writes) -> None:
         self.written = writes.variables
-        if only_if is None:
-            self.old_values = [read(item.copy) for item in self.written]
-        else:
-            with tf.device(values.HOST):
-                old_values = tf.cond(
-                    only_if,
-                    lambda: [tf.identity(read(item.copy)) for item in self.written],
-                    lambda: [tf.zeros(0, item.copy.dtype) for item in self.written],
-                )
-            self.old_values = tf.nest.flatten(old_values)
+        self.old_values = [read(item.copy) for item in self.written]
         self._old_tables = [(table, table.read()) for table in writes.tables]
 
     @property
     def devices(self) -> set[str]:
         """Those that `put_back` writes to. A table is always on the host."""
-        names = [item.copy.device for item in self.written] + [values.HOST] * bool(self._old_tables)
-        return {name.rpartition("/")[2] for name in names}
+        return devices_of(self.written) | ({values.HOST.lstrip("/")} if self._old_tables else set())
 
     def checked(self) -> list[tuple[WrittenVariable, tf.Tensor]]:
         """Returns the variables in which a value that is not finite is a fault, each with its old value."""
@@ -96,10 +83,34 @@ class Undo:
 
     def put_back(self) -> None:
         for item, old in zip(self.written, self.old_values, strict=True):
-            with tf.device(item.copy.device):
-                tf.raw_ops.AssignVariableOp(resource=item.copy.handle, value=old)
+            _assign(item.copy, old)
         for table, contents in self._old_tables:
             table.assign(contents)
+
+
+class HostCopies:
+    """Holds old values on the host, eagerly and one variable at a time, so the device needs no room for them."""
+
+    def __init__(self, written: list[WrittenVariable]) -> None:
+        self._copies = [item.copy for item in written]
+        self._old_values: list[tf.Tensor] = []
+
+    def take(self) -> None:
+        self._old_values = [values.on_the_host(read(copy)) for copy in self._copies]
+
+    def release(self, *, put_back: bool) -> None:
+        old_values, self._old_values = self._old_values, []
+        for copy, old in zip(self._copies, old_values, strict=True) if put_back else ():
+            _assign(copy, old)
+
+
+def devices_of(written: Iterable[WrittenVariable]) -> set[str]:
+    return {item.copy.device.rpartition("/")[2] for item in written}
+
+
+def _assign(copy: tf.Variable, value: tf.Tensor) -> None:
+    with tf.device(copy.device):
+        tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
 
 
 def read(copy: tf.Variable) -> tf.Tensor:

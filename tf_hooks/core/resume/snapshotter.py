@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tf_hooks.common import codec, dataclass_dicts
-from tf_hooks.core.api import values
 from tf_hooks.core.api.state import Ending, Snapshot, Value, Values
 from tf_hooks.core.data import python_random
 from tf_hooks.core.data.position import Position
@@ -80,8 +79,7 @@ class Snapshotter:
         if ending == "finished" and method != "iterator":
             method = _NO_ITERATOR
         snapshot = self._joined(self._common_part(ending), self._peers.call("own part", method))
-        # It will outlast steps, which would then need room on the device for a second copy of what they write.
-        snapshot.values = {name: list(map(values.on_the_host, parts)) for name, parts in snapshot.values.items()}
+        snapshot.values = self._state.with_written_ones_on_the_host(snapshot.values)
         return snapshot
 
     def _common_part(self, ending: Ending) -> Snapshot:
@@ -138,9 +136,15 @@ class Snapshotter:
         return _RestartPoint(snapshot, part._replace(values=[own.get(name, now) for name, now in pairs]), self._read())
 
     @contextlib.contextmanager
-    def with_the_steps_weights(self) -> Iterator[None]:
-        """Has an error or a rescue in the block save the weights from before it. A callback may swap others in."""
+    def with_the_steps_weights(self, *, for_a_replay: bool) -> Iterator[None]:
+        """Has an error or a rescue in the block save the weights from before it. A callback may swap others in.
+
+        Args:
+            for_a_replay: Whether a step may run in the block, for which the device needs its memory.
+        """
         self._steps_own = self._state.snapshot(["weight"])
+        if for_a_replay:
+            self._steps_own = self._state.with_written_ones_on_the_host(self._steps_own)
         yield
         self.forget_the_steps_weights()
 

@@ -19,8 +19,6 @@ class IteratorFeed:
         limit: The most batches to give.
     """
 
-    dependable = False
-
     def __init__(self, iterator: Iterator[Nest], position: int = 0, limit: int | None = None) -> None:
         self._source = iterator
         self.position = position

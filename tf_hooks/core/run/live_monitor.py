@@ -15,7 +15,7 @@ from tf_hooks.core.api.activity import Doing, Kind, Sighting, Whereabouts
 from tf_hooks.core.api.monitor import Glance, Monitor, ScalarListener, StallError, StallLimits
 from tf_hooks.core.api.news import News
 from tf_hooks.core.data.cursor import DataCursor
-from tf_hooks.core.execution.graph_loop import Phase
+from tf_hooks.core.execution.batch_loop import Phase
 from tf_hooks.core.execution.step_executor import InFlight, StepExecutor
 from tf_hooks.core.run.dispatch import HookSet
 from tf_hooks.core.run.progress import RunProgress
@@ -29,7 +29,7 @@ from tf_hooks.core.workers.messages import Alarm
 #: A front end's reading of a stack, the innermost frame first: what its framework is doing there, if anything.
 StackReader = Callable[[list[FrameType]], Sighting | None]
 _KINDS: dict[Phase, Kind] = {Phase.STEP: "step", Phase.INPUT: "input", Phase.BARRIER: "collective"}
-# Only then is the graph asked how far a stretch has come.
+# Only then is the loop asked how far a stretch has come.
 _LONG_STRETCH_SECS = 0.2
 _DEVICE_SECS = 0.5
 _LONGEST_RESCUE_SECS = 24 * 3600
@@ -201,9 +201,9 @@ class LiveMonitor(Monitor):
         here, seconds, steps = self._supervisor.whereabouts(seen), self._supervisor.activity.seconds(seen), self._steps
         if steps is None:
             return Glance(here, self._supervisor.holdup(here), 0, None, {}, seconds)
-        in_the_graph = min(seconds["steps"], steps.executor.seconds_of_input_in_the_graph())
-        seconds["steps"] -= in_the_graph
-        seconds["input"] += in_the_graph
+        in_stretches = min(seconds["steps"], steps.executor.seconds_of_input_in_stretches)
+        seconds["steps"] -= in_stretches
+        seconds["input"] += in_stretches
         per_step = steps.clock.calls_per_step
         steps_run = (steps.executor.batches_applied + self._batches_in_flight()) // per_step
         batches_left = None if steps.cursor is None else steps.cursor.left_in_all_epochs

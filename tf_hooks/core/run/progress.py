@@ -228,10 +228,10 @@ class RunProgress(Progress):
             return self._snapshotter.all_or_nothing()
         return contextlib.nullcontext()
 
-    def with_the_steps_weights(self) -> contextlib.AbstractContextManager[None]:
+    def with_the_steps_weights(self, *, for_a_replay: bool = False) -> contextlib.AbstractContextManager[None]:
         """Surrounds a turn of hooks or callbacks between two steps."""
         if self._requests.saves:
-            return self._snapshotter.with_the_steps_weights()
+            return self._snapshotter.with_the_steps_weights(for_a_replay=for_a_replay)
         return contextlib.nullcontext()
 
     def kept_for_a_rescue(self) -> contextlib.AbstractContextManager[None]:

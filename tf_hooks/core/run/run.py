@@ -196,7 +196,7 @@ class Run:
             if ran.is_quiet:
                 self._standing = plan.after(ran.batches)
         hooks_run = stretch.due or ran.failure is not None
-        with self._lending_the_weights(hooks_run):
+        with self._lending_the_weights(hooks_run, after_a_fault=ran.failure is not None):
             if ran.batches and self._listener is not None:
                 self._listener.after_stretch(feed.position - 1, self.executor.results)
             fault = None if ran.failure is None else self._fault(ran.failure)
@@ -204,9 +204,13 @@ class Run:
                 self._close_step(plan.deadline, fault)
         return Advance(ran.batches, out_of_data=ran.batches == 0, fault=fault, hooks_ran=hooks_run)
 
-    def _lending_the_weights(self, hooks_run: bool) -> contextlib.AbstractContextManager[None]:
+    def _lending_the_weights(
+        self, hooks_run: bool, *, after_a_fault: bool = False
+    ) -> contextlib.AbstractContextManager[None]:
         progress, listens = self._parts.progress, self._listener is not None and not self._listener.only_shows
-        return progress.with_the_steps_weights() if progress and (hooks_run or listens) else contextlib.nullcontext()
+        if progress and (hooks_run or listens):
+            return progress.with_the_steps_weights(for_a_replay=after_a_fault)
+        return contextlib.nullcontext()
 
     def _plan(self, feed: Feed) -> tuple[Plan, bool]:
         """Returns the plan for the next stretch, and whether this worker has news for the next barrier."""

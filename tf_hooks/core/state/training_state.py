@@ -254,6 +254,10 @@ class TrainingState(RunState):
         return any(isinstance(values.stored(variable), tf.distribute.DistributedValues) for variable in variables)
 
     @property
+    def is_on_an_accelerator(self) -> bool:
+        return any("CPU" not in copy.device for entry in self._entries.values() for copy in entry.copies)
+
+    @property
     def has_averages(self) -> bool:
         return not self._weights_are_final and self.subject.has_averages(self._inventory)
 
@@ -295,6 +299,13 @@ class TrainingState(RunState):
         """Returns one that can be kept through steps, since it holds no memory on a device."""
         return {name: list(map(values.on_the_host, entry.read())) for name, entry in self._entries.items()}
 
+    def with_written_ones_on_the_host(self, held: Values) -> Values:
+        """Returns values that can outlast a step, which would else need room on the device for a copy of its writes."""
+        return {
+            name: list(map(values.on_the_host, parts)) if self.step_writes(name) else parts
+            for name, parts in held.items()
+        }
+
     def restore(self, values: Mapping[str, Sequence[Value]]) -> None:
         for name, replicas in values.items():
             self._entries[name].assign(replicas)
@@ -318,9 +329,14 @@ class TrainingState(RunState):
                     "that maps it still computes with the script's. Adapt it on the same data, or put it in the model."
                 )
 
+    def preserved(self, kinds: Collection[str] = KINDS) -> contextlib.AbstractContextManager[None]:
+        return self._restoring(self.snapshot(kinds))
+
+    def preserved_through_a_step(self) -> contextlib.AbstractContextManager[None]:
+        return self._restoring(self.with_written_ones_on_the_host(self.snapshot()))
+
     @contextlib.contextmanager
-    def preserved(self, kinds: Collection[str] = KINDS) -> Iterator[None]:
-        before = self.snapshot(kinds)
+    def _restoring(self, before: Values) -> Iterator[None]:
         with self._disturbed():
             try:
                 yield

@@ -65,6 +65,11 @@ def shapes_of(flat: Sequence[tf.Tensor]) -> Shapes:
     return tuple(tuple(tensor.shape.as_list()) for tensor in flat)
 
 
+def on_the_default_device(flat: Flat) -> Flat:
+    """Is for a call in a graph that must wait for ops on an accelerator. Inputs on the host would wait there too."""
+    return [tensor if tensor.dtype == tf.string else tf.identity(tensor) for tensor in flat]
+
+
 def empty(spec: tf.TensorSpec, unknown: int = 0) -> tf.Tensor:
     """Returns zeros that fit `spec`, with `unknown` for each size that it leaves open."""
     if spec.shape.rank is None:

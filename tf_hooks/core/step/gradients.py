@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import tensorflow as tf
+
+from tf_hooks.core.tf_internals import graphs
 
 Gradient: TypeAlias = "tf.Tensor | tf.IndexedSlices"
 
@@ -66,12 +69,17 @@ def _added_up_by_row(gradient: tf.IndexedSlices, rows: int) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(gradient.values, tf.gather(first_places, gradient.indices), count)
 
 
-def half_squared_norm(gradient: Gradient, rows_under_xla: int | None = None) -> tf.Tensor:
-    """Where XLA will compile it, pass the rows of the gradient's variable."""
-    if isinstance(gradient, tf.IndexedSlices) and rows_under_xla is not None:
-        gradient = _added_up_by_row(gradient, rows_under_xla)
-    elif isinstance(gradient, tf.IndexedSlices):
+def half_squared_norm(gradient: Gradient) -> tf.Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
         gradient = with_each_row_once(gradient).values
     if gradient.dtype != tf.float32:
         gradient = tf.cast(gradient, tf.float32)
     return tf.raw_ops.L2Loss(t=gradient)
+
+
+def half_squared_norm_for_xla(gradient: Gradient, shape: Sequence[int]) -> tf.Tensor:
+    """Takes the shape of the gradient's variable too."""
+    if isinstance(gradient, tf.IndexedSlices):
+        return half_squared_norm(_added_up_by_row(gradient, shape[0]))
+    # XLA would share the square with the optimizer's, and so store all of it.
+    return half_squared_norm(graphs.xla_barrier(gradient))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from tensorflow.compiler.tf2xla.python import xla
 import contextlib
 import ctypes
 import random
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, TypeAlias, TypeVar
@@ -49,6 +51,11 @@ def as_plain_function(function: Callable[..., T]) -> Callable[..., T]:
 
 def asks_for_xla(function: Callable[..., object]) -> bool:
     return bool(getattr(function, "_jit_compile", False))
+
+
+def xla_barrier(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns the same tensor, through an op that XLA moves nothing across. Only XLA can run it."""
+    return xla.optimization_barrier(tensor)[0]
 
 
 def autograph_enabled() -> contextlib.AbstractContextManager[object]:
@@ -127,6 +134,26 @@ def conds_as_single_ops() -> Iterator[None]:
         yield
     finally:
         control_flow_util_v2._DISABLE_LOWER_USING_SWITCH_MERGE = before
+
+
+def call_unless(condition: tf.Tensor, method: Callable[..., None], *arguments: tf.Tensor) -> tf.Tensor:
+    """Adds a call of a bound method to the graph, and returns a tensor that follows it.
+
+    Unlike a branch with ops on several devices, it sends nothing between them while the condition holds.
+    """
+    # TensorFlow keeps such a function for as long as the process lives.
+    weak = weakref.WeakMethod(method)
+
+    def call_if_alive(*given: tf.Tensor) -> None:
+        if (alive := weak()) is not None:
+            alive(*given)
+
+    def call() -> tf.Tensor:
+        tf.py_function(tf.autograph.experimental.do_not_convert(call_if_alive), arguments, [])
+        return tf.zeros(())
+
+    with conds_as_single_ops():
+        return tf.cond(condition, lambda: tf.zeros(()), call)
 
 
 @contextlib.contextmanager

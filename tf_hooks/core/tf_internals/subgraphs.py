@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +18,8 @@ _REPEATABLE = re.compile(
     r"\w*Variable(Op|Shape)|Resource(Gather|Scatter|Apply|SparseApply|StridedSlice)\w*|LookupTable(Find|Size)\w*"
     r"|Collective\w+|Nccl\w+|Assert|CheckNumerics\w*|If|Case|While|StatefulPartitionedCall"
 )
+_IDENTITIES = ("Identity", "IdentityN")
+_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Assert")
 
 
 def _closure(names: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
@@ -34,9 +38,17 @@ def _called(nodes: Iterable[Any], library: dict[str, Any]) -> Iterator[str]:
         yield from filter(library.__contains__, (node.op, *(function.name for function in functions)))
 
 
-def _is_repeatable(op_type: str) -> bool:
+def _is_stateful(op_type: str) -> bool:
     definition = op_def_registry.get(op_type)
-    return definition is None or not definition.is_stateful or bool(_REPEATABLE.fullmatch(op_type))
+    return definition is not None and definition.is_stateful
+
+
+def may_write(op_type: str) -> bool:
+    return _is_stateful(op_type) and op_type not in _READS
+
+
+def _is_repeatable(op_type: str) -> bool:
+    return not _is_stateful(op_type) or bool(_REPEATABLE.fullmatch(op_type))
 
 
 class Nodes:
@@ -45,21 +57,21 @@ class Nodes:
     def __init__(self, function: Concrete) -> None:
         self._function = function
         self._whole = function.graph.as_graph_def()
-        self._by_name = {node.name: node for node in self._whole.node}
-        self._library = {one.signature.name: one for one in self._whole.library.function}
+        self.by_name = {node.name: node for node in self._whole.node}
+        self.library = {one.signature.name: one for one in self._whole.library.function}
         self._placeholders = {tensor.op.name for tensor in function.inputs}
 
     @property
     def names(self) -> set[str]:
-        return set(self._by_name)
+        return set(self.by_name)
 
     def leading_to(self, names: Iterable[str]) -> set[str]:
         """Returns these nodes, and all that must run before them."""
-        return _closure(names, lambda name: map(_node_of, self._by_name[name].input))
+        return _closure(names, lambda name: map(node_of, self.by_name[name].input))
 
     def collectives(self) -> list[str]:
         """Returns the nodes that wait for another device or worker, themselves or in a function that they call."""
-        library = self._library
+        library = self.library
 
         def holds_one(node: Any) -> bool:
             called = _closure(_called([node], library), lambda name: _called(library[name].node_def, library))
@@ -69,7 +81,20 @@ class Nodes:
         return [node.name for node in self._whole.node if holds_one(node)]
 
     def constants_among(self, names: Iterable[str]) -> set[str]:
-        return {name for name in names if self._by_name[name].op == "Const" and not self._by_name[name].input}
+        return {name for name in names if self.by_name[name].op == "Const" and not self.by_name[name].input}
+
+    def large_floats_among(self, names: Iterable[str], small: int) -> dict[str, tf.DType]:
+        """Returns the types of the tensors that may have more values than `small`, also under their other names."""
+        find = self._function.graph.get_tensor_by_name
+
+        def aliases(name: str) -> Iterator[str]:
+            for op in find(name).consumers():
+                if op.type in _IDENTITIES:
+                    yield from (new.name for old, new in zip(op.inputs, op.outputs, strict=True) if old.name == name)
+
+        tensors = map(find, _closure((name for name in names if not name.startswith("^")), aliases))
+        floats = [one for one in tensors if one.dtype.is_floating]
+        return {one.name: one.dtype for one in floats if (one.shape.num_elements() or math.inf) > small}
 
     def part(self, names: Collection[str]) -> Subgraph:
         graph = tf.compat.v1.GraphDef(versions=self._whole.versions)
@@ -80,7 +105,7 @@ class Nodes:
             # It may name a node that is left out. Ops on a variable go to its device anyway.
             if "_class" in node.attr:
                 del node.attr["_class"]
-        library = self._library
+        library = self.library
         called = _closure(_called(graph.node, library), lambda name: _called(library[name].node_def, library))
         graph.library.function.extend(library[name] for name in sorted(called))
         return Subgraph(graph)
@@ -96,15 +121,40 @@ class Subgraph:
     """Some nodes of a graph. Tensors go by their names there, and an op that others wait for by `^name`."""
 
     def __init__(self, graph: Any) -> None:
-        self._graph = graph
-        own = {node.name for node in graph.node}
-        sources = {source for node in graph.node for source in node.input if _node_of(source) not in own}
-        #: What it takes from outside.
-        self.needs = {source if ":" in source or source.startswith("^") else f"{source}:0" for source in sources}
+        self.graph = graph
+
+    @property
+    def needs(self) -> set[str]:
+        """What it takes from outside."""
+        own = {node.name for node in self.graph.node}
+        return {_in_full(source) for node in self.graph.node for source in node.input if node_of(source) not in own}
+
+    def take_in_turn(self, tensors: Mapping[str, tf.DType]) -> None:
+        """Holds back each of these inputs until the writes that were traced before its first use, on that device."""
+        # By device, those since an input was last held back. An op that names no device may be on any.
+        writes: dict[str, list[str]] = collections.defaultdict(list)
+        held_back: dict[str, str] = {}
+        for node in list(self.graph.node):
+            for index, source in enumerate(map(_in_full, node.input)):
+                if source in tensors and source not in held_back and node.op not in _IDENTITIES:
+                    held_back[source] = name = f"{source.replace(':', '_')}/in_turn"
+                    gate = self.graph.node.add(name=name, op="Identity", input=[source, *writes.pop(node.device, ())])
+                    gate.attr["T"].type = tensors[source].as_datatype_enum
+                node.input[index] = held_back.get(source, node.input[index])
+            if may_write(node.op):
+                for device in {node.device, ""}:
+                    writes[device].append(f"^{node.name}")
+
+    def put_writes_between(self, start: str, end: str) -> None:
+        """Has each write wait for the input `start`, and adds `end`, which waits for them. Each is a `^name`."""
+        writes = [node for node in self.graph.node if may_write(node.op)]
+        for node in writes:
+            node.input.append(start)
+        self.graph.node.add(name=node_of(end), op="NoOp", input=[f"^{node.name}" for node in writes])
 
     @property
     def op_types(self) -> set[str]:
-        bodies = (self._graph.node, *(function.node_def for function in self._graph.library.function))
+        bodies = (self.graph.node, *(function.node_def for function in self.graph.library.function))
         return {node.op for body in bodies for node in body}
 
     def add_to_the_trace(self, given: Mapping[str, tf.Tensor], wanted: Iterable[str]) -> dict[str, tf.Tensor]:
@@ -112,7 +162,7 @@ class Subgraph:
         computed = [name for name in dict.fromkeys(wanted) if name not in given]
         input_map = {name: given[name] for name in self.needs if name in given}
         elements = tf.graph_util.import_graph_def(
-            self._graph, input_map, [name.lstrip("^") for name in computed] or None
+            self.graph, input_map, [name.lstrip("^") for name in computed] or None
         )
         found = dict(zip(computed, elements or (), strict=True))
         return {**given, **{name: _as_tensor(element) for name, element in found.items()}}
@@ -126,7 +176,11 @@ def _as_tensor(element: tf.Tensor | tf.Operation) -> tf.Tensor:
     return element
 
 
-def _node_of(source: str) -> str:
+def _in_full(source: str) -> str:
+    return source if ":" in source or source.startswith("^") else f"{source}:0"
+
+
+def node_of(source: str) -> str:
     return source.lstrip("^").partition(":")[0]
 
 

@@ -1,13 +1,12 @@
-"""The numeric checks of a large model, which hold old values only for a step that gives cause for doubt.
+"""Cuts a traced step in two, before the update of the optimizers that have an `UpdateBound`.
 
-To hold a variable's old value while it is updated is to copy it. So the traced step is cut in two, before the update
-of the optimizers that have an `UpdateBound`. The first half shows whether anything can go wrong in the second.
-Only then are the old values held, and the new ones checked. The ops are the step's own either way, and so are the bits.
+The first half shows whether anything can go wrong in the second. The ops are the step's own, and so are the bits.
 """
 
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -15,22 +14,23 @@ from tf_hooks.core.api import values
 from tf_hooks.core.api.state import Role
 from tf_hooks.core.api.values import Nest, Variable
 from tf_hooks.core.guard import finite_checks, undo
-from tf_hooks.core.guard.finite_checks import CheckResult, PreUpdateResult
+from tf_hooks.core.guard.finite_checks import PreUpdateResult
 from tf_hooks.core.step.batches import Flat
 from tf_hooks.core.step.fetch_catalog import FetchCatalog
 from tf_hooks.core.step.recording import Update
 from tf_hooks.core.step.replica_step import Outputs
 from tf_hooks.core.step.tracing import Traced
-from tf_hooks.core.tf_internals import graphs, subgraphs, variables
-from tf_hooks.core.workers import collectives
+from tf_hooks.core.tf_internals import graphs, subgraphs
 
 #: Below this, copying all that a step writes costs too little to be worth a second graph.
 LEAST_BYTES = 8 * 2**20
 # No gradient or slot is above 1e9 while the sum of their squares is below this.
 _MODERATE = 1e18
+#: By their names in the step's own graph.
+Tensors = Mapping[str, tf.Tensor]
 
 
-class PreUpdateCheck:
+class StepHalves:
     """Use `of` to make one.
 
     Args:
@@ -49,29 +49,32 @@ class PreUpdateCheck:
         checked_ahead: set[int],
         halves: tuple[set[str], subgraphs.Nodes],
     ) -> None:
-        self._symbolic, self._catalog = whole.symbolic, catalog
-        self._checked_ahead = undo.Writes(
-            [item for item in writes.variables if id(item.copy.handle) in checked_ahead], []
-        )
-        self._the_rest = writes._replace(
+        self._symbolic, self.catalog = whole.symbolic, catalog
+        self.checked_ahead = undo.Writes([one for one in writes.variables if id(one.copy.handle) in checked_ahead], [])
+        self.the_rest = writes._replace(
             variables=[one for one in writes.variables if id(one.copy.handle) not in checked_ahead]
         )
-        self._bound = [update.bound for update in catalog.updates if update.bound is not None]
-        self._first_names, self._nodes = halves
-        second_names = self._nodes.names - self._first_names
-        self._first = self._nodes.part(self._first_names)
-        self._second = self._nodes.part(second_names | self._nodes.constants_among(self._first_names))
-        with variables.outside_strategy_scope(), tf.device(values.HOST):
-            self._slots_are_moderate = tf.Variable(False, trainable=False)
+        self._bounds = [update.bound for update in catalog.updates if update.bound is not None]
+        self._first_names, self.nodes = halves
+        second_names = self.nodes.names - self._first_names
+        self._first = self.nodes.part(self._first_names)
+        self.second = self.nodes.part(second_names | self.nodes.constants_among(self._first_names))
+        self._outputs = [tensor.name for tensor in _tensors_in(self._symbolic)]
 
     @classmethod
-    def of(cls, whole: Traced, catalog: FetchCatalog, writes: undo.Writes) -> PreUpdateCheck | None:
-        """Returns None where too little can be checked ahead."""
+    def of(
+        cls, whole: Traced, catalog: FetchCatalog, writes: undo.Writes, may_wait: Callable[[subgraphs.Nodes, str], bool]
+    ) -> StepHalves | None:
+        """Returns None where too little can be checked ahead. `may_wait` says which writes can be put second."""
         if _bytes_of(writes.variables) < LEAST_BYTES:
             return None
-        writers = subgraphs.writers_by_handle(whole.concrete)
-        candidates = [one for update in _bounded_updates(catalog) for one in _written_only_by(update, writers)]
-        nodes = subgraphs.Nodes(whole.concrete)
+        writers, nodes = subgraphs.writers_by_handle(whole.concrete), subgraphs.Nodes(whole.concrete)
+        candidates = [
+            variable
+            for update in _bounded_updates(catalog)
+            for variable in _written_only_by(update, writers)
+            if all(may_wait(nodes, name) for name in _names_of_writers(variable, writers))
+        ]
         signs = {key: whole.symbolic[key] for key in PreUpdateResult.keys_among(whole.symbolic, catalog)}
         # One replica's sum of the gradients waits for the others' ops, so those cannot wait for the decision.
         always_first = [*nodes.collectives(), *(tensor.op.name for tensor in _tensors_in(signs))]
@@ -91,46 +94,36 @@ class PreUpdateCheck:
             return None
         return cls(whole, catalog, writes, checked_ahead, (first_names, nodes))
 
-    def check_the_slots_again(self) -> None:
-        """Follows anything but a step that may have changed them."""
-        self._slots_are_moderate.assign(False)
+    def slots_are_moderate(self) -> tf.Tensor:
+        """Clear steps keep moderate slots moderate, so this is needed only after some other change."""
+        slots = [values.copies(slot)[0] for bound in self._bounds for slot in bound.slots]
+        return 2 * finite_checks.size_of_each([undo.read(slot) for slot in slots if slot.dtype.is_floating]) < _MODERATE
 
-    def trace(self, flat: Flat, judge: finite_checks.Judge | None) -> tuple[Outputs, CheckResult]:
-        """Adds the checked step to the graph that is being traced."""
-        before, is_bounded = undo.Undo(self._the_rest), self._are_bounded_now()
-        given = self._nodes.inputs_from(flat, self._nodes.names)
-        outputs = [tensor.name for tensor in _tensors_in(self._symbolic)]
-        early = [name for name in outputs if name.partition(":")[0] in self._first_names]
-        found = self._first.add_to_the_trace(given, [*early, *sorted(self._second.needs)])
-        keys = PreUpdateResult.keys_among(self._symbolic, self._catalog)
-        signs = PreUpdateResult(
-            _with_tensors({key: self._symbolic[key] for key in keys}, found), self._catalog, before, judge
-        )
-        looks_sound = signs.look_finite() & ~signs.is_spike & (signs.squared_norm < _MODERATE) & is_bounded
-        doubts = collectives.sum_over_workers(self._catalog.state.subject.strategy, tf.cast(~looks_sound, tf.float32))
-        is_clear = tf.equal(doubts, 0)
-        self._slots_are_moderate.assign(is_clear, read_value=False)
-        held = undo.Undo(self._checked_ahead, only_if=~is_clear)
-        # Left to themselves, the optimizer's ops would run at once, and their results pile up before the writes.
-        with tf.control_dependencies([is_clear]):
-            computed = [name for name in sorted(self._second.needs - given.keys()) if found[name].dtype.is_floating]
-            waiting = {name: tf.identity(found[name]) for name in computed}
-        found = {**self._second.add_to_the_trace(found | waiting, outputs), **found}
-        verdict = finite_checks.find_and_undo(signs, is_clear, [before, held])
-        return _with_tensors(self._symbolic, found), verdict
+    # These add to the graph that is being traced.
 
-    def _are_bounded_now(self) -> tf.Tensor:
-        """Clear steps keep moderate slots moderate, so those are measured only after some other change."""
-        slots = [values.copies(slot)[0] for bound in self._bound for slot in bound.slots]
+    def rates_are_moderate(self) -> tf.Tensor:
+        return tf.reduce_all([bound.holds_now() for bound in self._bounds])
 
-        def measure() -> tf.Tensor:
-            return (
-                2 * finite_checks.size_of_each([undo.read(slot) for slot in slots if slot.dtype.is_floating])
-                < _MODERATE
-            )
+    def run_first(
+        self, flat: Flat, before: undo.Undo, judge: finite_checks.Judge | None, *, for_xla: bool
+    ) -> tuple[Tensors, PreUpdateResult]:
+        given = self.nodes.inputs_from(flat, self.nodes.names)
+        early = [name for name in self._outputs if name.partition(":")[0] in self._first_names]
+        needed = [name for name in sorted(self.second.needs) if subgraphs.node_of(name) in self.nodes.names]
+        found = self._first.add_to_the_trace(given, [*early, *needed])
+        keys = PreUpdateResult.keys_among(self._symbolic, self.catalog)
+        shown = _with_tensors({key: self._symbolic[key] for key in keys}, found)
+        return found, PreUpdateResult(shown, self.catalog, before, judge, for_xla=for_xla)
 
-        are_moderate = tf.cond(self._slots_are_moderate.read_value(), lambda: tf.constant(True), measure)
-        return tf.reduce_all([are_moderate, *(bound.holds_now() for bound in self._bound)])
+    def run_second(self, found: Tensors, more: Sequence[str] = ()) -> tuple[Outputs, list[tf.Tensor]]:
+        """Returns the outputs of the whole step, and `more` tensors of the second half."""
+        found = self.second.add_to_the_trace(found, [*self._outputs, *more])
+        return _with_tensors(self._symbolic, found), [found[name] for name in more]
+
+
+def look_sound(signs: PreUpdateResult) -> tf.Tensor:
+    """Returns whether the first half gives no cause for doubt."""
+    return signs.look_finite() & ~signs.is_spike & (signs.squared_norm < _MODERATE)
 
 
 def _bounded_updates(catalog: FetchCatalog) -> list[Update]:
@@ -171,7 +164,7 @@ def _tensors_in(nest: Nest) -> list[tf.Tensor]:
     return [leaf for leaf in tf.nest.flatten(nest, expand_composites=True) if tf.is_symbolic_tensor(leaf)]
 
 
-def _with_tensors(outputs: Outputs, by_name: dict[str, tf.Tensor]) -> Outputs:
+def _with_tensors(outputs: Outputs, by_name: Tensors) -> Outputs:
     def replaced(leaf: Nest) -> Nest:
         if not tf.is_symbolic_tensor(leaf):
             return leaf
