@@ -9,9 +9,10 @@ NEWEST := 3.14
 NEWEST_PYTHON ?= $(shell python$(NEWEST) -c 'import sys; print(sys.executable)' 2> /dev/null || echo .tools-python/bin/python)
 BAZEL_TESTS ?= //...
 BAZEL = PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$$(echo "$(CURDIR)"/.venv/lib/python*/site-packages)" bazel
+ON_GPUS = TF_FORCE_GPU_ALLOW_GROWTH=true .venv-gpu/bin/python
 PYTEST = -m pytest -q -n 2 --dist loadscope $(TESTS)
 
-.PHONY: demo test test-long test-all test-oldest test-newest lint bazel bench docs
+.PHONY: demo test test-long test-all test-oldest test-newest test-gpu lint bazel bench docs
 
 demo: .venv/installed
 	@TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python examples/demo.py
@@ -30,6 +31,13 @@ test-oldest: .venv-oldest/tf_keras
 
 test-newest: .venv-newest/installed
 	.venv-newest/bin/python $(PYTEST)
+
+test-gpu:
+	@nvidia-smi --list-gpus 2> /dev/null || { echo "There is no GPU here: nvidia-smi lists none. Nothing was tested."; exit 1; }
+	$(MAKE) .venv-gpu/tf_keras
+	@$(ON_GPUS) -c 'import sys, tensorflow as tf; sys.exit(0 if tf.config.list_physical_devices("GPU") else "TensorFlow sees no GPU. Nothing was tested.")'
+	TF_HOOKS_TEST_ALL=1 $(ON_GPUS) -m pytest -q tests/conformance_test.py
+	$(ON_GPUS) -m benchmarks.run $(or $(BENCHMARKS),steps guard large-guard memory xla frozen start)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -72,6 +80,11 @@ docs: .venv/docs
 .venv-oldest/installed: setup.py
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python $(PIP) --editable ".[cpu,test]" "tensorflow-cpu==2.18.*" "keras==3.10.*"
+	touch $@
+
+.venv-gpu/installed: setup.py
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python $(PIP) --editable ".[gpu,test]"
 	touch $@
 
 .venv-newest/installed: setup.py | $(NEWEST_PYTHON)

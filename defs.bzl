@@ -3,7 +3,7 @@
 load("@rules_python//python:defs.bzl", "py_test")
 
 _ON_CPUS = ["default", "one_device", "mirrored"]
-_ON_GPUS = ["mirrored_cpu_gpu", "mirrored_two_gpus"]
+_ON_GPUS = ["one_gpu", "mirrored_cpu_gpu", "mirrored_two_gpus"]
 
 def strategy_py_test(name, srcs, strategies = _ON_CPUS, main = None, deps = [], env = {}, tags = [], **kwargs):
     """Makes a test `<name>_<strategy>` for each strategy, and a suite `<name>` of them all.

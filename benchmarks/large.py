@@ -71,7 +71,7 @@ def guard(name, rounds, jit_compile=False):
 
 
 def memory(name, rounds, jit_compile=False):
-    """Each variant has a process to itself."""
+    """Each variant has a process to itself. Where there is a GPU, it is the memory of that."""
     peaks = {
         hooks: [
             measure.in_new_process("-m", "benchmarks.large", name, hooks, int(jit_compile))[0] for _ in range(rounds)
@@ -125,4 +125,7 @@ def many_saves():
 
 if __name__ == "__main__":
     steps.variant(subject(sys.argv[1], sys.argv[3] == "1"), HOOKS[sys.argv[2]], steps=10)()
-    print(measure.peak_megabytes())
+    if tf.config.list_physical_devices("GPU"):
+        print(tf.config.experimental.get_memory_info("GPU:0")["peak"] / 1e6)
+    else:
+        print(measure.peak_megabytes())

@@ -65,6 +65,8 @@ def main():
         parser.error(f"there is no part {unknown.pop()!r}")
     testing.set_up_devices()
     print(f"TensorFlow {tf.__version__}, Keras {keras.__version__}, {os.cpu_count()} cores of {platform.machine()}")
+    for gpu in tf.config.list_physical_devices("GPU"):
+        print(tf.config.experimental.get_device_details(gpu).get("device_name", gpu.name))
     for name in arguments.parts or chosen:
         chosen[name]()
 

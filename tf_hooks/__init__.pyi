@@ -11,6 +11,7 @@ from .common.format_versions import FormatVersionError as FormatVersionError
 from .core.api.activity import Whereabouts as Whereabouts
 from .core.api.cadence import SecondOrStepTimer as SecondOrStepTimer
 from .core.api.faults import Fault as Fault, Spike as Spike, StepRecord as StepRecord
+from .core.api.fetches import OnDevice as OnDevice
 from .core.api.finite_state import FiniteCheck as FiniteCheck, NotFiniteError as NotFiniteError
 from .core.api.hook_base import (
     RunContext as RunContext,

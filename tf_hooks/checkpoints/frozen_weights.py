@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.checkpoints import checkpoint_format
+from tf_hooks.checkpoints import checkpoint_format, fingerprints
 from tf_hooks.checkpoints.bundle_reader import INDEX
+from tf_hooks.core.api import values
 from tf_hooks.core.api.state import Snapshot, Value, Values
 from tf_hooks.storage import files
 from tf_hooks.storage.backend import FileInfo
@@ -52,8 +53,10 @@ class FrozenWeights:
         self._copy: FileInfo | None = None
         #: Those that have changed all the same. They are saved with the rest from then on.
         self._restless: set[str] = set()
-        #: The memory that each had at the last save, with its fingerprints; None for one that is copied for each save.
-        self._held: dict[str, tuple[list[np.ndarray], list[Any]] | None] = {}
+        #: The host's memory that each had at the last save, with its fingerprints.
+        self._held: dict[str, tuple[list[np.ndarray], list[Any]]] = {}
+        #: What the last save took from a device. It serves for the next, until there are files enough to reuse.
+        self._on_the_host: FrozenValues | None = None
 
     def part_of(self, snapshot: Snapshot) -> FrozenValues | None:
         """Returns None where too little is frozen."""
@@ -61,23 +64,32 @@ class FrozenWeights:
         self._held = {name: held for name, held in self._held.items() if name in candidates}
         if sum(bytes_of(value) for replicas in candidates.values() for value in replicas) < _LEAST_BYTES:
             return None
-        fingerprints = {name: self._fingerprints_of(name, replicas) for name, replicas in candidates.items()}
+        found = self._fingerprints_of(candidates)
         before = self._written[-1].fingerprints if self._written else {}
-        self._restless |= {name for name, now in fingerprints.items() if before.get(name, now) != now}
-        kept = {name: now for name, now in fingerprints.items() if name not in self._restless}
+        self._restless |= {name for name, now in found.items() if before.get(name, now) != now}
+        kept = {name: now for name, now in found.items() if name not in self._restless}
         return FrozenValues({name: candidates[name] for name in kept}, kept, is_unchanged=kept == before)
 
-    def _fingerprints_of(self, name: str, replicas: list[Value]) -> list[Any]:
+    def _fingerprints_of(self, candidates: Values) -> dict[str, list[Any]]:
         """A variable on a CPU shares its memory with a snapshot, and never writes to memory that is shared.
 
         So while that memory is held, the same address means the same values, and it costs nothing to hold.
         """
-        arrays, held = list(map(np.asarray, replicas)), self._held.get(name)
-        if held is not None and list(map(_address, arrays)) == list(map(_address, held[0])):
-            return held[1]
-        fingerprints = list(map(_fingerprint, replicas))
-        self._held[name] = None if name in self._held else (arrays, fingerprints)
-        return fingerprints
+        arrays = {
+            name: list(map(np.asarray, replicas))
+            for name, replicas in candidates.items()
+            if not any(map(values.is_off_the_host, replicas))
+        }
+        found = {
+            name: its
+            for name, (old, its) in self._held.items()
+            if list(map(_address, arrays.get(name, ()))) == list(map(_address, old))
+        }
+        unknown = [name for name in candidates if name not in found]
+        new = iter(fingerprints.of_each([value for name in unknown for value in candidates[name]]))
+        found.update({name: [next(new) for _ in candidates[name]] for name in unknown})
+        self._held = {name: (now, found[name]) for name, now in arrays.items()}
+        return found
 
     def write(self, prefix: str, part: FrozenValues, the_rest: dict[str, Any], neighbour: str | None) -> None:
         """Writes a local checkpoint of two data files, neither of which is a link to one of the checkpoint `neighbour`.
@@ -89,7 +101,9 @@ class FrozenWeights:
         fitting = [one for one in self._written[::-1] if one.fingerprints == part.fingerprints]
         self._reused, self._copy = next((one for one in fitting if _reuse(one, frozen, neighbour)), None), None
         if self._reused is None:
-            _write_frozen(frozen, part)
+            self._write_frozen(frozen, part)
+        else:
+            self._on_the_host = None
         self._staged_index = files.read(frozen + INDEX)
         with tf.device("CPU:0"):
             tf.raw_ops.MergeV2Checkpoints(
@@ -105,7 +119,7 @@ class FrozenWeights:
         if found is not None and found.signature == self._reused.signature:
             self._copy = files.copy(source, target, found.size)
             return True
-        _write_frozen(f"{prefix}-frozen", part)
+        self._write_frozen(f"{prefix}-frozen", part)
         os.replace(f"{prefix}-frozen{checkpoint_format.DATA}", prefix + ENDING)
         return False
 
@@ -116,9 +130,12 @@ class FrozenWeights:
         written = _FrozenFile(part.fingerprints, self._staged_index, prefix, found.signature if found else "")
         self._written = [*others[-1:], written]
 
-
-def _write_frozen(prefix: str, part: FrozenValues) -> None:
-    checkpoint_format.write(prefix, {**checkpoint_format.by_key(part.values), checkpoint_format.FROZEN_END_KEY: 0})
+    def _write_frozen(self, prefix: str, part: FrozenValues) -> None:
+        if self._on_the_host is None or self._on_the_host.fingerprints != part.fingerprints:
+            copied = {name: list(map(values.on_the_host, replicas)) for name, replicas in part.values.items()}
+            self._on_the_host = part._replace(values=copied)
+        tensors = checkpoint_format.by_key(self._on_the_host.values)
+        checkpoint_format.write(prefix, {**tensors, checkpoint_format.FROZEN_END_KEY: 0})
 
 
 def _reuse(written: _FrozenFile, prefix: str, neighbour: str | None) -> bool:
@@ -146,9 +163,3 @@ def _address(array: np.ndarray) -> int:
 def bytes_of(value: Value) -> int:
     dtype = getattr(value.dtype, "as_numpy_dtype", value.dtype)
     return int(math.prod(value.shape) * np.dtype(dtype).itemsize)
-
-
-def _fingerprint(value: Value) -> list[Any]:
-    with tf.device("CPU:0"):
-        hashed = tf.fingerprint(tf.reshape(value, [1, -1]))
-    return [tuple(value.shape), value.dtype.name, hashed.numpy().tobytes()]

@@ -14,9 +14,9 @@ from tf_hooks.core.api import fetches
 from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.hook_base import RunContext, RunValues, SessionRunArgs
 from tf_hooks.core.api.session import Session
-from tf_hooks.core.api.values import Nest
+from tf_hooks.core.api.values import Nest, is_off_the_host
 from tf_hooks.frontends.hook import Hook
-from tf_hooks.health import pill_stream, pills
+from tf_hooks.health import device_pills, pill_stream, pills
 from tf_hooks.health.alerts import NumericsAlert
 from tf_hooks.storage import event_files, urls
 
@@ -55,6 +55,7 @@ class HealthPillHook(Hook):
         super().__init__(every_n_steps=checks.integer("every_n_steps", every_n_steps))
         self._logdir = urls.checked("logdir", logdir)
         self._tensors = None if tensors is None else fetches.tagged("tensors", tensors)
+        self._wanted = tf.nest.map_structure(fetches.OnDevice, self._tensors or _EVERYTHING)
         self._on_alert = checks.function("on_alert", on_alert, optional=True)
 
     def after_create_session(self, session: Session, coord: Session) -> None:
@@ -63,19 +64,18 @@ class HealthPillHook(Hook):
         self._writer = session.event_writer(self._logdir)
 
     def before_run(self, run_context: RunContext) -> SessionRunArgs:
-        return SessionRunArgs(self._tensors or _EVERYTHING)
+        return SessionRunArgs(self._wanted)
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
         self._record(run_context.step, run_values.results)
 
     def after_fault(self, run_context: RunContext, fault: Fault) -> None:
         if fault.symptoms:
-            self._record(fault.step, run_context.session.run(self._tensors or _EVERYTHING))
+            self._record(fault.step, run_context.session.run(self._wanted))
 
     def _record(self, step: int, results: dict[str, Any]) -> None:
         event, alerts = event_files.Event(wall_time=time.time(), step=step), []
-        for name, array in _named_arrays(self._by_name(results)):
-            pill = pills.summarize(array, exact=False)
+        for name, pill in _pills_of(self._by_name(results)):
             numbers = pill.to_array()
             tensor = event.summary.value.add(tag=name, node_name=name + pill_stream.PILL_SUFFIX).tensor
             tensor.dtype, tensor.tensor_content = _DOUBLE, numbers.tobytes()
@@ -103,12 +103,20 @@ class HealthPillHook(Hook):
                 yield tag, value
 
 
-def _named_arrays(nests: Iterable[tuple[str, Nest]]) -> Iterator[tuple[str, np.ndarray]]:
+def _pills_of(nests: Iterable[tuple[str, Nest]]) -> list[tuple[str, pills.HealthPill]]:
+    found: list[tuple[str, pills.HealthPill | None]] = []
+    on_devices = []
     for name, nest in nests:
         leaves = [nest] if isinstance(nest, np.ndarray) else [x for x in tf.nest.flatten(nest) if x is not None]
-        for index, array in enumerate(map(pills.as_array, leaves)):
-            if pills.is_real(array):
-                yield f"{name.removesuffix(':0')}:{index}", array
+        for index, leaf in enumerate(map(pills.stored_values, leaves)):
+            full_name = f"{name.removesuffix(':0')}:{index}"
+            if is_off_the_host(leaf) and device_pills.can_summarize(leaf):
+                found.append((full_name, None))
+                on_devices.append(leaf)
+            elif pills.is_real(array := pills.as_array(leaf)):
+                found.append((full_name, pills.summarize(array, exact=False)))
+    from_devices = iter(device_pills.summarize(on_devices))
+    return [(name, pill or next(from_devices)) for name, pill in found]
 
 
 def read_pills(logdir: str) -> Iterator[tuple[int, str, pills.HealthPill]]:

@@ -96,14 +96,18 @@ def _dtype_name(dtype: np.dtype) -> str:
     return dtype.name
 
 
+def stored_values(tensor: Any) -> Any:
+    """Returns the dense part of a sparse or ragged tensor, and anything else as it is."""
+    if isinstance(tensor, tf.RaggedTensor):
+        return tensor.flat_values
+    return tensor.values if isinstance(tensor, (tf.IndexedSlices, tf.SparseTensor)) else tensor
+
+
 def as_array(tensor: Any) -> np.ndarray:
     """Returns the stored values of a dense, sparse or ragged tensor."""
+    tensor = stored_values(tensor)
     if isinstance(tensor, np.ndarray):
         return tensor
-    if isinstance(tensor, tf.RaggedTensor):
-        tensor = tensor.flat_values
-    elif isinstance(tensor, (tf.IndexedSlices, tf.SparseTensor)):
-        tensor = tensor.values
     if tf.is_symbolic_tensor(tensor):
         raise TypeError("health_pill needs values, and got a symbolic tensor. Name it with tf_hooks.tap and fetch it.")
     if isinstance(tensor, (list, tuple, int, float)):

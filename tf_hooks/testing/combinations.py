@@ -19,6 +19,7 @@ _DEVICES = {
     "default": [],
     "one_device": ["CPU:0"],
     "mirrored": ["CPU:0", "CPU:1"],
+    "one_gpu": ["GPU:0"],
     "mirrored_cpu_gpu": ["CPU:0", "GPU:0"],
     "mirrored_two_gpus": ["GPU:0", "GPU:1"],
 }
@@ -49,7 +50,8 @@ def get_strategy(name: str) -> tf.distribute.Strategy:
     ```
 
     Args:
-        name: One of `STRATEGIES`: "default", "one_device", "mirrored", "mirrored_cpu_gpu" or "mirrored_two_gpus".
+        name: One of `STRATEGIES`: "default", "one_device", "mirrored", "one_gpu", "mirrored_cpu_gpu" or
+            "mirrored_two_gpus".
 
     Raises:
         unittest.SkipTest: If it needs a GPU that is not there, or is a case of another target of `strategy_py_test`.

@@ -15,7 +15,7 @@ from tf_hooks.common.unique_names import unique
 from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Nest
 
-#: A name, a variable, a layer, a metric or a `Watch`.
+#: A name, a variable, a layer, a metric, a `Watch` or an `OnDevice`.
 Fetch: TypeAlias = Any
 
 
@@ -121,6 +121,26 @@ class Watch:
         twin = re.sub(r"replica_[0-9]+/", "", node_name, count=1)
         by_name = any(re.match(self.node_name_regex or "", name) for name in (node_name, twin))
         return by_name and bool(re.match(self.op_type_regex or "", op_type))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OnDevice:
+    """A fetch whose value stays a tensor if it lies on an accelerator, so that a hook can sum it up there.
+
+    ```python
+    class LargestGradient(tf_hooks.Hook):
+        def before_run(self, run_context):
+            return tf_hooks.SessionRunArgs(tf_hooks.OnDevice("gradients/*"))
+
+        def after_run(self, run_context, run_values):
+            self.largest = max(float(tf.reduce_max(one)) for one in run_values.results.values())
+    ```
+
+    Args:
+        fetch: Any one fetch. A value on the host comes as a read-only array.
+    """
+
+    fetch: Fetch
 
 
 def checked(argument: str, fetch: Fetch) -> Fetch:

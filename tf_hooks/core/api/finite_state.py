@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_hooks.common.unique_names import few_of
 from tf_hooks.core.api.state import RunState, Value, Values
-from tf_hooks.core.api.values import HOST
+from tf_hooks.core.api.values import is_off_the_host
 
 
 class NotFiniteError(RuntimeError):
@@ -49,7 +49,7 @@ class FiniteCheck:
             state: The run's variables.
         """
         for name, replicas in state.snapshot(["weight", "state"]).items():
-            array = _floats(replicas[0])
+            array = None if _is_finite_on_its_device(replicas[0]) else _floats(replicas[0])
             if array is None or np.isfinite(array).all():
                 continue
             meant = np.isinf(array) if state.entries[name].variable.trainable else ~np.isfinite(array)
@@ -111,7 +111,7 @@ class _Rule(NamedTuple):
 
 def _is_finite_on_its_device(value: Value) -> bool:
     """Spares the copy to the host. A sum is finite only if each of its terms is."""
-    if not isinstance(value, tf.Tensor) or value.backing_device.endswith(HOST) or not value.dtype.is_floating:
+    if not is_off_the_host(value) or not value.dtype.is_floating:
         return False
     with tf.device(value.backing_device):
         return bool(tf.math.is_finite(tf.reduce_sum(value)))

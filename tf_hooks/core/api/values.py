@@ -78,9 +78,14 @@ def origins_of(variables: Iterable[Variable]) -> list[str]:
     return sorted({vars(copies(variable)[0]).get("_tf_hooks_origin") for variable in variables} - {None})
 
 
+def is_off_the_host(value: Any) -> TypeGuard[tf.Tensor]:
+    """Returns whether it is a tensor in another device's memory."""
+    return isinstance(value, tf.Tensor) and not value.backing_device.endswith(HOST)
+
+
 def on_the_host(value: Any) -> Any:
     """Returns a tensor that holds no memory of another device's. One that is on the host already is not copied."""
-    if isinstance(value, tf.Tensor) and not value.backing_device.endswith(HOST):
+    if is_off_the_host(value):
         with tf.device(HOST):
             return tf.identity(value)
     return value

@@ -70,11 +70,12 @@ class StepValues:
             return True
         return key in self._keys
 
-    def read(self, wanted: Key) -> Nest:
+    def read(self, wanted: Key, *, on_device: bool = False) -> Nest:
+        convert = converter(wanted, on_device=on_device)
         if wanted.kind is Kind.LOSS and self._losses:
             return {"loss": self._loss()} if wanted.every else self._loss()
         if wanted in (fetches.FEATURES, fetches.LABELS):
-            return _joined(self._parts[wanted], Reduce.CONCAT, values.to_numpy)
+            return _joined(self._parts[wanted], Reduce.CONCAT, convert)
         catalog = self._catalog
         assert catalog is not None
         keys = catalog.expand(wanted)
@@ -82,8 +83,8 @@ class StepValues:
             halves = [gradients.half_squared_norm(gradients.mean(self._parts[key])).numpy() for key in keys]
             return np.sqrt(2 * np.sum(halves, dtype=np.float32))
         if not wanted.every:
-            return _joined(self._parts[keys[0]], catalog.reductions[keys[0]], values.to_numpy)
-        return {_name_of(key, catalog): _joined(self._parts[key], catalog.reductions[key], _to_view) for key in keys}
+            return _joined(self._parts[keys[0]], catalog.reductions[keys[0]], convert)
+        return {_name_of(key, catalog): _joined(self._parts[key], catalog.reductions[key], convert) for key in keys}
 
     def _loss(self) -> np.floating:
         if len(self._losses) == 1:
@@ -97,6 +98,18 @@ def _name_of(key: Key, catalog: FetchCatalog) -> str:
     if key.kind is Kind.GRADIENT:
         return catalog.state.weights.by_portable[key.name]
     return key.name
+
+
+def converter(key: Key, *, on_device: bool) -> Callable[[Nest], Nest]:
+    """Returns what makes a hook's value of a tensor."""
+    if on_device:
+        return _where_it_lies
+    return _to_view if key.every else values.to_numpy
+
+
+def _where_it_lies(value: Nest) -> Nest:
+    stored = value.values if isinstance(value, tf.IndexedSlices) else value
+    return value if values.is_off_the_host(stored) else _to_view(value)
 
 
 def _to_view(value: Nest) -> Nest:

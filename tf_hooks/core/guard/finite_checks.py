@@ -60,7 +60,9 @@ class PreUpdateResult:
             gradient = gradients.add_up(outputs[key])
             self.scaled.append(_Scaled(gradient, outputs.get(Key(Kind.LOSS_SCALE, key.name))))
             if for_xla:
-                halves.append(gradients.half_squared_norm_for_xla(gradient, weights[weights.by_portable[key.name]].shape))
+                halves.append(
+                    gradients.half_squared_norm_for_xla(gradient, weights[weights.by_portable[key.name]].shape)
+                )
             else:
                 halves.append(gradients.half_squared_norm(gradient))
         self.squared_norm = 2 * _total(halves)

@@ -10,14 +10,13 @@ import tensorflow as tf
 
 from tf_hooks.common import checks
 from tf_hooks.core.api import values
-from tf_hooks.core.api.fetches import Fetch, Key, Kind
+from tf_hooks.core.api.fetches import Fetch, Key, Kind, OnDevice
 from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.execution.step_executor import StepExecutor
 from tf_hooks.core.execution.step_program import StepProgram
-from tf_hooks.core.execution.step_values import StepValues
+from tf_hooks.core.execution.step_values import StepValues, converter
 from tf_hooks.core.step.fetch_catalog import key_of
 from tf_hooks.core.step.step_clock import StepClock
-from tf_hooks.core.tf_internals import graphs
 from tf_hooks.core.workers import collectives
 from tf_hooks.core.workers.rounds import Rounds
 
@@ -73,14 +72,13 @@ class FetchReader:
             metrics = self._peers.call("metrics")[0]
         found = []
         for fetch, key in zip(tf.nest.flatten(wanted), keys, strict=True):
-            if key in missing:
-                found.append(self._again.read(key))
-            elif key.needs_step:
-                found.append(self._executor.values.read(key))
+            on_device = isinstance(fetch, OnDevice)
+            if key.needs_step:
+                found.append((self._again if key in missing else self._executor.values).read(key, on_device=on_device))
             elif key.kind is Kind.METRIC:
                 found.append(_metric(key, metrics))
             else:
-                found.append(self._on_host(fetch, key))
+                found.append(self._between_steps(fetch.fetch if on_device else fetch, key, on_device=on_device))
         return tf.nest.pack_sequence_as(wanted, found)
 
     def can_read(self, wanted: Nest) -> bool:
@@ -117,7 +115,7 @@ class FetchReader:
         in_order = collectives.in_batch_order(numbered)
         return {replica: tf.nest.map_structure(values.to_numpy, share) for replica, share in in_order}
 
-    def _on_host(self, fetch: Fetch, key: Key) -> Nest:
+    def _between_steps(self, fetch: Fetch, key: Key, *, on_device: bool) -> Nest:
         weights = self._state.weights
         if key.kind is Kind.NOTHING:
             return None
@@ -125,11 +123,11 @@ class FetchReader:
             return np.int64(self.global_step())
         if key.kind is Kind.LEARNING_RATE:
             return self._state.subject.learning_rate(self._optimizer())
+        convert = converter(key, on_device=on_device)
         if key.every:
-            return {name: graphs.view(values.read(values.copies(weight)[0])) for name, weight in weights.items()}
-        if values.is_variable(fetch):
-            return values.to_numpy(fetch)
-        return values.to_numpy(weights[weights.by_portable[key.name]])
+            return {name: convert(values.read(values.copies(weight)[0])) for name, weight in weights.items()}
+        variable = fetch if values.is_variable(fetch) else weights[weights.by_portable[key.name]]
+        return convert(values.read(values.copies(variable)[0]))
 
     def _optimizer(self) -> Foreign:
         """Returns the optimizer that "learning_rate" means."""

@@ -22,6 +22,8 @@ def key_of(fetch: Fetch, state: TrainingState) -> Key:
     """Returns the key for a fetch. A variable that is not part of the run gets one with no name."""
     if fetch is None:
         return Key(Kind.NOTHING)
+    if isinstance(fetch, fetches.OnDevice):
+        return key_of(fetch.fetch, state)
     if isinstance(fetch, str):
         return _key_of_name(fetch.removesuffix(":0"), state)
     fetches.checked("A fetch", fetch)

@@ -106,6 +106,10 @@ def _gate_dense(node: Any, gate: str, builder: _Builder) -> None:
     arithmetic = _DENSE[node.op]
     if arithmetic is not None:
         new = builder.add(arithmetic, "z", [old, new], T=dtype)
+    else:
+        # Of `a * b + c * d` the compiler rounds only one product, and with the choice fused in it may take the other.
+        dtypes = tf.compat.v1.AttrValue(list={"type": [dtype.type]})
+        new = builder.add("XlaOptimizationBarrier", "output", [new], T=dtypes)
     node.op, node.input[1] = "AssignVariableOp", builder.add("SelectV2", "output", [gate, new, old], T=dtype)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tensorflow.compiler.tf2xla.python import xla
 import contextlib
 import ctypes
 import random
@@ -14,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context, record
