@@ -23,13 +23,16 @@ def strategy_py_test(name, srcs, strategies = _ON_CPUS, main = None, deps = [], 
     known = _ON_CPUS + _ON_GPUS
     if not strategies or [one for one in strategies if one not in known]:
         fail("strategies must list some of %s. Received: %r." % (known, strategies))
-    library = Label("//:tf_hooks")
+
+    # An alias, so that `deps` may name the library too, and may be a `select`, which a macro cannot look into.
+    library = "%s_tf_hooks" % name
+    native.alias(name = library, actual = Label("//:tf_hooks"), visibility = ["//visibility:private"])
     for strategy in strategies:
         py_test(
             name = "%s_%s" % (name, strategy),
             srcs = srcs,
             main = main or name + ".py",
-            deps = [library] + [dep for dep in deps if native.package_relative_label(dep) != library],
+            deps = [":" + library] + deps,
             env = dict(env, TF_HOOKS_STRATEGY = strategy),
             tags = tags + (["requires-gpu"] if strategy in _ON_GPUS else []),
             # Otherwise Bazel adds an empty __init__.py that hides the package.

@@ -1,6 +1,7 @@
 """The exported names. `__init__.py` imports each on first use, by this list."""
 
 from . import testing as testing
+from .checkpoints.catalog import CheckpointInfo as CheckpointInfo, list_checkpoints as list_checkpoints
 from .checkpoints.listeners import CheckpointSaverListener as CheckpointSaverListener
 from .checkpoints.model_folders import latest_step as latest_step
 from .checkpoints.saver import CheckpointSaverHook as CheckpointSaverHook
@@ -10,10 +11,11 @@ from .cluster.tf_config import TFConfigError as TFConfigError
 from .common.format_versions import FormatVersionError as FormatVersionError
 from .core.api.activity import Whereabouts as Whereabouts
 from .core.api.cadence import SecondOrStepTimer as SecondOrStepTimer
-from .core.api.faults import Fault as Fault, Spike as Spike, StepRecord as StepRecord
+from .core.api.faults import BadRecord as BadRecord, Fault as Fault, Spike as Spike, StepRecord as StepRecord
 from .core.api.fetches import OnDevice as OnDevice
 from .core.api.finite_state import FiniteCheck as FiniteCheck, NotFiniteError as NotFiniteError
 from .core.api.hook_base import (
+    ExpectedEvaluation as ExpectedEvaluation,
     RunContext as RunContext,
     RunDescription as RunDescription,
     RunValues as RunValues,
@@ -73,6 +75,7 @@ from .monitoring.tracker import TrackerHook as TrackerHook
 from .numerics.fault_report import FaultReport as FaultReport, NumericsError as NumericsError
 from .numerics.guard import NumericsGuard as NumericsGuard
 from .numerics.nan_hook import NanLossDuringTrainingError as NanLossDuringTrainingError, NanTensorHook as NanTensorHook
+from .status.job_requests import request_save as request_save, request_stop as request_stop
 from .status.status_hook import StatusHook as StatusHook
 from .status.status_reader import read_status as read_status
 from .status.watchdog import WatchdogHook as WatchdogHook
@@ -89,6 +92,7 @@ from .stopping.early_stopping import (
     stop_if_no_increase_hook as stop_if_no_increase_hook,
 )
 from .stopping.limits import StopAtSecsHook as StopAtSecsHook, StopAtStepHook as StopAtStepHook
+from .warm_starting.averaging import average_checkpoints as average_checkpoints
 from .warm_starting.loader import warm_start as warm_start
 from .warm_starting.vocab_info import VocabInfo as VocabInfo
 from .warm_starting.warm_start_hook import WarmStartHook as WarmStartHook

@@ -11,7 +11,7 @@ from tf_hooks.core.api import values
 from tf_hooks.core.api.state import Value
 
 # So many 64-bit words are mixed at a time, which bounds the memory that it takes.
-_WORDS = 2**21
+_WORDS = 2**19
 # Odd numbers with well-mixed bits.
 _FACTORS = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB)
 

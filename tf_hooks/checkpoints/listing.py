@@ -77,6 +77,8 @@ class Pointer(NamedTuple):
     path: str
     #: Whether the file is as our saver wrote it. Then the checkpoints' own serial numbers are more recent news.
     is_ours: bool
+    #: Whether it shows that someone has changed that line.
+    is_edited: bool = False
 
     @property
     def name(self) -> str:
@@ -96,7 +98,11 @@ def pointer_in(directory: str) -> Pointer | None:
     if not state.model_checkpoint_path:
         return None
     names_the_last = state.all_model_checkpoint_paths[-1:] == [state.model_checkpoint_path]
-    return Pointer(state.model_checkpoint_path, is_ours=names_the_last and _NEWS.encode() in content)
+    has_our_comment = _NEWS.encode() in content
+    is_ours = names_the_last and f"{_NEWS}wrote {_quoted(state.model_checkpoint_path)}".encode() in content
+    return Pointer(
+        state.model_checkpoint_path, is_ours, is_edited=not is_ours and (has_our_comment or not names_the_last)
+    )
 
 
 def point_at(directory: str, names: list[str], serial: int) -> None:
@@ -106,7 +112,7 @@ def point_at(directory: str, names: list[str], serial: int) -> None:
     """
     lines = [f"model_checkpoint_path: {_quoted(names[-1])}"]
     lines += [f"all_model_checkpoint_paths: {_quoted(name)}" for name in names[-_MOST_NAMED:]]
-    lines.append(f"{_NEWS}save {serial}\n")
+    lines += [f"{_NEWS}wrote {_quoted(names[-1])}", f"{_NEWS}save {serial}\n"]
     files.write_atomically(files.join(directory, STATE_FILE), "\n".join(lines).encode())
 
 
@@ -125,7 +131,7 @@ def tell_followers(directory: str, news: str) -> None:
     """Changes what `news_in` returns."""
     content = news_in(directory)
     if content is not None:
-        before = content[: content.index(_NEWS.encode())]
+        before = content[: content.rindex(_NEWS.encode())]
         files.write_atomically(files.join(directory, STATE_FILE), before + f"{_NEWS}{news}\n".encode())
 
 

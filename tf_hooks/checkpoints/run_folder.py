@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from tf_hooks.checkpoints import checkpoint_format, iterator_files, listing, store
+import os
+
+from tf_hooks.checkpoints import checkpoint_format, iterator_files, listing, starting_point, store
 from tf_hooks.checkpoints.listing import Checkpoint
+from tf_hooks.checkpoints.starting_point import StartingPoint
+from tf_hooks.common import log
 from tf_hooks.core.api.state import Snapshot
 from tf_hooks.storage import files, urls
 
@@ -18,6 +22,8 @@ class RunFolder:
         writer: The chief's store. Any other task only reads.
 
     Attributes:
+        entries: What the folder held when the run began.
+        start: Until `go_to_the_start`, what the run sees in place of the folder's own checkpoints.
         loaded: The checkpoint that has been read most lately.
         damaged: Those that were passed over on the way to the latest.
     """
@@ -25,11 +31,35 @@ class RunFolder:
     def __init__(self, directory: str, writer: store.CheckpointStore | None) -> None:
         self._directory, self._writer = directory, writer
         self.path = urls.canonical(directory)
+        self.entries = files.names_in(directory) if writer is None else writer.entries
+        self.start: StartingPoint | None = None
         self.loaded: Checkpoint | None = None
         self.damaged: list[Checkpoint] = []
 
     def _found(self) -> list[Checkpoint]:
+        if self.start is not None:
+            return self.start.history
         return listing.scan(self._directory) if self._writer is None else self._writer.checkpoints()
+
+    def choose_the_start(self, start_from: int | str | None) -> None:
+        """It changes nothing, since the run may yet be refused."""
+        found = listing.among(self._directory, self.entries) if self._writer is None else self._found()
+        self.start = starting_point.find(self._directory, self.entries, found, start_from)
+
+    def go_to_the_start(self, start_from: int | str | None) -> None:
+        """Comes when all workers have loaded what they need."""
+        start, self.start = self.start, None
+        if self._writer is None:
+            return
+        if start is not None and start.later:
+            folder = self._writer.go_back(start.later)
+            log.event(
+                f"Going back to step {start.checkpoint.step}. The {len(start.later)} later checkpoints are in {folder}."
+            )
+        if start is not None and start.mark is not None:
+            starting_point.write_mark(self._directory, start.mark)
+        elif start_from is None and starting_point.MARK in self.entries:
+            files.remove(files.join(self._directory, starting_point.MARK))
 
     def latest(self) -> Checkpoint | None:
         passed_over = {one.name for one in self.damaged}
@@ -42,12 +72,15 @@ class RunFolder:
         return None if latest is None else latest.step
 
     def load_latest(self) -> Snapshot | None:
-        loaded, self.damaged = store.load_latest(self._directory, self._found())
+        if self.start is None:
+            loaded, self.damaged = store.load_latest(self._directory, self._found())
+        else:
+            loaded = self.start.checkpoint, _read_whole(self.start.checkpoint)
         if loaded is None:
             return None
         self.loaded, snapshot = loaded
         if self._writer is not None:
-            snapshot.iterators = iterator_files.read(self._directory, snapshot.iterators)
+            snapshot.iterators = iterator_files.read(os.path.dirname(self.loaded.prefix), snapshot.iterators)
         return snapshot
 
     def load(self, step: int) -> Snapshot | None:
@@ -72,3 +105,11 @@ class RunFolder:
     def has_a_later_fit(self) -> bool:
         content = files.read_if_there(files.join(self._directory, _LATER_FIT), 100)
         return content is not None and content == self._mark()
+
+
+def _read_whole(checkpoint: Checkpoint) -> Snapshot:
+    """No other may stand in for one that was asked for."""
+    try:
+        return checkpoint_format.read(checkpoint.prefix)
+    except checkpoint_format.DAMAGE as error:
+        raise ValueError(f"{checkpoint.prefix} is damaged ({log.first_line(error)}). Start from another.") from error

@@ -8,8 +8,9 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tf_hooks.checkpoints import run_folder, store
+from tf_hooks.checkpoints import failure_note, results, run_folder, starting_point, store
 from tf_hooks.checkpoints.listeners import CheckpointSaverListener, checked_listeners
+from tf_hooks.checkpoints.retention import Ranking, Retention
 from tf_hooks.checkpoints.write_queue import WriteQueue, Written
 from tf_hooks.common import checks, log
 from tf_hooks.core.api import cadence, signal_arguments as signal_names
@@ -21,7 +22,7 @@ from tf_hooks.core.api.session import Session
 from tf_hooks.core.api.state import DATA_POSITIONS, DataPosition, Ending, MismatchError, Snapshot, Values
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.frontends.hook import Hook
-from tf_hooks.storage import urls
+from tf_hooks.storage import files, urls
 
 # How often the chief checks that its folder is still there.
 _LOOK_SECS = 1.0
@@ -44,7 +45,12 @@ class CheckpointSaverHook(Hook):
         listeners: Objects to tell of each save.
         keep_max: How many of the latest checkpoints stay. None or 0 keeps all.
         keep_every_n_hours: Also keeps one checkpoint for each time of this length.
+        keep_best: Also keeps so many checkpoints with the best results. It saves when a result is among those.
+        monitor: The result to go by: one of an epoch's logs, or an evaluation's, such as "eval/loss".
+        mode: Whether its "min" or its "max" is best. "auto" tells by its name.
         resume: Whether to load the folder's latest checkpoint.
+        start_from: A step of this folder to go back to; later checkpoints are set aside. Or the path of another
+            folder's checkpoint, from which this one branches. A restart goes on from where that has led.
         async_save: Whether training goes on during a write. By default it does, unless there are listeners.
         data_position: How a resume finds its place in the data: "auto", "iterator", "replay" or "restart". Or a
             function that takes the steps done and returns the data from there on.
@@ -58,7 +64,8 @@ class CheckpointSaverHook(Hook):
 
     Raises:
         ValueError: If an argument is out of range. In `fit`, if the folder holds another model's or another program's
-            checkpoints, only damaged ones, or a finished run with other data, settings, seed or warm start.
+            checkpoints, only damaged ones, or a finished run with other data, settings, seed or warm start; or if
+            there is no such checkpoint as `start_from`, or no such result as `monitor`.
         RuntimeError: In `fit`, if another job is writing to the folder.
         NotFiniteError: In `fit`, at a save whose weights or slots are not finite.
         OSError: In `fit`, if a save to a disk fails four times, or an object store refuses it or is down for an hour.
@@ -81,7 +88,11 @@ class CheckpointSaverHook(Hook):
         listeners: Iterable[CheckpointSaverListener] | None = None,
         keep_max: int | None = 5,
         keep_every_n_hours: float | None = None,
+        keep_best: int = 0,
+        monitor: str = "val_loss",
+        mode: str = "auto",
         resume: bool = True,
+        start_from: int | checks.PathLike | None = None,
         async_save: bool | None = None,
         data_position: DataPosition = "auto",
         replay_secs: float | None = None,
@@ -97,7 +108,14 @@ class CheckpointSaverHook(Hook):
         self._keep_max = checks.optional_integer("keep_max", keep_max, minimum=0)
         hours = checks.optional_number("keep_every_n_hours", keep_every_n_hours)
         self._keep_every_secs = None if hours is None else 3600 * hours
-        self._resume = resume
+        self._ranking = Ranking.from_arguments(keep_best, monitor, mode)
+        if resume not in (True, False):
+            raise TypeError(
+                f"resume must be True or False. To choose a checkpoint, use start_from. Received: {resume=}."
+            )
+        self._resume, self._start_from = resume, starting_point.checked(start_from)
+        if start_from is not None and not resume:
+            raise ValueError(f"start_from={start_from!r} needs resume=True. Leave out one of the two.")
         self._async_save = async_save
         self._data_position = data_position
         if not callable(data_position):
@@ -159,10 +177,15 @@ class CheckpointSaverHook(Hook):
         #: Whether the latest save is one that the cadence, or the end of the run, called for.
         self._planned = False
         self._finite = FiniteCheck()
+        self._retention: Retention | None = None
+        self._last_failure: failure_note.Failure | None = None
+        #: A step that it is due on only to see whether an evaluation is among the best.
+        self._only_looks_at: int | None = None
 
     def describe_run(self, description: RunDescription) -> None:
         self._rivals = description.savers.setdefault(urls.canonical(self._directory), [])
         self._rivals.append(self)
+        self._description = description
 
     def initialize_state(self, session: Session) -> None:
         own = [saver for saver in self._rivals if not saver.gives_way]
@@ -186,8 +209,17 @@ class CheckpointSaverHook(Hook):
             for listener in self._listeners:
                 listener.begin()
         self._folder = run_folder.RunFolder(self._directory, writer)
+        if failure_note.NAME in self._folder.entries:
+            self._last_failure = failure_note.read(self._directory)
         if self._resume:
+            self._folder.choose_the_start(self._start_from)
             self._take_up(session, self._folder)
+        if writer is not None:
+            known = results.read(self._directory) if results.NAME in writer.entries and self._resume else {}
+            self._retention = Retention(self._directory, self._ranking, self._description, known)
+            self._monitor.news.wants_a_save = False
+            if self._ranking.size:
+                self._monitor.listen_to_scalars(self._note_scalars)
 
     def _take_up(self, session: Session, folder: run_folder.RunFolder) -> None:
         try:
@@ -202,7 +234,7 @@ class CheckpointSaverHook(Hook):
         if folder.loaded is not None:
             self._monitor.news.resumed = True
             log.info(f"Resumed from {folder.loaded.prefix}.")
-        if self._queue is None:
+        if self._queue is None or (folder.start is not None and folder.start.is_a_branch):
             return
         for bad in folder.damaged:
             self._queue.store.set_aside(bad)
@@ -218,13 +250,25 @@ class CheckpointSaverHook(Hook):
         if self._folder is None:
             return
         session.hold_signals(self._signals, self._grace_secs)
-        if self._queue is not None:
+        self._go_to_the_start(session, self._folder)
+        if self._retention is not None:
             self._finite.accept(session.state)
+            self._retention.start_at(session.global_step, session.progress.data_step)
+            self._retention.require_the_monitor(has_epochs=session.progress.has_epochs)
         if self._timer.last_triggered_step() is None:
             self._timer.update_last_triggered_step(session.global_step)
         self._first_step = session.global_step
         self._save(session)
         self._started = True
+
+    def _go_to_the_start(self, session: Session, folder: run_folder.RunFolder) -> None:
+        if folder.start is not None and folder.start.later:
+            # To open a writer is to have readers drop the results of later steps, also an evaluator task's.
+            for name in results.evaluations_among(folder.entries):
+                if files.is_folder(files.join(self._directory, name)):
+                    session.event_writer(files.join(self._directory, name))
+        if self._resume:
+            folder.go_to_the_start(self._start_from)
 
     @cadence.can_wait
     def next_step(self, step: int) -> int | None:
@@ -236,15 +280,52 @@ class CheckpointSaverHook(Hook):
             if not self._queue and self._queue.store.is_on_a_disk and self._queue.store.was_deleted():
                 self._saved_step = self._on_disk = None
                 return step + 1
-        return self._timer.next_step(step)
+        due = [self._timer.next_step(step), step + 1 if self._monitor.news.wants_a_save else None]
+        if self._last_failure is not None and self._last_failure.step - 1 > step:
+            due.append(self._last_failure.step - 1)
+        evaluation = None if self._retention is None else self._retention.next_evaluation(step)
+        self._only_looks_at = None if evaluation in due else evaluation
+        return min(filter(None, [*due, evaluation]), default=None)
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
-        if self._timer.should_trigger_for_step(run_context.step):
-            self._timer.update_last_triggered_step(run_context.step)
-        self._save(run_context.session)
+        step, is_on_cadence = run_context.step, self._timer.should_trigger_for_step(run_context.step)
+        if is_on_cadence:
+            self._timer.update_last_triggered_step(step)
+        if self._retention is not None:
+            self._retention.require_the_monitor(has_epochs=run_context.session.progress.has_epochs)
+        if is_on_cadence or step != self._only_looks_at or self._is_among_the_best(step):
+            self._monitor.news.wants_a_save = False
+            self._save(run_context.session, is_planned=is_on_cadence)
+
+    def after_epoch(self, session: Session, logs: dict[str, Any]) -> None:
+        if self._retention is None or session.progress.is_an_earlier_fit:
+            return
+        self._retention.note_epoch(session.global_step, logs)
+        self._retention.require_the_monitor(has_epochs=True)
+        if session.global_step == self._saved_step:
+            self._write_results(session.global_step)
+        elif self._is_among_the_best(session.global_step) and not session.should_stop():
+            self._save(session, is_planned=False)
+
+    def _note_scalars(self, step: int, scalars: dict[str, float]) -> None:
+        if self._retention is not None and self._retention.note_scalars(step, scalars) and step == self._saved_step:
+            self._write_results(step)
+
+    def _is_among_the_best(self, step: int) -> bool:
+        return bool(
+            self._queue is not None and self._retention and self._retention.is_among_the_best(step, self._queue.steps)
+        )
+
+    def _write_results(self, step: int) -> None:
+        assert self._queue is not None and self._retention is not None
+        write = self._retention.writer({*self._queue.steps, step}, step)
+        if write is not None:
+            self._queue.also(write)
 
     def after_fault(self, run_context: RunContext, fault: Fault) -> None:
-        if run_context.step < (self._timer.last_triggered_step() or 0):
+        if self._retention is not None:
+            self._retention.start_at(run_context.step, run_context.session.progress.data_step)
+        if run_context.step < max(self._timer.last_triggered_step() or 0, self._saved_step or 0):
             # A rollback: the steps to come have not been saved, whatever their numbers.
             self._wait()
             self._timer.update_last_triggered_step(run_context.step)
@@ -271,6 +352,12 @@ class CheckpointSaverHook(Hook):
         if self._queue is not None:
             for listener in self._listeners:
                 listener.end(session, session.global_step)
+        if (
+            self._queue is not None
+            and self._last_failure is not None
+            and session.global_step >= self._last_failure.step
+        ):
+            files.discard(files.join(self._directory, failure_note.NAME))
         if self._folder is not None and self._resume:
             session.progress.note_the_end(self._folder)
         self._release()
@@ -281,8 +368,16 @@ class CheckpointSaverHook(Hook):
                 self._wait()
             if self._started and self._queue is not None and not self._write_failed:
                 self._save_last_whole_step()
+            if self._started and self._session is not None:
+                self._note_the_failure(failure_note.of(error, self._session.progress.failed_step))
         finally:
             self._release()
+
+    def _note_the_failure(self, failure: failure_note.Failure | None) -> None:
+        if failure is not None and failure.repeats(self._last_failure):
+            self._monitor.news.will_fail_again = True
+        elif failure is not None and self._queue is not None:
+            failure_note.write(self._directory, failure)
 
     def _save_last_whole_step(self) -> None:
         """Tells no listener, since the run that they would work with has failed."""
@@ -302,7 +397,7 @@ class CheckpointSaverHook(Hook):
     def set_state(self, state: dict[str, Any]) -> None:
         self._timer.set_state(state)
 
-    def _save(self, session: Session) -> None:
+    def _save(self, session: Session, *, is_planned: bool = True) -> None:
         step = session.global_step
         if self._queue is None or step == self._saved_step or session.progress.is_an_earlier_fit:
             return
@@ -313,24 +408,25 @@ class CheckpointSaverHook(Hook):
             self._saved_step = step
             self._tell_listeners(step)
             return
-        self._snapshot_and_write(session)
+        self._snapshot_and_write(session, is_planned=is_planned)
         self._saved_step = step
         if not self._in_background:
             # A listener, such as an evaluator, must find the weights that it is told of.
             self._wait(through_an_outage=bool(self._listeners))
 
     def _make_room(self, session: Session) -> None:
-        """Training waits for a disk, but for an upload only if listeners must hear of each checkpoint."""
-        assert self._queue is not None
-        if self._queue.store.is_on_a_disk or (self._listeners and not session.interrupted):
+        """Training waits for a disk, but for an upload only if each checkpoint is needed."""
+        assert self._queue is not None and self._retention is not None
+        needs_each = self._listeners or self._retention.needs_each_save
+        if self._queue.store.is_on_a_disk or (needs_each and not session.interrupted):
             self._wait(through_an_outage=False)
         if self._queue:
             with self._monitor.doing("save"):
                 self._queue.make_room(is_urgent=session.interrupted)
             self._collect()
 
-    def _snapshot_and_write(self, session: Session, *, again: bool = False) -> None:
-        self._planned = not session.interrupted
+    def _snapshot_and_write(self, session: Session, *, again: bool = False, is_planned: bool = True) -> None:
+        self._planned = is_planned and not session.interrupted
         try:
             with self._monitor.doing("save"):
                 self._start_writing(session, session.progress.snapshot(self._data_position), again=again)
@@ -338,7 +434,7 @@ class CheckpointSaverHook(Hook):
             self._planned = False
 
     def _start_writing(self, session: Session, snapshot: Snapshot, *, again: bool = False) -> None:
-        self._ending_on_disk, keep = snapshot.ending, session.progress.results_to_keep(self._keep_max or 1)
+        self._ending_on_disk, of_fits = snapshot.ending, session.progress.results_to_keep(self._keep_max or 1)
         # The step may be compiled anew, with other variables, while the write is under way.
         problem_in, step = self._finite.bound_to(session.state), snapshot.step
 
@@ -347,9 +443,12 @@ class CheckpointSaverHook(Hook):
             if problem is not None:
                 raise NotFiniteError(problem, step)
 
-        assert self._queue is not None
+        retention = self._retention
+        assert self._queue is not None and retention is not None
         session.flush_summaries(wait=False)
-        self._queue.add(snapshot, vet, keep, again=again)
+        if not again:
+            self._write_results(step)
+        self._queue.add(snapshot, vet, lambda steps: of_fits | retention.steps_to_keep(steps), again=again)
 
     def _wait(self, *, through_an_outage: bool = True, tell: bool = True) -> None:
         if self._queue:
@@ -409,5 +508,5 @@ class CheckpointSaverHook(Hook):
         if self._queue is not None:
             self._queue.close()
         self._of_this_run.close()
-        self._queue = self._session = self._folder = None
+        self._queue = self._session = self._folder = self._retention = None
         self._rivals = []

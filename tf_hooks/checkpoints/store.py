@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 import time
@@ -21,6 +22,8 @@ from tf_hooks.storage.commit import Committer, Group
 from tf_hooks.storage.outages import Outage
 
 _OUR_NAME = re.compile(r"(?:model|tf_hooks)\.ckpt-([0-9]+)")
+#: Takes the steps of all the checkpoints, and returns some.
+Keep = Callable[[list[int]], Collection[int]]
 #: Where the writer of formats 1 and 2 staged a checkpoint.
 _OLD_STAGING = re.compile(r"\.tf_hooks-staging-[0-9a-f]{8}")
 
@@ -97,7 +100,8 @@ class CheckpointStore:
     def _claim(self) -> None:
         try:
             self._ownership.claim()
-            entries = self._recovered_entries()
+            #: What the folder held when it was claimed.
+            self.entries = entries = self._recovered_entries()
             #: The endings of each checkpoint's data files, by its name.
             self._data = _data_files_among(entries)
             found = [*self._without_an_index(set(entries)), *listing.among(self._directory, entries)]
@@ -184,14 +188,32 @@ class CheckpointStore:
         """Renames a damaged checkpoint, so that it is neither the latest nor lost."""
         for name in reversed(self._group(checkpoint.name)):
             files.move(self._path(name), self._path(unique(name + ".damaged", self._entries())))
+        self._forget(checkpoint)
+
+    def _forget(self, checkpoint: Checkpoint) -> None:
         for known in (self._data, self._good, self._others):
             known.pop(checkpoint.name, None)
+
+    def go_back(self, later: list[Checkpoint]) -> str:
+        """Moves checkpoints into a folder of their own, and returns that. A try that was cut short ends in the same."""
+        names = [name for checkpoint in later for name in self._group(checkpoint.name)]
+        names = [name for name in names if name in self.entries]
+        folders = (self._path(f"set_aside-{number}") for number in itertools.count(1))
+        folder = next(one for one in folders if set(files.names_in(one)).isdisjoint(names))
+        files.make_folder(folder)
+        for name in names:
+            files.move(self._path(name), files.join(folder, name))
+        for checkpoint in later:
+            self._forget(checkpoint)
+        if not self._foreign():
+            listing.point_at(self._directory, list(self._good), [*self._good.values()][-1].stamp["serial"])
+        return folder
 
     def save(
         self,
         snapshot: Snapshot,
         vet: Callable[[Values], None] = lambda values: None,
-        keep: Collection[int] = (),
+        keep: Keep = lambda steps: (),
         *,
         again: bool = False,
         before_upload: Callable[[], None] = lambda: None,
@@ -201,7 +223,7 @@ class CheckpointStore:
         Args:
             snapshot: What to write.
             vet: Raises for values that must not be saved. It is not asked again about those of an earlier checkpoint.
-            keep: The steps of checkpoints that stay, though they are old.
+            keep: Chooses the checkpoints that stay, though they are old.
             again: Whether it replaces the latest with the same weights, so that followers need not read it.
             before_upload: Is called once a checkpoint for a store is in local scratch, and the values are not needed.
         """
@@ -263,7 +285,7 @@ class CheckpointStore:
 
         self.outage.outlast(attempt)
 
-    def _publish(self, staged: _Staged, snapshot: Snapshot, keep: Collection[int]) -> None:
+    def _publish(self, staged: _Staged, snapshot: Snapshot, keep: Keep) -> None:
         checkpoint, name = staged.checkpoint, staged.checkpoint.name
         self._iterators.update(name for name, content in snapshot.iterators.items() if content is not None)
         self._patiently(iterator_files.write, self._directory, snapshot.iterators)
@@ -271,7 +293,8 @@ class CheckpointStore:
             self._patiently(self.set_aside, self._others[name])
         good = [*(one for one in self._good.values() if one.name != name), checkpoint]
         too_old = good[: -self._keep_max] if self._keep_max else []
-        doomed = [one.name for one in too_old if not one.stamp["milestone"] and one.step not in keep]
+        kept_steps = self.outage.outlast(lambda: keep([one.step or 0 for one in good])) if too_old else ()
+        doomed = [one.name for one in too_old if not one.stamp["milestone"] and one.step not in kept_steps]
         self._patiently(self._commit, staged, doomed)
         self._data[name], self._good = list(staged.endings), {one.name: one for one in good}
         if staged.frozen is not None:

@@ -8,13 +8,13 @@ import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from tf_hooks.checkpoints import frozen_weights
-from tf_hooks.checkpoints.store import CheckpointStore
+from tf_hooks.checkpoints.store import CheckpointStore, Keep
 from tf_hooks.common import log
 from tf_hooks.core.api.state import Snapshot, Values
 
@@ -55,6 +55,7 @@ class WriteQueue:
         self._most_waiting = min(keep_max or _MOST_WAITING, _MOST_WAITING)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "tf_hooks-saver")
         self._writes: collections.deque[Write] = collections.deque()
+        self._other_work: concurrent.futures.Future[None] | None = None
         #: The saved iterators of snapshots that were passed over. A later one may name them and not hold them.
         self._unwritten: dict[str, np.ndarray] = {}
 
@@ -65,14 +66,24 @@ class WriteQueue:
     def latest_step(self) -> int:
         return self._writes[-1].snapshot.step
 
-    def add(self, snapshot: Snapshot, vet: Callable[[Values], None], keep: Collection[int], *, again: bool) -> None:
+    @property
+    def steps(self) -> set[int]:
+        """Those of the checkpoints that are there, or on their way."""
+        coming = {write.snapshot.step for write in self._writes}
+        return coming | {one.step or 0 for one in self.store.checkpoints() if one.ours and not one.damage}
+
+    def add(self, snapshot: Snapshot, vet: Callable[[Values], None], keep: Keep, *, again: bool) -> None:
         own = dataclasses.replace(snapshot, values=dict(snapshot.values), iterators=dict(snapshot.iterators))
         sizes = (frozen_weights.bytes_of(value) for values in own.values.values() for value in values)
         write = Write(own, sum(sizes) + sum(one.nbytes for one in own.iterators.values() if one is not None))
         write.future = self._thread.submit(self._save, write, vet, keep, again)
         self._writes.append(write)
 
-    def _save(self, write: Write, vet: Callable[[Values], None], keep: Collection[int], again: bool) -> Written:
+    def also(self, action: Callable[[], None]) -> None:
+        """Does something more on the thread, in its turn. It must not raise."""
+        self._other_work = self._thread.submit(action)
+
+    def _save(self, write: Write, vet: Callable[[Values], None], keep: Keep, again: bool) -> Written:
         started, snapshot = time.monotonic() - self.store.outage.secs, write.snapshot
         snapshot.iterators.update(
             {name: one for name, one in self._unwritten.copy().items() if name in snapshot.iterators}
@@ -129,4 +140,6 @@ class WriteQueue:
     def close(self) -> None:
         self.store.outage.give_up()
         with contextlib.closing(self.store):
+            if not self._writes and self._other_work is not None:
+                self._other_work.result()
             self._thread.shutdown(cancel_futures=True)

@@ -11,7 +11,7 @@ import threading
 from types import FrameType
 
 from tf_hooks.cluster.launcher import LocalCluster, require_posix
-from tf_hooks.common import checks
+from tf_hooks.common import checks, exit_status
 
 # By name, since Windows lacks some of them.
 _ENDING = ("SIGINT", "SIGTERM", "SIGHUP")
@@ -26,6 +26,7 @@ class _Launcher:
         self._printing = threading.Lock()
         self._passed_on: set[int] = set()
         self.ending: int | None = None
+        self.is_futile = False
 
     def pass_on(self, number: int, frame: FrameType | None) -> None:
         if signal.Signals(number).name in _ENDING:
@@ -68,6 +69,7 @@ class _Launcher:
             while self.ending and not cluster.wait(_REMINDER_SECS):
                 running = ", ".join(name for name, status in cluster.statuses().items() if status is None)
                 print(f"tf-hooks launch: waiting for {running} to end.", file=sys.stderr)
+            self.is_futile = exit_status.RESTART_IS_FUTILE in cluster.statuses().values()
         return next(iter(failed.values()), 0)
 
 
@@ -89,6 +91,9 @@ def run(arguments: argparse.Namespace) -> int:
     status = launcher.run_once()
     for restart in range(1, arguments.restarts + 1):
         if status == 0 or launcher.ending:
+            break
+        if launcher.is_futile:
+            print("tf-hooks launch: the job has failed twice at one step, so it is not restarted.", file=sys.stderr)
             break
         print(f"tf-hooks launch: restart {restart} of {arguments.restarts}.", file=sys.stderr)
         status = launcher.run_once()

@@ -17,7 +17,7 @@ from tf_hooks.common.formatting import printable
 from tf_hooks.common.redaction import redacted
 
 BAD_INPUT = 2
-_WITHOUT_TENSORFLOW = ("role", "launch", "status")
+_WITHOUT_TENSORFLOW = ("role", "launch", "status", "save", "stop")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,6 +42,16 @@ def _parser() -> argparse.ArgumentParser:
     status = command("status", "show how a job is doing; status 1 unless it is running or has finished")
     status.add_argument("directory", metavar="DIR")
     status.add_argument("--watch", action="store_true", help="show it again and again, until the job has ended")
+
+    command("save", "have a running job write a checkpoint now").add_argument("directory", metavar="DIR")
+    command("stop", "have a running job save and stop").add_argument("directory", metavar="DIR")
+
+    checkpoints = command("checkpoints", "list a folder's checkpoints with their results")
+    checkpoints.add_argument("directory", metavar="DIR")
+
+    average = command("average", "write the mean of the weights of several checkpoints")
+    average.add_argument("sources", nargs="+", metavar="CHECKPOINT")
+    average.add_argument("-o", "--output", required=True, metavar="FILE", help="a .safetensors or .npz file")
 
     inspect = command("inspect", "list the tensors of anything that warm_start reads")
     inspect.add_argument("path", metavar="PATH")

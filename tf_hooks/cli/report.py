@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import collections
 import os
+import re
 
 from tf_hooks.checkpoints import listing
+from tf_hooks.checkpoints.catalog import list_checkpoints
 from tf_hooks.cli import output, report_page
 from tf_hooks.common import log
 from tf_hooks.health.pill_hook import read_pills
@@ -16,6 +18,9 @@ from tf_hooks.status.status_reader import read_status
 from tf_hooks.storage import event_files, files, urls
 
 _RATES = {"global_step/sec": "Steps per second", "examples/sec": "Examples per second"}
+_TITLES = {**_RATES, "loss": "Loss", "epoch/loss": "Mean loss of each epoch", "learning_rate": "Learning rate"}
+# Keras' TensorBoard callback numbers the first kind by epoch, and the status has the time spent on the input.
+_NOT_DRAWN = re.compile(r"epoch_|input_wait_share$")
 
 
 def _add_faults(run: report_page.JobRecord, root: str) -> None:
@@ -55,8 +60,10 @@ def _add_events(run: report_page.JobRecord, root: str, folder: str) -> None:
         run.health[name][step] = pill if earlier is None or earlier.is_finite else earlier
     summaries, results = event_files.read_curves(folder)
     for name, curve in sorted(summaries.items(), key=lambda item: item[0] in _RATES):
-        if name in _RATES or "loss" in name:
-            run.training.setdefault({**_RATES, "loss": "Loss"}.get(name, name), sorted(curve.items()))
+        if name.startswith("val_"):
+            run.evaluations.setdefault(name, sorted(curve.items()))
+        elif not _NOT_DRAWN.match(name):
+            run.training.setdefault(_TITLES.get(name, name), sorted(curve.items()))
     where = "" if folder == root.rstrip("/") else f"{os.path.relpath(folder, root)}: "
     for name, curve in results.items():
         run.evaluations[where + name] = sorted(curve.items())
@@ -73,6 +80,7 @@ def _add_status(run: report_page.JobRecord, root: str) -> None:
 
 def _gather(root: str) -> report_page.JobRecord:
     run = report_page.JobRecord(os.path.basename(urls.canonical(root)), checkpoints=listing.scan(root))
+    run.results = {checkpoint.step: checkpoint.metrics for checkpoint in list_checkpoints(root)}
     _add_status(run, root)
     _add_faults(run, root)
     paths = sorted(os.path.split(files.join(root, path)) for path in files.sizes_under(root))

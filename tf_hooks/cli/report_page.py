@@ -12,7 +12,7 @@ import jinja2
 from tf_hooks.checkpoints.listing import Checkpoint
 from tf_hooks.cli import charts, status as status_screen
 from tf_hooks.cli.charts import Marks, Points
-from tf_hooks.common.formatting import duration
+from tf_hooks.common.formatting import date, duration
 from tf_hooks.health.pills import HealthPill
 from tf_hooks.numerics.fault_report import FaultReport
 from tf_hooks.status import time_account
@@ -30,6 +30,8 @@ class JobRecord:
     training: dict[str, Points] = dataclasses.field(default_factory=dict)
     evaluations: dict[str, Points] = dataclasses.field(default_factory=dict)
     checkpoints: list[Checkpoint] = dataclasses.field(default_factory=list)
+    #: Those of each checkpoint, by its step.
+    results: dict[int, dict[str, float]] = dataclasses.field(default_factory=dict)
     #: The step and the guard's action, for each fault.
     marks: Marks = dataclasses.field(default_factory=list)
     health: dict[str, dict[int, HealthPill]] = dataclasses.field(default_factory=dict)
@@ -52,9 +54,9 @@ def headline(run: JobRecord) -> str:
     if steps:
         parts.append(f"{max(steps)} steps")
     if count == 1:
-        parts.append("1 numeric fault")
+        parts.append("1 fault")
     else:
-        parts.append(f"{count or 'no'} numeric faults")
+        parts.append(f"{count or 'no'} faults")
     return ", ".join(parts)
 
 
@@ -66,7 +68,7 @@ def render(job: JobRecord) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(date=_date, duration=duration)
+    environment.filters.update(date=date, duration=duration)
     environment.globals.update(
         draw=charts.draw,
         color_of=charts.color_of,
@@ -84,10 +86,6 @@ def render(job: JobRecord) -> str:
         restarts=[(later["first_step"], "restart") for later in runs[1:] if later["first_step"] is not None],
         columns=_columns(job.health),
     )
-
-
-def _date(secs: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(secs))
 
 
 def _columns(health: dict[str, dict[int, HealthPill]]) -> list[list[int]]:

@@ -80,6 +80,7 @@ def facts_of(status: Status) -> list[tuple[str, str]]:
         "why": status["reason"],
         "step": _pace(status),
         "loss": _losses(status),
+        "metrics": _numbers(status["metrics"]),
         "checkpoint": _when(status["checkpoint"]) if status["checkpoint"] else "none",
         "evaluation": f"{_when(evaluation)}: {_numbers(evaluation['metrics'])}" if evaluation else "none",
         "faults": f"{status['faults']}, the last at {_when(fault)}" if fault else "none",

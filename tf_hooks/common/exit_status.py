@@ -8,6 +8,9 @@ import logging
 import os
 import sys
 
+#: That of a job which fails in the same way after a restart. It is EX_DATAERR.
+RESTART_IS_FUTILE = 65
+FUTILE = "The last run failed at this step too, so restarting will not help"
 _STATUS = "tf_hooks_exit_status"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -30,6 +31,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     cells = [list(header), *([printable(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def date(secs: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(secs))
 
 
 def duration(secs: float) -> str:

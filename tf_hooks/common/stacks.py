@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import linecache
 import os
 import sys
+import sysconfig
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
 _LIBRARIES = {"tensorflow", "keras", "tf_keras", "tf_hooks", "numpy", *sys.stdlib_module_names}
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _looking = threading.Lock()
 
 
@@ -74,6 +77,15 @@ def users_line(frames: list[FrameType]) -> str:
         if module_of(frame).partition(".")[0] not in _LIBRARIES:
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
     return ""
+
+
+def users_code(lines: Iterable[tuple[str, int]]) -> str | None:
+    """Takes files and line numbers, the innermost last. Returns `file:line: code` of the last that is no library's."""
+    for path, number in reversed(list(lines)):
+        is_installed = "-packages" in path or path.startswith((sysconfig.get_path("stdlib"), _OWN_FOLDER))
+        if not is_installed and "__autograph_generated" not in path and not path.startswith("<frozen"):
+            return f"{path}:{number}: {linecache.getline(path, number).strip()}"
+    return None
 
 
 def of_all_threads() -> str:

@@ -14,10 +14,10 @@ from tf_hooks.storage import event_files, files, urls
 
 
 def eval_dir_in(model_dir: str, name: str | None = None) -> str:
-    return files.join(model_dir, _folder(name))
+    return files.join(model_dir, folder_of(name))
 
 
-def _folder(name: str | None) -> str:
+def folder_of(name: str | None) -> str:
     return f"eval_{name}" if name else "eval"
 
 
@@ -67,7 +67,7 @@ def as_news(step: int, metrics: Mapping[str, Any]) -> EvaluationNews:
 def publish(monitor: Monitor, name: str | None, step: int, metrics: Mapping[str, Any]) -> None:
     """Tells the run's other hooks. A tracker has no folders, so each name starts with that of the results' folder."""
     monitor.news.evaluation = as_news(step, metrics)
-    monitor.publish_scalars(step, {f"{_folder(name)}/{metric}": value for metric, value in _scalars(metrics).items()})
+    monitor.publish_scalars(step, {f"{folder_of(name)}/{metric}": value for metric, value in _scalars(metrics).items()})
 
 
 def _scalars(metrics: Mapping[str, Any]) -> dict[str, float]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tf_hooks.common import checks
 from tf_hooks.core.api.cadence import SecondOrStepTimer, Timed
-from tf_hooks.core.api.hook_base import RunContext, RunValues, listed
+from tf_hooks.core.api.hook_base import ExpectedEvaluation, RunContext, RunDescription, RunValues, listed
 from tf_hooks.core.api.session import BatchFunction, Data, Session, checked_data
 from tf_hooks.evaluation import eval_results, exporter_set
 from tf_hooks.evaluation.evaluation_cycle import EvaluationCycle
@@ -76,6 +76,9 @@ class InMemoryEvaluatorHook(Timed, Hook):
         self._hooks = listed("hooks", hooks, Hook)
         self._eval_fn = checks.function("eval_fn", eval_fn, optional=True)
         self.results: dict[int, dict[str, Any]] = {}
+
+    def describe_run(self, description: RunDescription) -> None:
+        description.evaluations.append(ExpectedEvaluation(eval_results.folder_of(self._name), self.next_step))
 
     def after_create_session(self, session: Session, coord: Session) -> None:
         model_dir, step = session.config.model_dir, session.global_step

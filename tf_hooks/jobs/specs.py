@@ -78,11 +78,14 @@ class EvalSpec:
         throttle_secs: The least time between two evaluations; 600 by default. A job that runs alone is throttled
             only if you pass a value.
         timeout_secs: The evaluator task ends once no new checkpoint has come for this long.
+        every_checkpoint: Whether to evaluate each checkpoint, in order and with no throttle. The trainer then deletes
+            none that the evaluator task has yet to come to.
         input_fn: Estimator's name for `data`.
 
     Raises:
         TypeError: If there is no data.
-        ValueError: If both `data` and `input_fn` are given, or two exporters have one name.
+        ValueError: If both `data` and `input_fn` are given, two exporters have one name, or `every_checkpoint` comes
+            with `throttle_secs`.
     """
 
     def __init__(
@@ -96,6 +99,7 @@ class EvalSpec:
         throttle_secs: float = _THROTTLE_SECS,
         timeout_secs: float | None = None,
         *,
+        every_checkpoint: bool = False,
         input_fn: Data = None,
     ) -> None:
         self.data = _data_from(data, input_fn)
@@ -106,4 +110,11 @@ class EvalSpec:
         self.start_delay_secs = checks.number("start_delay_secs", start_delay_secs)
         self.throttle_secs = checks.number("throttle_secs", throttle_secs)
         self.throttle_secs_alone = 0.0 if throttle_secs is _THROTTLE_SECS else self.throttle_secs
+        if every_checkpoint not in (True, False):
+            raise TypeError(f"every_checkpoint must be True or False. Received: {every_checkpoint=}.")
+        if every_checkpoint and self.throttle_secs_alone:
+            raise ValueError(f"every_checkpoint=True leaves no room for throttle_secs={throttle_secs}. Give only one.")
+        self.every_checkpoint = every_checkpoint
+        if every_checkpoint:
+            self.throttle_secs = 0.0
         self.timeout_secs = checks.optional_number("timeout_secs", timeout_secs)

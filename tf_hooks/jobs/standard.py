@@ -17,6 +17,7 @@ from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.frontends.loop.monitored_session import MonitoredSession
 from tf_hooks.frontends.roles import select_hooks
+from tf_hooks.monitoring.epoch_summaries import EpochSummaryHook
 from tf_hooks.monitoring.logging_tensor import LoggingTensorHook
 from tf_hooks.monitoring.step_counter import StepCounterHook
 from tf_hooks.monitoring.summary_saver import SummarySaverHook
@@ -56,6 +57,8 @@ def standard_hooks(
         on_chief.append(StepCounterHook(config.log_step_count_steps))
     if config.model_dir and config.save_summary_steps:
         on_chief.append(SummarySaverHook(config.save_summary_steps))
+    if config.save_summary_steps:
+        on_chief.append(EpochSummaryHook())
     if config.model_dir:
         everywhere.append(StatusHook())
         steps, secs = config.save_checkpoints_steps, config.save_checkpoints_secs

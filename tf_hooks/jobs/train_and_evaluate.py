@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,10 +11,12 @@ from tf_hooks.checkpoints.model_folders import latest_step
 from tf_hooks.cluster import run_config
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import log
+from tf_hooks.core.api.hook_base import ExpectedEvaluation, RunDescription
 from tf_hooks.core.api.session import Session, made
 from tf_hooks.core.tf_internals import coordination
-from tf_hooks.evaluation.eval_results import eval_dir_in
+from tf_hooks.evaluation.eval_results import eval_dir_in, folder_of
 from tf_hooks.evaluation.evaluation_cycle import EvaluationCycle
+from tf_hooks.evaluation.exporter_set import checked_exporters
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.frontends.keras import driver_callback
 from tf_hooks.frontends.keras.flavors.choice import check_stack
@@ -41,17 +43,25 @@ class _StopWhenDataIsSpent(Hook):
         self._examples_before = examples
 
 
-class _FinalExport(Hook):
-    def __init__(self, listener: EvaluateOnSave) -> None:
+class _Evaluations(Hook):
+    """Tells the saver of the evaluations, and makes the final exports of those in this process."""
+
+    def __init__(self, specs: list[EvalSpec], listeners: list[EvaluateOnSave]) -> None:
         super().__init__()
-        self._listener = listener
+        self._specs, self._listeners = specs, listeners
+
+    def describe_run(self, description: RunDescription) -> None:
+        for spec in self._specs:
+            needs_every_checkpoint = spec.every_checkpoint and not self._listeners
+            description.evaluations.append(ExpectedEvaluation(folder_of(spec.name), None, needs_every_checkpoint))
 
     def with_final_weights(self, session: Session) -> None:
-        self._listener.with_final_weights(session)
+        for listener in self._listeners:
+            listener.with_final_weights(session)
 
 
 def train_and_evaluate(
-    model: keras.Model, config: RunConfig, train_spec: TrainSpec, eval_spec: EvalSpec
+    model: keras.Model, config: RunConfig, train_spec: TrainSpec, eval_spec: EvalSpec | Sequence[EvalSpec]
 ) -> tuple[dict[str, Any] | None, list[str | None]]:
     """Does this task's part of a job that trains, evaluates and exports.
 
@@ -68,39 +78,57 @@ def train_and_evaluate(
         model: The compiled model.
         config: The role and the settings. It needs a `model_dir`.
         train_spec: What to train on.
-        eval_spec: What to evaluate on.
+        eval_spec: What to evaluate on; or a list of several, with different names.
 
     Returns:
         The last evaluation's results with their `global_step`, or None if this task made none; and a list with each
-        exporter's last export.
+        exporter's last export. For a list of specs, the first is a dict of such results by the spec's name.
 
     Raises:
-        ValueError: If there is no `model_dir`, or this task is a parameter server.
+        ValueError: If there is no `model_dir`, this task is a parameter server, or two specs or exporters share a name.
         TypeError: If a spec is of another class.
     """
     check_stack(model)
     config = run_config.resolve(config)
-    for name, spec, kind in (("train_spec", train_spec, TrainSpec), ("eval_spec", eval_spec, EvalSpec)):
-        if not isinstance(spec, kind):
-            raise TypeError(f"{name} must be a tf_hooks.{kind.__name__}. Received: {name}={spec!r}.")
+    if not isinstance(train_spec, TrainSpec):
+        raise TypeError(f"train_spec must be a tf_hooks.TrainSpec. Received: {train_spec=}.")
+    specs = _checked_specs(eval_spec)
     if config.task_type not in ("chief", "master", "worker", "evaluator"):
         raise ValueError(f"There is no work for a {config.task_type!r} task: tf_hooks has no ParameterServerStrategy.")
     model_dir = run_config.model_dir_of(config, "train_and_evaluate")
-    cycle = EvaluationCycle(eval_spec.name, eval_dir_in(model_dir, eval_spec.name), model_dir, eval_spec.exporters)
+    cycles = [EvaluationCycle(one.name, eval_dir_in(model_dir, one.name), model_dir, one.exporters) for one in specs]
     with log.context(run_config.task_name(config)):
         if config.task_type == "evaluator":
-            evaluator_task.follow(model, config, eval_spec, cycle, train_spec.max_steps)
+            evaluator_task.follow(model, config, list(zip(specs, cycles, strict=True)), train_spec.max_steps)
         else:
-            _train(model, config, train_spec, EvaluateOnSave(eval_spec, cycle))
-    if not cycle.metrics:
-        return cycle.metrics, cycle.exports
-    return {**cycle.metrics, "global_step": cycle.step}, cycle.exports
+            _train(model, config, train_spec, specs, cycles)
+    results = [cycle.metrics and {**cycle.metrics, "global_step": cycle.step} for cycle in cycles]
+    exports = [export for cycle in cycles for export in cycle.exports]
+    if isinstance(eval_spec, EvalSpec):
+        return results[0], exports
+    by_name = {spec.name or "": its for spec, its in zip(specs, results, strict=True) if its is not None}
+    return by_name or None, exports
 
 
-def _train(model: keras.Model, config: RunConfig, spec: TrainSpec, listener: EvaluateOnSave) -> None:
+def _checked_specs(given: Any) -> list[EvalSpec]:
+    specs = list(given) if isinstance(given, (list, tuple)) else [given]
+    if not specs or not all(isinstance(spec, EvalSpec) for spec in specs):
+        raise TypeError(f"eval_spec must be a tf_hooks.EvalSpec, or a list of them. Received: eval_spec={given!r}.")
+    names = [spec.name for spec in specs]
+    if len(set(names)) < len(names):
+        raise ValueError(
+            f"The specs in eval_spec must have different names, since each gets a folder. Received: {names}."
+        )
+    checked_exporters([exporter for spec in specs for exporter in spec.exporters])
+    return specs
+
+
+def _train(
+    model: keras.Model, config: RunConfig, spec: TrainSpec, eval_specs: list[EvalSpec], cycles: list[EvaluationCycle]
+) -> None:
     evaluates = not config.cluster_spec or (config.task_type == "master" and "evaluator" not in config.cluster_spec)
-    listeners = [listener] if evaluates else []
-    hooks = [*standard_hooks(config, saving_listeners=listeners), *spec.hooks, *map(_FinalExport, listeners)]
+    listeners = list(map(EvaluateOnSave, eval_specs, cycles)) if evaluates else []
+    hooks = [*standard_hooks(config, saving_listeners=listeners), *spec.hooks, _Evaluations(eval_specs, listeners)]
     arguments: dict[str, Any] = {"verbose": 0, **spec.fit_kwargs}
     source = made(spec.data)
     if spec.max_steps is not None:

@@ -15,7 +15,7 @@ class TrackerHook(Hook):
     """Hands each scalar that any hook writes to an experiment tracker, on the chief.
 
     For MLflow, `log_fn` is `lambda step, scalars: mlflow.log_metrics(scalars, step)`; for Weights & Biases, it is
-    `lambda step, scalars: wandb.log(scalars, step)`.
+    `lambda step, scalars: wandb.log({**scalars, "global_step": step})`.
 
     ```python
     tracker = tf_hooks.TrackerHook(lambda step, scalars: print(step, scalars))

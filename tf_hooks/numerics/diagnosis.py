@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tf_hooks.common import log
@@ -14,15 +12,14 @@ from tf_hooks.core.api import values
 from tf_hooks.core.api.replayer import Replayer
 from tf_hooks.core.api.state import RunState, Values
 from tf_hooks.core.api.values import Nest
-from tf_hooks.health import pills
 from tf_hooks.numerics import input_checks, spike_rows
 from tf_hooks.numerics.evidence import Evidence, Scene
 from tf_hooks.numerics.fault_report import FaultReport
+from tf_hooks.numerics.invalid_values import InvalidValues
 from tf_hooks.numerics.provenance import Origin, Provenance
 
 # What a step shows, in the order in which one can cause another.
 _SYMPTOM_ORDER = ("loss", "state", "gradient", "update")
-_LABEL_ERROR = re.compile(r"label value of -?[0-9]+ which is outside the valid range of \[0, ([0-9]+)\)")
 
 
 def diagnose(replayer: Replayer, evidence: Evidence) -> FaultReport:
@@ -80,20 +77,16 @@ def _replay(replayer: Replayer, share: Nest, own_values: Values, errors: list[st
     """Returns the origin of each symptom that one share shows, and adds to `errors` what the step raised."""
     with replayer.sandbox(own_values):
         provenance = Provenance(replayer, share, int(values.rows_in(share)))
-        classes: list[int] = []
+        invalid = InvalidValues()
 
         def listen(op_type: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
             provenance(op_type, inputs, outputs)
-            if op_type == "SparseSoftmaxCrossEntropyWithLogits":
-                logits, labels = inputs[0], np.asarray(inputs[1])
-                classes.extend([logits.shape[-1]] * bool(((labels < 0) | (labels >= logits.shape[-1])).any()))
+            invalid(op_type, inputs)
 
         replayed = replayer.run(share, listen)
-        # The CPU's kernel raises for a label out of range. On a GPU and under XLA such a label gives a NaN.
-        classes += map(int, _LABEL_ERROR.findall(str(replayed.error)))
-        wrong_label = _label_out_of_range(share, classes[0]) if classes else None
-        if wrong_label is not None:
-            return dict.fromkeys(_SYMPTOM_ORDER, wrong_label)
+        wrong_value = invalid.origin(share, replayed)
+        if wrong_value is not None:
+            return dict.fromkeys(_SYMPTOM_ORDER, wrong_value)
         if replayed.error is not None:
             errors.append(f"the replay raised {type(replayed.error).__name__}: {log.first_line(replayed.error)}")
         entries = [entry for entry in replayer.state.entries.values() if entry.kind in ("weight", "optimizer", "state")]
@@ -104,14 +97,3 @@ def _replay(replayer: Replayer, share: Nest, own_values: Values, errors: list[st
             "update": provenance.origin_of([entry.copies[0] for entry in entries if not entry.per_replica]),
         }
     return {symptom: origin for symptom, origin in origins.items() if origin is not None}
-
-
-def _label_out_of_range(share: Nest, classes: int) -> Origin | None:
-    labels = {name: np.asarray(leaf) for name, leaf in input_checks.by_name(share).items() if name.startswith("labels")}
-    for name, array in labels.items():
-        wrong = ~((array >= 0) & (array < classes))
-        if wrong.any():
-            rows = np.flatnonzero(wrong.reshape(len(array), -1).any(axis=1)).tolist()
-            detail = f"the label {array[wrong][0]} is outside the classes 0 to {classes - 1}"
-            return Origin(0, "input", detail, pills.health_pill(array), rows, input_name=name)
-    return None

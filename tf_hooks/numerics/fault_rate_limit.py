@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from collections.abc import Hashable
 
@@ -17,8 +16,6 @@ _REPLAYS, _STEPS_PER_REPLAY = 10, 200
 # A replay is all that can name the rows of some spikes.
 _REPLAYS_OF_SPIKES = 30
 _IN_FULL = 3
-# So many spikes within so many steps are more than wrong labels usually make.
-_SUSPICIOUS_SPIKES, _SUSPICIOUS_STEPS = 20, 2000
 
 
 @dataclasses.dataclass
@@ -80,7 +77,6 @@ class FaultLog:
         self._tallies: dict[Hashable, _Tally] = {}
         #: By phase, that of the latest fault that was replayed.
         self._latest: dict[str, _Tally] = {}
-        self._steps_of_plain_spikes: collections.deque[int] = collections.deque(maxlen=_SUSPICIOUS_SPIKES)
 
     def add(self, report: FaultReport, outcome: str) -> None:
         cause = report.phase, report.layer, report.op_type, report.action, *report.inputs[:1]
@@ -94,22 +90,9 @@ class FaultLog:
         elif tally.count <= _IN_FULL:
             log.event(f"{report}\n{outcome}")
         else:
-            rows = f" Rows: {report.listed_rows}." if report.rows else ""
+            rows = f" It is {report.listed_rows}." if report.rows else ""
             log.event(
                 printable(f"step {report.step}: fault {tally.count} of its kind: {report.detail}.{rows} {outcome}")
-            )
-
-    def warn_if_the_data_may_be_right(self, report: FaultReport) -> None:
-        """Takes a spike that has been skipped. A rare class looks just like a wrong label that is in range."""
-        steps = self._steps_of_plain_spikes
-        if report.inputs:
-            return
-        steps.append(report.step)
-        if len(steps) == _SUSPICIOUS_SPIKES and steps[-1] - steps[0] < _SUSPICIOUS_STEPS:
-            log.warn(
-                f"Over {_SUSPICIOUS_SPIKES / _SUSPICIOUS_STEPS:.0%} of the batches are refused as spikes, with no "
-                "value out of range. If those rows are right, as those of a rare class are, the model will never "
-                "learn them. Then raise spike_sigmas, or use max_gradient_norm in its place."
             )
 
     def close(self) -> None:

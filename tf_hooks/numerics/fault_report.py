@@ -8,7 +8,7 @@ from typing import Any
 
 from tf_hooks.common.formatting import printable, strict_json
 from tf_hooks.common.unique_names import few_of
-from tf_hooks.core.api.faults import Spike
+from tf_hooks.core.api.faults import BadRecord, Spike
 from tf_hooks.health.pills import HealthPill
 
 _SHOWN_ROWS, _SHOWN_INPUTS = 12, 3
@@ -39,6 +39,10 @@ class FaultReport:
         gradient_growth: For a spike, the layers whose gradients grew most, each with how many times.
         has_diverged: For a spike, whether the weights now make one of an earlier batch too.
         repeats_step: In a flood of faults, the step of the one whose diagnosis stands for this, which was not replayed.
+        source_rows: The indices of `rows` in the arrays that `fit` was given. It is empty for other data.
+        epoch: The epoch, counting from 0.
+        batch: The batch's place in that, counting from 0.
+        record: What the input raised, if it made no batch. For a corrupt file it has the `file` and the `offset`.
     """
 
     step: int
@@ -61,6 +65,10 @@ class FaultReport:
     gradient_growth: dict[str, float] = dataclasses.field(default_factory=dict)
     has_diverged: bool = False
     repeats_step: int | None = None
+    source_rows: list[int] = dataclasses.field(default_factory=list)
+    epoch: int | None = None
+    batch: int | None = None
+    record: BadRecord | None = None
 
     @property
     def is_in_the_batch(self) -> bool:
@@ -70,10 +78,10 @@ class FaultReport:
     @property
     def listed_rows(self) -> str:
         """The first few of the rows, as text."""
-        rows = ", ".join(map(str, self.rows[:_SHOWN_ROWS]))
-        if len(self.rows) > _SHOWN_ROWS:
-            return f"{rows}, ... ({len(self.rows)} in all)"
-        return rows
+        if not self.rows:
+            return ""
+        in_the_data = f", which is {_indices(self.source_rows)} in your data" if self.source_rows else ""
+        return f"at {_indices(self.rows)} in the batch{in_the_data}"
 
     def facts(self) -> list[tuple[str, str]]:
         """Returns the labelled lines of the report."""
@@ -84,7 +92,9 @@ class FaultReport:
             ("op", self.op_type),
             *[("input", str(pill)) for pill in self.input_pills[:_SHOWN_INPUTS]],
             ("output" if self.op_type else "values", self.output_pill and str(self.output_pill)),
-            ("rows", self.listed_rows),
+            ("file", self.record and _place_in_the_file(self.record)),
+            ("where", None if self.batch is None else f"batch {self.batch + 1} of epoch {(self.epoch or 0) + 1}"),
+            ("bad row" if len(self.rows) == 1 else "bad rows", self.listed_rows),
             ("inputs", few_of(self.inputs) if len(self.inputs) > 1 else None),
             ("gradients grew", ", ".join(f"{layer} {times:.3g}x" for layer, times in self.gradient_growth.items())),
             ("source", self.source),
@@ -97,13 +107,15 @@ class FaultReport:
 
     def __str__(self) -> str:
         lines = [f"  {label + ':':<16}{printable(text)}" for label, text in self.facts()]
-        return "\n".join(
-            [f"Numeric fault at step {self.step}, in phase {self.phase!r}. The update was refused.", *lines]
-        )
+        if self.record is not None:
+            return "\n".join([f"Bad record in the input, before step {self.step}. Its batch was not made.", *lines])
+        head = f"Numeric fault at step {self.step}, in phase {self.phase!r}. The update was refused."
+        return "\n".join([head, *lines])
 
     def to_json(self) -> dict[str, Any]:
         """Returns the report as strict JSON, in which a number that is not finite is text."""
-        return dict(strict_json({**dataclasses.asdict(self), "spikes": [spike._asdict() for spike in self.spikes]}))
+        named = {"spikes": [spike._asdict() for spike in self.spikes], "record": self.record and self.record._asdict()}
+        return dict(strict_json({**dataclasses.asdict(self), **named}))
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> FaultReport:
@@ -126,8 +138,23 @@ class FaultReport:
             Spike(given["figure"], *(float(given[name]) for name in Spike._fields[1:]))
             for given in fields.get("spikes", ())
         ]
+        report.record = BadRecord(**fields["record"]) if fields.get("record") else None
         report.gradient_growth = {layer: float(times) for layer, times in report.gradient_growth.items()}
         return report
+
+
+def _indices(rows: list[int]) -> str:
+    shown = ", ".join(map(str, rows[:_SHOWN_ROWS]))
+    if len(rows) > _SHOWN_ROWS:
+        shown += f", ... ({len(rows)} in all)"
+    return f"{'index' if len(rows) == 1 else 'indices'} {shown}"
+
+
+def _place_in_the_file(record: BadRecord) -> str | None:
+    if record.file is None:
+        return None
+    rest = "" if record.bytes_lost is None else f", {record.bytes_lost:,} bytes from there,"
+    return f"{record.file}, in the record at byte {record.offset}. The rest of this file{rest} is lost in this pass"
 
 
 def _against_its_range(spike: Spike) -> str:

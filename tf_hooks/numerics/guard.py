@@ -5,23 +5,31 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tf_hooks.cluster import run_config
 from tf_hooks.common import checks
 from tf_hooks.core.api import cadence
-from tf_hooks.core.api.faults import Fault, SpikeRule, StepRecord
+from tf_hooks.core.api.faults import BadRecord, Fault, Spike, SpikeRule, StepRecord
 from tf_hooks.core.api.hook_base import RunContext, RunValues
 from tf_hooks.core.api.session import Session
-from tf_hooks.core.api.state import Snapshot
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.dumps import budget
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.health.alerts import NumericsAlert
 from tf_hooks.health.pill_stream import DEFAULT_DEVICE
-from tf_hooks.numerics import diagnosis, fault_bundles, fault_rate_limit, journal, remedies
-from tf_hooks.numerics.evidence import Scene
+from tf_hooks.numerics import (
+    diagnosis,
+    fault_bundles,
+    fault_rate_limit,
+    input_checks,
+    journal,
+    rare_classes,
+    remedies,
+    source_rows,
+)
+from tf_hooks.numerics.evidence import Evidence, Scene
 from tf_hooks.numerics.fault_report import FaultReport, NumericsError
 from tf_hooks.numerics.nan_hook import CHECK_ORDER
 from tf_hooks.numerics.rollback_snapshots import Snapshots
@@ -31,10 +39,14 @@ from tf_hooks.storage.outages import Impatience
 
 _JOURNAL_STEPS = 500
 _RECENT = 8
+# Past so many faults, a bad record gets a line in the journal, and no folder.
+_MOST_RECORDS_KEPT = 200
 
 
 class NumericsGuard(Hook):
     """Refuses any step with a non-finite loss, gradient, update or layer state, or with a spike, and names the cause.
+
+    A record that makes the input or the step raise, such as a corrupt one or a wrong label, is a fault too.
 
     ```python
     x[40, 0] = np.nan
@@ -126,9 +138,16 @@ class NumericsGuard(Hook):
     def after_create_session(self, session: Session, coord: Session) -> None:
         self._session = session
         session.check_numerics(refuse=True)
+        session.catch_bad_records()
         if self._spike_rule is not None:
             sigmas, window, loss, norm = self._spike_rule
-            session.refuse_spikes(spike_sigmas=sigmas, spike_window=window, max_loss=loss, max_gradient_norm=norm)
+            session.refuse_spikes(
+                spike_sigmas=sigmas,
+                spike_window=window,
+                max_loss=loss,
+                max_gradient_norm=norm,
+                unless=self._is_a_rare_class,
+            )
         if self._root is not None:
             self._folder = os.path.join(self._root, run_config.task_name(session.config))
             self._budget, self._journal = budget.Budget(self._root, self._limit), journal.Journal(self._folder)
@@ -148,32 +167,43 @@ class NumericsGuard(Hook):
             self._snapshots.take(run_context.session)
 
     def after_fault(self, run_context: RunContext, fault: Fault) -> None:
-        if not fault.symptoms:
+        session, replay = run_context.session, None
+        if fault.record is not None:
+            report = _report_of(fault.step, fault.record)
+        elif fault.symptoms:
+            report, replay = self._explain(session, fault)
+        else:
             return
-        session = run_context.session
-        scene = _scene_of(session, fault)
-        report, snapshot = self._explain(session, scene)
+        report.epoch, report.batch = fault.epoch, fault.batch
         report.action, why = self._decide(session, report)
         report.remedy = report.remedy or remedies.remedy(report)
-        self._keep(report, scene, snapshot)
+        self._keep(report, replay)
         if report.action == "raise":
             raise NumericsError(report, why)
         if report.action == "stop":
-            run_context.request_stop(f"a numeric fault in step {report.step}: {report.detail}")
+            run_context.request_stop(f"a fault in step {report.step}: {report.detail}")
             self._log.add(report, "Stopping.")
         elif report.action == "skip":
             self._log.add(report, "Skipping the batch.")
-            if self._would_be_learnt(report):
-                self._log.warn_if_the_data_may_be_right(report)
         else:
             self._snapshots.go_back(session)
             if self._journal is not None:
                 self._journal.pass_over(session.recent_steps)
             self._log.add(report, f"Going back to step {session.step}.")
 
-    def _explain(self, session: Session, scene: Scene) -> tuple[FaultReport, Snapshot | None]:
-        """Returns the snapshot that the batch was replayed on too, unless the fault is one of a flood."""
-        report, snapshot = self._repeats.recognize(scene), None
+    def _is_a_rare_class(self, fault: Fault) -> bool:
+        session = self._session
+        if session is None or not self._would_be_learnt(fault.spikes):
+            return False
+        scene = _scene_of(session, fault)
+        rows = rare_classes.rows_of(scene)
+        # Any one replica's statistics and seeds will do.
+        return bool(rows) and rare_classes.are_the_cause(session.replayer, Evidence(scene, [{}]), rows)
+
+    def _explain(self, session: Session, fault: Fault) -> tuple[FaultReport, fault_bundles.Replay | None]:
+        """Returns what the batch was replayed on too, unless the fault is one of a flood."""
+        scene = _scene_of(session, fault)
+        report, replay = self._repeats.recognize(scene), None
         if report is None:
             snapshot = session.progress.snapshot("restart")
             evidence = fault_bundles.evidence_from(
@@ -181,16 +211,22 @@ class NumericsGuard(Hook):
             )
             report = diagnosis.diagnose(session.replayer, evidence)
             self._repeats.note_replay(scene, report)
+            replay = fault_bundles.Replay(snapshot, scene)
+        if report.rows and session.progress.arrays is not None:
+            first = fault.batch * input_checks.count_rows(scene.shares)
+            report.source_rows = source_rows.find(session.progress.arrays, scene.shares, report.rows, first)
         # A NaN in a good step's record stands for a figure that the step does not have.
         recent = session.recent_steps[-_RECENT:]
         report.recent_losses = [record.loss for record in recent if not math.isnan(record.loss)]
         report.recent_gradient_norms = [one.gradient_norm for one in recent if not math.isnan(one.gradient_norm)]
-        return report, snapshot
+        return report, replay
 
     def _decide(self, session: Session, report: FaultReport) -> tuple[str, str]:
         """Returns the action, and why if that is to give up."""
         if self._action in ("raise", "stop"):
             return self._action, ""
+        if report.record is not None and report.record.ends_the_input:
+            return "raise", "No batch can follow this one."
         if self._action == "rollback" and self._calls_for_a_rollback(report):
             self._rollbacks, self._last_rollback_step = self._rollbacks + 1, report.step
             if self._rollbacks > self._max_rollbacks:
@@ -199,7 +235,7 @@ class NumericsGuard(Hook):
         last_good = next(reversed(session.recent_steps), None)
         if last_good is not self._last_good:
             self._skips, self._last_good = 0, last_good
-        if not self._would_be_learnt(report):
+        if not self._would_be_learnt(report.spikes):
             self._skips += 1
         if self._skips > self._max_skips:
             return "raise", f"{self._skips} batches in a row were bad, which is more than max_skips={self._max_skips}."
@@ -209,25 +245,25 @@ class NumericsGuard(Hook):
         """A rise that a rollback has not cured is a lasting one, such as that of a new term in the loss."""
         if report.is_in_the_batch:
             return False
-        if not self._would_be_learnt(report):
+        if not self._would_be_learnt(report.spikes):
             return True
         has_been_tried = self._rollbacks > 0 and report.step <= self._last_rollback_step + self._snapshot_steps
         return not has_been_tried and self._rollbacks < self._max_rollbacks
 
-    def _would_be_learnt(self, report: FaultReport) -> bool:
+    def _would_be_learnt(self, spikes: Sequence[Spike]) -> bool:
         """Returns whether a run of such batches comes to an end by itself, as the new level."""
-        if not report.spikes or not all(math.isfinite(spike.value) for spike in report.spikes):
+        if not spikes or not all(math.isfinite(spike.value) for spike in spikes):
             return False
         rule = self._spike_rule
-        return rule is None or all(spike.value <= rule.fixed_limit(spike.figure) for spike in report.spikes)
+        return rule is None or all(spike.value <= rule.fixed_limit(spike.figure) for spike in spikes)
 
-    def _keep(self, report: FaultReport, scene: Scene, snapshot: Snapshot | None) -> None:
+    def _keep(self, report: FaultReport, replay: fault_bundles.Replay | None) -> None:
         self.reports.append(report)
         if self._journal is not None:
             self._write_journal()
             self._try(self._journal.add_fault, report.step, str(report.action), report.phase)
-            if snapshot is not None:
-                self._try(fault_bundles.write, self._budget, self._folder, report, snapshot, scene)
+            if replay is not None or (report.record is not None and len(self.reports) <= _MOST_RECORDS_KEPT):
+                self._try(fault_bundles.write, self._budget, self._folder, report, replay)
         if self._on_alert is not None:
             self._on_alert(_alert_of(report))
 
@@ -256,6 +292,11 @@ class NumericsGuard(Hook):
     def set_state(self, state: dict[str, Any]) -> None:
         self._rollbacks = state["rollbacks"] if self._action == "rollback" else 0
         self._last_rollback_step = state.get("last_rollback_step", 0)
+
+
+def _report_of(step: int, record: BadRecord) -> FaultReport:
+    detail = f"the input raised {record.error}" + (f", in {record.file}" if record.file else "")
+    return FaultReport(step, "input", op_type=record.op_type, source=record.source, detail=detail, record=record)
 
 
 def _scene_of(session: Session, fault: Fault) -> Scene:

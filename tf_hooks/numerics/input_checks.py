@@ -85,13 +85,16 @@ class Outlier(NamedTuple):
     words: str
 
 
-def out_of_range(shares: Sequence[Nest], suspects: Sequence[int], earlier: Sequence[Nest]) -> list[Outlier]:
+def out_of_range(
+    shares: Sequence[Nest], suspects: Sequence[int], earlier: Sequence[Nest], widths: float = 1
+) -> list[Outlier]:
     """Returns the inputs in which the `suspects` lie further outside the usual range than that range is wide.
 
     Args:
         shares: The batch.
         suspects: Rows of it. The others show what is usual.
         earlier: The shares of a good batch, which do so too.
+        widths: How many times further.
     """
     found, before = [], _tables(earlier)
     for name, tables in _tables(shares).items():
@@ -100,7 +103,9 @@ def out_of_range(shares: Sequence[Nest], suspects: Sequence[int], earlier: Seque
         usual = [table.values[~its] for table, its in zip(tables, chosen, strict=True)]
         usual += [table.values for table in earlier_tables]
         suspected = [_Table(table.values[its], table.rows[its]) for table, its in zip(tables, chosen, strict=True)]
-        outlier = _outlier(name, _by_value(suspected), _by_value([_Table(one, np.zeros(len(one))) for one in usual])[0])
+        outlier = _outlier(
+            name, _by_value(suspected), _by_value([_Table(one, np.zeros(len(one))) for one in usual])[0], widths
+        )
         if outlier is not None:
             found.append(outlier)
     return found
@@ -119,7 +124,7 @@ def _by_value(tables: list[_Table]) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(values), np.concatenate([table.rows.repeat(table.values.shape[1]) for table in tables])
 
 
-def _outlier(name: str, suspected: tuple[np.ndarray, np.ndarray], usual: np.ndarray) -> Outlier | None:
+def _outlier(name: str, suspected: tuple[np.ndarray, np.ndarray], usual: np.ndarray, widths: float) -> Outlier | None:
     values, rows = suspected
     # A model may mask a NaN on purpose.
     values, usual = (np.nan_to_num(one, nan=0, posinf=0, neginf=0) for one in (values, usual))
@@ -128,7 +133,7 @@ def _outlier(name: str, suspected: tuple[np.ndarray, np.ndarray], usual: np.ndar
     low, high = usual.min(axis=0), usual.max(axis=0)
     # A column that has been constant, such as a rare one of a one-hot code, goes by the range of all.
     width = np.where(high > low, high - low, (high.max() - low.min()) or 1)
-    widths_outside = np.maximum(low - values, values - high) / width / max(1, _ENOUGH_VALUES / len(usual))
+    widths_outside = np.maximum(low - values, values - high) / width / widths / max(1, _ENOUGH_VALUES / len(usual))
     if widths_outside.max() <= 1:
         return None
     line, column = np.unravel_index(widths_outside.argmax(), values.shape)

@@ -57,7 +57,8 @@ class JournalContents(NamedTuple):
 
 
 def read(path: str) -> JournalContents:
-    steps, faults, damaged_lines = [], [], 0
+    steps: list[StepRecord] = []
+    faults, damaged_lines = [], 0
     with files.opened(path) as file:
         for line in filter(bytes.strip, iter(lambda: file.readline(_LONGEST_LINE), b"")):
             if len(line) == _LONGEST_LINE:
@@ -68,7 +69,10 @@ def read(path: str) -> JournalContents:
                 if "action" in entry:
                     faults.append((int(entry["step"]), str(entry["action"])))
                 else:
-                    steps.append(StepRecord(int(entry["step"]), float(entry["loss"]), float(entry["gradient_norm"])))
+                    record = StepRecord(int(entry["step"]), float(entry["loss"]), float(entry["gradient_norm"]))
+                    while steps and steps[-1].step > record.step:
+                        steps.pop()  # The run has gone back.
+                    steps.append(record)
             except (ValueError, KeyError, TypeError, OverflowError):
                 damaged_lines += 1
     return JournalContents(steps, faults, damaged_lines)

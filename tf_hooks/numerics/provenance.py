@@ -21,7 +21,7 @@ from tf_hooks.frontends import keras_kinds
 from tf_hooks.health import pills
 from tf_hooks.numerics.input_checks import by_name, not_finite
 
-_LIBRARIES = ("keras", "tf_keras", "tensorflow", "numpy", "tf_hooks")
+_LIBRARIES = ("keras", "tf_keras", "tensorflow", "numpy", "optree", "tf_hooks")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _WRITES = (
     "AssignVariableOp",
@@ -53,7 +53,7 @@ class Origin:
     order: int
     phase: str
     detail: str
-    output: pills.HealthPill
+    output: pills.HealthPill | None
     rows: list[int]
     layer: str | None = None
     op_type: str | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tf_hooks.core.api.faults import BadRecord
 from tf_hooks.numerics.fault_report import FaultReport
 
 _BY_OP = {
@@ -25,6 +26,8 @@ _GROWTH = 100
 
 
 def remedy(report: FaultReport) -> str:
+    if report.record is not None:
+        return _for_a_record(report.record, is_skipped=report.action == "skip")
     if report.phase == "spike" and not report.has_diverged:
         return _for_a_spike(report)
     if not report.reproduced:
@@ -39,6 +42,13 @@ def remedy(report: FaultReport) -> str:
         return f"{_BY_PHASE['input']} on_fault='skip' gets past them meanwhile."
     by_op = (text for ops, text in _BY_OP.items() if report.op_type in ops and report.phase not in ("update", "state"))
     return next(by_op, _BY_PHASE[report.phase])
+
+
+def _for_a_record(record: BadRecord, *, is_skipped: bool) -> str:
+    advice = "Replace this file, or leave it out." if record.file else "Mend or filter this record."
+    if record.ends_the_input:
+        return f"{advice} A generator ends when it raises, so it cannot be skipped: catch the error in there."
+    return advice if is_skipped else f"{advice} on_fault='skip' gets past it meanwhile."
 
 
 def _for_a_spike(report: FaultReport) -> str:

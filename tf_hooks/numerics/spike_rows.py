@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tf_hooks.core.api import values
 from tf_hooks.core.api.faults import Spike
-from tf_hooks.core.api.replayer import Replayer
+from tf_hooks.core.api.replayer import OpListener, Replayer
 from tf_hooks.core.api.state import Role, Values
 from tf_hooks.core.api.values import Nest
 from tf_hooks.numerics import input_checks
@@ -46,10 +46,10 @@ class _Gauge:
     def __init__(self, replayer: Replayer, own_values: Values, figure: str) -> None:
         self._replayer, self._own_values, self._figure = replayer, own_values, figure
 
-    def read(self, batch: Nest) -> _Reading:
+    def read(self, batch: Nest, listener: OpListener | None = None) -> _Reading:
         with self._replayer.sandbox(self._own_values):
             before = self._statistics()
-            replayed = self._replayer.run(batch)
+            replayed = self._replayer.run(batch, listener)
             moves = [np.linalg.norm(new - old) for new, old in zip(self._statistics(), before, strict=True)]
         figures = {
             "loss": sum(float(tf.reduce_mean(loss)) for loss in replayed.losses),
@@ -145,6 +145,16 @@ def diagnose(replayer: Replayer, evidence: Evidence) -> FaultReport:
         report.detail += "; no few rows are to blame"
     report.gradient_growth = _growth(whole, earlier or search.calm)
     return report
+
+
+def passes_without(replayer: Replayer, evidence: Evidence, rows: list[int], listener: OpListener) -> bool:
+    """Returns whether the batch stays within its limits if its other rows take the places of these."""
+    batch = _as_one(replayer, evidence.scene.shares)
+    everyone = np.arange(int(values.rows_in(batch)))
+    others = np.resize(np.setdiff1d(everyone, rows), len(everyone))
+    batch = tf.nest.map_structure(lambda leaf: _gathered(leaf, others), batch)
+    gauges = ((_Gauge(replayer, evidence.own_values[0], spike.figure), spike.limit) for spike in evidence.scene.spikes)
+    return all(gauge.read(batch, listener).value <= limit for gauge, limit in gauges)
 
 
 def without_a_replay(scene: Scene) -> FaultReport:

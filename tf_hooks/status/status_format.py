@@ -47,6 +47,10 @@ class StatusRecord:
     losses: dict[str, float] = dataclasses.field(default_factory=dict)
     checkpoint: dict[str, Any] | None = None
     evaluation: dict[str, Any] | None = None
+    #: The latest summaries of training, but for the losses.
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    #: The "id" of the last request that this run has read, the "time" of that, and any "refusal".
+    request: dict[str, Any] | None = None
     # The rest is of the whole job, over all its runs.
     faults: int = 0
     last_fault: dict[str, Any] | None = None
@@ -89,6 +93,7 @@ def _check(record: StatusRecord) -> None:
     for name in ("pid", "step", "faults", "restarts", "highest_step"):
         setattr(record, name, int(getattr(record, name)))
     record.losses = _floats(record.losses)
+    record.metrics = _floats(record.metrics)
     record.seconds = _floats(record.seconds)
     if record.evaluation is not None:
         record.evaluation["metrics"] = _floats(record.evaluation["metrics"])

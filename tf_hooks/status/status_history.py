@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import collections
 import math
+import re
 import time
 from typing import Any, NamedTuple
 
+from tf_hooks.common import exit_status
 from tf_hooks.common.formatting import duration
 from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.monitor import Glance, Monitor, StallError
 from tf_hooks.core.api.news import News
-from tf_hooks.status import status_writer, time_account
+from tf_hooks.status import job_requests, status_writer, time_account
 from tf_hooks.status.status_format import ENDINGS, StatusRecord
 from tf_hooks.status.status_writer import StatusFile
 
@@ -21,6 +23,7 @@ _STALL_WRITES, _STALL_STEPS, _SHORTEST_STALL_SECS = 6, 10, 3.0
 # The same while it starts, traces or saves.
 _SLOW_STALL_SECS = 1800.0
 _OWN_TIME = ("input", "hooks", "saves", "evaluation")
+_SHOWN_ELSEWHERE = re.compile(r"(epoch/)?loss|val_.*|eval(_.*)?/.*|.*/sec|input_wait_share")
 
 
 class _Sample(NamedTuple):
@@ -40,6 +43,8 @@ class StatusHistory:
         #: The step that the run starts from, once it has been restored.
         self._first_step: int | None = None
         self._faults = 0
+        self._request: dict[str, Any] | None = None
+        self.is_asked_to_stop = False
         self._last_fault: dict[str, Any] | None = None
         self._samples = collections.deque([_Sample(0, 0.0, 0.0)], maxlen=_GLANCES_KEPT)
 
@@ -48,9 +53,27 @@ class StatusHistory:
 
     def note_fault(self, fault: Fault) -> None:
         self._faults += 1
-        self._last_fault = {"step": fault.step, "time": time.time(), "symptoms": list(fault.symptoms) or ["NaN"]}
+        symptoms = list(fault.symptoms) or ["NaN" if fault.record is None else "bad record"]
+        self._last_fault = {"step": fault.step, "time": time.time(), "symptoms": symptoms}
+
+    def _take_a_request(self) -> None:
+        request, news = job_requests.read(self._file.directory), self._monitor.news
+        if request is None or request.run != self._file.started or (self._request or {}).get("id") == request.id:
+            return
+        if self._first_step is None:
+            return  # It is not known yet whether the run has a saver.
+        refusal = ""
+        if request.kind == "stop":
+            self.is_asked_to_stop = True
+        elif request.kind == "save" and news.wants_a_save is not None:
+            news.wants_a_save = True
+        else:
+            refusal = "it has no CheckpointSaverHook" if request.kind == "save" else "it knows no such request"
+        self._request = {"id": request.id, "time": time.time(), "refusal": refusal}
 
     def record(self) -> StatusRecord:
+        if self._monitor.config.is_chief:
+            self._take_a_request()
         glance = self._monitor.glance()
         if self._has_stalled(glance):
             reason = f"{glance.holdup}, with no progress for {duration(glance.holdup.idle_secs)}."
@@ -61,6 +84,8 @@ class StatusHistory:
         glance = self._monitor.glance()
         if error is not None:
             record = self._record(glance, *status_writer.ending_of(error), is_stuck=isinstance(error, StallError))
+            if self._monitor.news.will_fail_again and exit_status.FUTILE not in record.reason:
+                record.reason = record.runs[-1]["reason"] = f"{record.reason} {exit_status.FUTILE}."
         else:
             record = self._record(glance, "finished", self._monitor.news.stop or "It has been through its data.")
         if not isinstance(error, StallError):
@@ -84,6 +109,7 @@ class StatusHistory:
         record.stalled_task = glance.holdup.task if is_stuck else ""
         record.step = earlier.step if self._first_step is None else glance.here.step
         record.losses = _first_few(glance.losses) or earlier.losses
+        record.metrics, record.request = _first_few(_of_training(news.scalars or {})) or earlier.metrics, self._request
         record.checkpoint = earlier.checkpoint if news.checkpoint is None else dict(news.checkpoint)
         record.evaluation = earlier.evaluation if news.evaluation is None else dict(news.evaluation)
         if record.evaluation is not None:
@@ -152,6 +178,11 @@ class StatusHistory:
 def _closed(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A run that was still going when it last wrote has since vanished."""
     return [run if run["state"] in ENDINGS else {**run, "state": "gone"} for run in runs]
+
+
+def _of_training(scalars: dict[str, float]) -> dict[str, float]:
+    """The losses, the pace and the evaluations have fields of their own."""
+    return {name: value for name, value in scalars.items() if not _SHOWN_ELSEWHERE.fullmatch(name)}
 
 
 def _first_few(numbers: dict[str, float]) -> dict[str, float]:

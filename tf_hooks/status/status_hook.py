@@ -8,8 +8,9 @@ from typing import Any
 
 from tf_hooks.cluster import run_config
 from tf_hooks.common import checks
+from tf_hooks.core.api import cadence
 from tf_hooks.core.api.faults import Fault
-from tf_hooks.core.api.hook_base import RunContext
+from tf_hooks.core.api.hook_base import RunContext, RunValues
 from tf_hooks.core.api.monitor import Monitor, current_monitor
 from tf_hooks.core.api.news import EvaluationNews
 from tf_hooks.core.api.session import Session
@@ -27,6 +28,7 @@ class StatusHook(Hook):
     """Keeps a small file up to date, from which `tf-hooks status` and `read_status` tell how the job is doing.
 
     A thread of its own does the writing, also while the run is stuck. Give it to every task; `standard_hooks` does.
+    The chief's also takes the requests of `request_save` and `request_stop`.
 
     ```python
     model.fit(x, y, callbacks=[tf_hooks.StatusHook("runs/a")])
@@ -79,6 +81,13 @@ class StatusHook(Hook):
         if self._history is not None:
             self._session = session
             self._history.note_start(session.global_step)
+
+    @cadence.can_wait
+    def next_step(self, step: int) -> int | None:
+        return step + 1 if self._history is not None and self._history.is_asked_to_stop else None
+
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
+        run_context.request_stop("it was asked to, through its folder")
 
     def after_fault(self, run_context: RunContext, fault: Fault) -> None:
         if self._history is not None:

@@ -67,6 +67,7 @@ def read_status(model_dir: checks.PathLike) -> dict[str, Any]:
         "seconds_left": main.seconds_left if deciding.state == "running" else None,
         "loss": main.losses.get("loss"),
         "losses": main.losses,
+        "metrics": main.metrics,
         "checkpoint": main.checkpoint,
         "evaluation": max(evaluations, key=lambda evaluation: evaluation["time"], default=None),
         "faults": main.faults,

@@ -36,7 +36,7 @@ class StatusFile:
         self.every_secs = every_secs
         self.started = time.time()
         self._task, self._is_chief = run_config.task_name(config), bool(config.is_chief)
-        self._directory, self._name = directory, status_format.name_of(self._task, self._is_chief)
+        self.directory, self._name = directory, status_format.name_of(self._task, self._is_chief)
         self._path = files.join(directory, self._name)
         self._best_effort = BestEffort(f"the status to {directory}")
         self._writing = threading.Lock()
@@ -50,9 +50,9 @@ class StatusFile:
 
     def take_over(self) -> StatusRecord | None:
         """Returns what this task's last run wrote, and removes what a kill has left of a write."""
-        for name in files.names_in(self._directory):
+        for name in files.names_in(self.directory):
             if files.is_temporary(name, self._name):
-                files.discard(files.join(self._directory, name))
+                files.discard(files.join(self.directory, name))
         content = files.read_if_there(self._path, status_format.MOST_BYTES)
         with contextlib.suppress(ValueError, FormatVersionError):
             return status_format.parse(content or b"", self._path)
@@ -63,8 +63,8 @@ class StatusFile:
             if not self._is_closed:
                 self._is_closed = is_last
                 content = make().as_bytes()
-                if files.is_local(self._directory):
-                    files.make_folder(self._directory)
+                if files.is_local(self.directory):
+                    files.make_folder(self.directory)
                 files.write_atomically(self._path, content)
 
     def close(self, make: Callable[[], StatusRecord]) -> None:

@@ -104,7 +104,7 @@ class EventWriter:
         self._file: _EventFile | None = None
         self._restart: Event | None = None
         if resumed_at is not None:
-            self._restart = Event(wall_time=started or time.time(), step=resumed_at + 1, session_log={"status": _START})
+            self._restart = _restart_after(resumed_at, started or time.time())
         self._waiting: collections.deque[bytes] = collections.deque(maxlen=_MOST_WAITING)
         self._flushing = threading.Lock()
         self._hung: threading.Thread | None = None
@@ -121,6 +121,10 @@ class EventWriter:
         """Takes an `Event` proto."""
         self._publish(event.step, summary_values.scalars_among(event.summary.value))
         self._waiting.append(event.SerializeToString())
+
+    def go_back_to(self, step: int) -> None:
+        """Has readers drop what has been written about later steps."""
+        self._waiting.append(_restart_after(step, time.time()).SerializeToString())
 
     def write_values(self, step: int, values: list[Summary.Value]) -> None:
         event = Event(wall_time=time.time(), step=step, summary=Summary(value=values))
@@ -193,6 +197,10 @@ class EventWriter:
                 files.discard(file.path)
             raise
         self._restart = None
+
+
+def _restart_after(step: int, wall_time: float) -> Event:
+    return Event(wall_time=wall_time, step=step + 1, session_log={"status": _START})
 
 
 def read_events(directory: str) -> Iterator[Event]:

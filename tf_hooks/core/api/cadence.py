@@ -65,6 +65,15 @@ class SecondOrStepTimer:
         self._last_step, self._last_time = step, now
         return elapsed
 
+    def go_back_to(self, step: int) -> None:
+        """Forgets the triggers after a step, so that they come again.
+
+        Args:
+            step: The one that the run has gone back to.
+        """
+        if self._last_step is not None and self._last_step > step:
+            self._last_step = step - (step - self._last_step) % (self._every_steps or 1)
+
     def last_triggered_step(self) -> int | None:
         """Returns the step of the last trigger."""
         return self._last_step
@@ -141,6 +150,7 @@ class Timed:
     def next_step(self, step: int) -> int | None:
         if self._timer is None:
             return None
+        self._timer.go_back_to(step)
         return self._timer.next_step(step)
 
     def _triggered(self, step: int) -> tuple[float | None, int | None]:

@@ -62,6 +62,28 @@ class SpikeRule(NamedTuple):
         return {"loss": self.max_loss, "gradient_norm": self.max_gradient_norm}.get(figure, math.inf)
 
 
+class BadRecord(NamedTuple):
+    """An error that a record has caused in the input. The batch that was being made is lost.
+
+    Attributes:
+        error: Its type and its first line.
+        op_type: The op that raised it, if that is known.
+        source: Your own line nearest to that, as `file:line: code`.
+        file: The file, if it is a corrupt one that has been found.
+        offset: The byte at which the record starts; in a compressed file, as if it were not.
+        bytes_lost: How many follow from there, none of which are read. None for a compressed file.
+        ends_the_input: Whether no more batches can come, as after an error in a generator.
+    """
+
+    error: str
+    op_type: str | None = None
+    source: str | None = None
+    file: str | None = None
+    offset: int | None = None
+    bytes_lost: int | None = None
+    ends_the_input: bool = False
+
+
 @dataclasses.dataclass(frozen=True)
 class Fault:
     """A batch that failed a check, as `Hook.after_fault` gets it.
@@ -72,12 +94,18 @@ class Fault:
             any, the batch was undone.
         nans: The fetches given to `Session.watch_for_nan` that held a NaN.
         spikes: With the symptom "spike", each figure that was too high.
+        record: For `Session.catch_bad_records`, what the input has raised. There is then no batch, and no symptom.
+        epoch: The epoch, counting from 0.
+        batch: The batch's place in that, counting from 0.
     """
 
     step: int
     symptoms: tuple[str, ...]
     nans: tuple[Fetch, ...] = ()
     spikes: tuple[Spike, ...] = ()
+    record: BadRecord | None = None
+    epoch: int = 0
+    batch: int = 0
 
 
 class StepRecord(NamedTuple):

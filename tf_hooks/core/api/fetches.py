@@ -45,6 +45,7 @@ class Kind(str, enum.Enum):
     # Outputs of the step that no hook asks for.
     LOSS_SCALE = "loss_scale"
     ROWS = "rows"
+    INVALID = "invalid"
     RETURNED = "returned"
     STATUS = "status"
 
@@ -141,6 +142,10 @@ class OnDevice:
     """
 
     fetch: Fetch
+
+    def __post_init__(self) -> None:
+        if tf.nest.is_nested(self.fetch):
+            raise TypeError(f"OnDevice takes one fetch. Give each its own. Received: {self.fetch!r}.")
 
 
 def checked(argument: str, fetch: Fetch) -> Fetch:

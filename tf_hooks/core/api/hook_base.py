@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tf_hooks.cluster.run_config import RunConfig
@@ -87,6 +87,20 @@ class StopReason:
         return f"Stopped at step {self.step} by {who}: {self.reason}"
 
 
+class ExpectedEvaluation(NamedTuple):
+    """Results that a run's checkpoints will get.
+
+    Attributes:
+        folder: "eval" or "eval_<name>", with which the names of its results start.
+        next_step: If a hook evaluates on a cadence of its own, that hook's `next_step`.
+        needs_every_checkpoint: Whether an evaluator task is to find each checkpoint, however late it comes.
+    """
+
+    folder: str
+    next_step: Callable[[int], int | None] | None = None
+    needs_every_checkpoint: bool = False
+
+
 @dataclasses.dataclass
 class RunDescription:
     """What hooks add to the script's idea of a run, before a saver compares that with its folder.
@@ -96,12 +110,16 @@ class RunDescription:
         counts_steps: Whether a hook stops it after a number of steps from wherever it starts.
         sources: A digest of each source that its weights start from; None for one that is no longer there.
         savers: By folder, the hooks that mean to save there.
+        validates: Whether `fit` has validation data.
+        evaluations: The other evaluations that there will be.
     """
 
     last_step: int | None = None
     counts_steps: bool = False
     sources: list[str | None] = dataclasses.field(default_factory=list)
     savers: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    validates: bool = False
+    evaluations: list[ExpectedEvaluation] = dataclasses.field(default_factory=list)
 
 
 class Traits(NamedTuple):
@@ -218,11 +236,19 @@ class HookBase:
         """
 
     def after_fault(self, run_context: RunContext, fault: Fault) -> None:
-        """Called after a batch that failed a check of `Session.check_numerics` or `Session.watch_for_nan`.
+        """Called after a batch that failed a check of `check_numerics` or `watch_for_nan`, and for a bad record.
 
         Args:
             run_context: The step, and a way to stop.
             fault: What the check found.
+        """
+
+    def after_epoch(self, session: Session, logs: dict[str, Any]) -> None:
+        """Called in `fit` once all callbacks have had their `on_epoch_end`, when a snapshot is whole again.
+
+        Args:
+            session: The run.
+            logs: The epoch's metrics, and those of its validation.
         """
 
     def before_stop(self, session: Session) -> None:

@@ -31,6 +31,12 @@ class News(MutableMapping[str, Any]):
     #: The earliest step, and the earliest `time.monotonic()`, at which a hook will stop it.
     last_step: int | None = None
     last_time: float | None = None
+    #: The latest value of each scalar summary.
+    scalars: dict[str, float] | None = None
+    #: A saver sets this to False. Whoever makes it True gets a checkpoint after the next step.
+    wants_a_save: bool | None = None
+    #: Whether the error that is ending the run has ended the one before it too, at the same step.
+    will_fail_again: bool | None = None
 
     def _known(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).copy().items() if value is not None}

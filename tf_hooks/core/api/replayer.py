@@ -24,6 +24,8 @@ class Replayed(NamedTuple):
     error: Exception | None
     #: By the name of its weight, the norm of each gradient.
     gradient_norms: dict[str, float]
+    #: The user's own line nearest to the error, as `file:line: code`.
+    error_source: str | None = None
 
 
 class Replayer(Protocol):

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import checks
 from tf_hooks.core.api import signal_arguments as signal_names
-from tf_hooks.core.api.faults import StepRecord
+from tf_hooks.core.api.faults import Fault, StepRecord
 from tf_hooks.core.api.fetches import Fetch, Watch
 from tf_hooks.core.api.monitor import Monitor
 from tf_hooks.core.api.replayer import Replayer
@@ -210,7 +210,7 @@ class Session(Protocol):
         """Returns the shares of the last batch by replica, in the order of its rows.
 
         Args:
-            applied: Asks for the latest batch that has ended a stretch and was not undone. There may be none.
+            applied: Asks for the latest batch that has ended a stretch and passed every check. There may be none.
         """
 
     def watch_for_nan(self, fetch: Fetch) -> None:
@@ -226,8 +226,19 @@ class Session(Protocol):
     def check_numerics(self, *, refuse: bool) -> None:
         """Undoes each batch with a non-finite loss, gradient, update or layer state, and calls `after_fault`.
 
+        A label or an id that is out of range, or an assertion that fails, counts as a loss that is not finite.
+
         Args:
             refuse: Whether the batch stays undone. Unless some hook says so, it is then applied after all.
+
+        Raises:
+            RuntimeError: If it is called later than `after_create_session`.
+        """
+
+    def catch_bad_records(self) -> None:
+        """Calls `after_fault` for an error that a record causes in the training input, and goes on unless that raises.
+
+        In a cluster the call comes after the next step.
 
         Raises:
             RuntimeError: If it is called later than `after_create_session`.
@@ -240,6 +251,7 @@ class Session(Protocol):
         spike_window: int = 128,
         max_loss: float | None = None,
         max_gradient_norm: float | None = None,
+        unless: Callable[[Fault], bool] | None = None,
     ) -> None:
         """Does what `check_numerics(refuse=True)` does, and undoes finite spikes too.
 
@@ -250,6 +262,7 @@ class Session(Protocol):
             spike_window: The batches over which that spread is taken.
             max_loss: A fixed limit on the loss.
             max_gradient_norm: A fixed limit on the gradients' norm, before clipping.
+            unless: Is asked about each spike before any hook hears of it. If it returns True, the batch is applied.
 
         Raises:
             RuntimeError: If it is called later than `after_create_session`.

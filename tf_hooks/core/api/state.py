@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.core.api.values import Foreign, Variable
+from tf_hooks.core.api.values import Foreign, Nest, Variable
 
 T = TypeVar("T", covariant=True)
 
@@ -238,6 +238,18 @@ class Progress(Protocol):
     @property
     def has_all_variables(self) -> bool:
         """False in a loop that has yet to be given its first batch, from which the step may make more."""
+
+    @property
+    def has_epochs(self) -> bool:
+        """Whether the run is a `fit`, and no loop."""
+
+    @property
+    def arrays(self) -> Nest | None:
+        """The features, labels and sample weights that `fit` trains on, if it was given arrays."""
+
+    @property
+    def failed_step(self) -> int:
+        """For `on_error`: the step that the error came in, or else the one that it followed."""
 
     @property
     def memo(self) -> dict[str, Any]:

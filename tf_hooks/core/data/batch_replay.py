@@ -15,7 +15,7 @@ from tf_hooks.common import log
 from tf_hooks.common.formatting import duration
 from tf_hooks.core.api import activity
 from tf_hooks.core.api.values import Nest
-from tf_hooks.core.data import digests
+from tf_hooks.core.data import bad_records, digests
 from tf_hooks.core.data.training_input import Shares
 from tf_hooks.core.tf_internals import saveable_iterators
 
@@ -67,9 +67,13 @@ class BatchReplay:
         iterator: Is past `first` batches of its pass.
         first: Those.
         mark_of: Returns a batch's digests, as they were taken for the marks.
+        errors: How many bad records the run has passed over on the way.
     """
 
-    def __init__(self, iterator: Iterator[Nest], first: int, mark_of: Callable[[Nest], list[int]]) -> None:
+    def __init__(
+        self, iterator: Iterator[Nest], first: int, mark_of: Callable[[Nest], list[int]], errors: int = 0
+    ) -> None:
+        self._errors_left = errors
         self._local, self._shares = saveable_iterators.local_part(iterator)
         self._reached, self._mark_of = first, mark_of
         self._chunk = 1
@@ -101,9 +105,9 @@ class BatchReplay:
     def _skip(self, batches: int) -> None:
         """A worker's share may end before the others' do, so an end is for the marks to tell."""
         started, count = time.monotonic(), batches * (self._shares or 1)
-        if batches < 16 or not hasattr(self._local, "get_next_as_optional"):
-            for _ in itertools.islice(self._local, count):
-                pass
+        if batches < 16 or self._errors_left or not hasattr(self._local, "get_next_as_optional"):
+            for _ in range(batches):
+                self._next_shares()
         else:
             if self._skip_in_graph is None:
                 # TensorFlow warns when one piece of code is traced often, unless each trace is asked for by name.
@@ -114,8 +118,17 @@ class BatchReplay:
         is_quick = time.monotonic() - started < _CHUNK_SECS
         self._chunk = min(2 * self._chunk, _LONGEST_CHUNK) if is_quick else max(1, self._chunk // 2)
 
+    def _next_shares(self) -> list[Nest]:
+        while True:
+            try:
+                return list(itertools.islice(self._local, self._shares or 1))
+            except tf.errors.OpError as error:
+                if not self._errors_left or not bad_records.caused_by_data(error):
+                    raise
+                self._errors_left -= 1
+
     def _compare(self, expected: Sequence[int], telling: list[int]) -> tuple[Nest | None, Likeness]:
-        shares = list(itertools.islice(self._local, self._shares or 1))
+        shares = self._next_shares()
         batch = Shares(shares) if self._shares else next(iter(shares), None)
         found = self._mark_of(batch) if shares else []
         pairs = list(itertools.zip_longest(found, expected, fillvalue=digests.NOTHING))

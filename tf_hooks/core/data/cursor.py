@@ -8,13 +8,17 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_hooks.common import log
+from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.values import Nest
-from tf_hooks.core.data import digests
+from tf_hooks.core.data import bad_records, digests
 from tf_hooks.core.data.pass_reader import PassReader
 from tf_hooks.core.data.position import EpochPosition, Position
 from tf_hooks.core.data.training_input import Input
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.tf_internals import batch_barrier, coordination, sharding
+
+# In a cluster, hooks hear of bad records only after the next step, so a worker with nothing else must give up itself.
+_MOST_BAD_IN_A_ROW = 1000
 
 
 class DataCursor:
@@ -36,6 +40,9 @@ class DataCursor:
         #: Where a resume is taking it, until it is there.
         self.destination: Position | None = None
         self._peeked: Nest | None = None
+        #: Whether to pass over the errors that records cause, and those that hooks have yet to hear of, with no step.
+        self.catches_bad_records = False
+        self.bad_records: list[Fault] = []
 
     # Giving batches.
 
@@ -89,17 +96,41 @@ class DataCursor:
         return iterator if hasattr(iterator, "get_next_as_optional") else None
 
     def peek(self) -> Nest | None:
-        """Returns the batch that `pull` will; None at the end of the data."""
-        reader = self.reader
-        if self._peeked is None and not self.has_run_out:
+        """Returns the batch that `pull` will; None at the end of the data, and for a worker alone at a bad record."""
+        reader, is_alone = self.reader, self.reader.sharding.workers == 1
+        if self._peeked is None and not self.has_run_out and not (is_alone and self.bad_records):
             assert reader.iterator is not None and reader.current is not None
             self.has_read_ahead = True
-            self._peeked = batch_barrier.next_batch(reader.iterator, all_need_one=self.consumed == 0)
+            try:
+                self._peeked = batch_barrier.next_batch(
+                    reader.iterator, all_need_one=self.consumed == 0, passes_over=self.passes_over
+                )
+            except tf.errors.OpError as error:
+                if is_alone and self.passes_over(error):
+                    return None
+                raise
             if self._peeked is None:
                 reader.current.has_ended, self.has_read_ahead = True, False
             elif self.consumed == 0 and reader.shared is not None:
                 reader.shared.compare_first_batches()
         return self._peeked
+
+    def passes_over(self, error: tf.errors.OpError) -> bool:
+        """Takes what the iterator has raised. Returns whether a record was to blame, and the next may be asked for."""
+        current, is_alone = self.reader.current, self.reader.sharding.workers == 1
+        if not self.catches_bad_records or current is None:
+            return False
+        can_jump = is_alone and self.input.indexed is not None and self.reader.tracker is not None
+        record = bad_records.behind(error, self.input, can_jump=can_jump)
+        is_flood = current.bad_records[-_MOST_BAD_IN_A_ROW:].count(current.consumed) == _MOST_BAD_IN_A_ROW
+        if record is None or (not is_alone and (is_flood or record.ends_the_input)):
+            return False
+        self.bad_records.append(Fault(0, (), record=record, epoch=self.epoch, batch=self.position))
+        current.bad_records.append(current.consumed)
+        self.has_read_ahead = True
+        if can_jump:
+            self.reader.go_on_after_an_error()
+        return True
 
     def put_back(self, batch: Nest) -> None:
         """Makes a batch that has been taken from the iterator the next."""
@@ -116,7 +147,8 @@ class DataCursor:
         self.position += batches
         self.used += batches
         self.reader.current.consumed += batches
-        self.reader.current.has_ended, self.has_read_ahead = ran_out, failed
+        self.reader.current.has_ended = ran_out
+        self.has_read_ahead = failed or self.reader.current.bad_records[-1:] == [self.consumed]
 
     # Epochs.
 
@@ -185,14 +217,15 @@ class DataCursor:
             return dataclasses.replace(self.destination, place=self.place, current=current)
         reader, tracker, current = self.reader, self.reader.tracker, self.reader.current
         if current is not None:
-            current = dataclasses.replace(current, marks=dict(current.marks))
+            passed = [count for count in current.bad_records if count < current.consumed]
+            current = dataclasses.replace(current, marks=dict(current.marks), bad_records=passed)
             if last_batch and current.consumed:
                 current.marks[current.consumed] = digests.of_batch(last_batch)
         position = Position(self.place, reader.state(), current, reader.iterators_made, self.used)
         if tracker is None:
             return position
         if current is not None and reader.iterator is not None:
-            current.before_last_batch = tracker.forget_batches_before(current.consumed)
+            current.before_last_batch = tracker.forget_batches_before(current.made)
         return dataclasses.replace(
             position,
             is_tracked=True,

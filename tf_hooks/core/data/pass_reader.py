@@ -14,6 +14,7 @@ from tf_hooks.common import threads
 from tf_hooks.core.api import activity
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.data import digests
+from tf_hooks.core.data.data_sources import IndexedSource
 from tf_hooks.core.data.input_state import InputTracker
 from tf_hooks.core.data.position import InputState, Pass
 from tf_hooks.core.data.training_input import Input
@@ -108,12 +109,23 @@ class PassReader:
         current = self.current
         if current is None or batch is None or self.tracker is None:
             return
-        self.tracker.forget_batches_before(current.consumed)
+        self.tracker.forget_batches_before(current.made)
         if current.consumed < next(reversed(current.marks), 0) + self._mark_every:
             return
         current.marks[current.consumed] = digests.of_batch(batch)
         if len(current.marks) > _MOST_MARKS:
             current.marks, self._mark_every = dict(list(current.marks.items())[::2]), 2 * self._mark_every
+
+    def go_on_after_an_error(self) -> None:
+        """An error ends the generator behind indexed data. This opens the pass again, after the batch that failed."""
+        current, tracker = self.current, self.tracker
+        assert current is not None and tracker is not None and isinstance(tracker.source, IndexedSource)
+        self.drop_iterator()
+        now = tracker.get_python()
+        tracker.set_python(current.start.python)
+        tracker.source.fix_the_order()
+        tracker.set_python(now)
+        self.open(current, tracker.source.from_batch(current.consumed + len(current.bad_records), self.of_this_pass))
 
     def end_pass(self, *, was_whole: bool = False) -> None:
         self.drop_iterator()

@@ -95,6 +95,13 @@ class Pass:
     #: For indexed data: the state of its Python code before it made the last batch used.
     before_last_batch: RandomState | None = None
     old_shards: OldShards | None = None
+    #: For each error of a record that has been passed over, the batches that had been used by then.
+    bad_records: list[int] = dataclasses.field(default_factory=list)
+
+    @property
+    def made(self) -> int:
+        """The batches up to the last that was used, with those that failed."""
+        return self.consumed + sum(count < self.consumed for count in self.bad_records)
 
 
 @dataclasses.dataclass

@@ -37,7 +37,7 @@ class Order(enum.IntEnum):
 class InputError(Exception):
     """The input raised `error` inside a stretch, after `batches` whole steps."""
 
-    def __init__(self, batches: int, error: BaseException) -> None:
+    def __init__(self, batches: int, error: tf.errors.OpError) -> None:
         super().__init__(batches, error)
         self.batches, self.error = batches, error
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from types import FrameType
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.common import stacks
 from tf_hooks.core.api import values
 from tf_hooks.core.api.replayer import OpListener, Replayed, Replayer
 from tf_hooks.core.api.state import Snapshot, Values
@@ -42,19 +44,21 @@ class EagerReplayer(Replayer):
                 yield
 
     def run(self, share: Nest, listener: OpListener | None = None) -> Replayed:
-        record, error = recording.Recording(), None
+        record, error, source = recording.Recording(), None, None
         results: Nest = None
         listening = contextlib.nullcontext() if listener is None else graphs.listening_to_ops(listener)
         with listening, record.active(), self._program.streams.replaying():
             try:
                 results = tf.nest.map_structure(values.as_tensor, self._program.adapter.step(share))
             except Exception as raised:
+                frames = traceback.extract_tb(raised.__traceback__)
+                source = stacks.users_code((frame.filename, frame.lineno or 0) for frame in frames)
                 # Its traceback would keep this frame, and so the whole run, alive.
                 error = raised.with_traceback(None)
             loss = record.loss(results, replicas=1)
         losses = [loss] if loss is not None else [results[name] for name in recording.names_of_losses(results)]
         given = [gradient for update in record.updates for gradient in update.gradients.values()]
-        return Replayed(losses, [gradients.dense_values(gradient) for gradient in given], error, self._norms_in(record))
+        return Replayed(losses, list(map(gradients.dense_values, given)), error, self._norms_in(record), source)
 
     def _norms_in(self, record: recording.Recording) -> dict[str, float]:
         """A weight that is updated twice counts with its first gradient, as it does in a fetch."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 import time
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -24,6 +25,7 @@ from tf_hooks.core.step import batches, recording, replica_step
 from tf_hooks.core.step.batches import Flat, Shapes
 from tf_hooks.core.step.replica_step import Outputs
 from tf_hooks.core.step.step_clock import StepClock
+from tf_hooks.core.tf_internals import coordination
 from tf_hooks.core.workers.rounds import Rounds
 
 _RECENT_STEPS = 4096
@@ -47,6 +49,9 @@ class Feed(Protocol):
     def pull(self) -> Nest | None:
         """Returns the next batch; None at the end."""
 
+    def passes_over(self, error: tf.errors.OpError) -> bool:
+        """Takes what the iterator has raised, and returns whether to go on."""
+
     def advance(self, batches: int, *, ran_out: bool = False, failed: bool = False) -> None:
         """Counts batches that steps have used, after which the iterator may have ended or raised."""
 
@@ -59,6 +64,8 @@ class StretchResult(NamedTuple):
     ran_out: bool = False
     #: In a cluster: whether the stretch ran whole, and no worker has said at a barrier that it has news.
     is_quiet: bool = False
+    #: How many of the batches the feed has been told of already.
+    counted: int = 0
 
 
 class InFlight(NamedTuple):
@@ -86,6 +93,8 @@ class StepExecutor:
         #: Whether the variables may be in the middle of an update, or the batches used may be uncounted.
         self.is_in_step = False
         self.in_flight: InFlight | None = None
+        #: The whole steps of a stretch that then raised inside a step.
+        self.batches_lost = 0
         #: The batches that this run has applied.
         self.batches_applied = 0
         #: What the last good step returned.
@@ -96,6 +105,7 @@ class StepExecutor:
         self.batch: Flat | None = None
         #: The latest that has ended a stretch and was not undone.
         self.applied_batch: Flat | None = None
+        self._keys_of_the_loop: coordination.InstanceKeys | None = None
         self.values = StepValues()
         self.recent: collections.deque[StepRecord] = collections.deque(maxlen=_RECENT_STEPS)
         #: The shapes that get a trace of their own: the first ones that the job met, as in Keras.
@@ -162,7 +172,7 @@ class StepExecutor:
         failure = self._account(1, outputs, rows, checks)
         if not _undid(failure):
             self.applied_batch = flat
-            if keys:
+            if keys and catalog is not None:
                 self.values.add(keys, outputs, catalog, self._program.layout.shares(flat), self._peers)
         return StretchResult(1, failure)
 
@@ -188,17 +198,37 @@ class StepExecutor:
 
     def run_stretch(self, feed: Feed, count: int, checks: Checks, *, end_soon: bool = False) -> StretchResult:
         """Runs up to `count` batches in a loop. `end_soon` is this worker's word to all that it has news."""
-        shapes, checks = self._loop_shapes, self._as_needed(checks)
-        try:
-            with self._running(("stretch", checks, shapes)):
-                loop = self._program.loop(checks, shapes)
-                self.in_flight = InFlight(loop, feed, count > self._program.adapter.settings.steps_per_execution)
+        counted = 0
+        while True:
+            try:
+                ran = self._run_loop(feed, count - counted, self._as_needed(checks), end_soon=end_soon)
+                return ran._replace(batches=ran.batches + counted, counted=counted)
+            except InputError as failure:
+                self.end_before_the_input(feed, failure.batches, checks)
+                if not feed.passes_over(failure.error):
+                    raise failure.error from None
+                counted += failure.batches
+            if self._peers.size == 1:
+                return StretchResult(counted, counted=counted)
+            # The others are waiting at the barrier for this worker's next batch.
+            assert self._keys_of_the_loop is not None
+            self._keys_of_the_loop.give_out_again()
+            end_soon = True
+            self.begin_step()
+
+    def _run_loop(self, feed: Feed, count: int, checks: Checks, *, end_soon: bool) -> StretchResult:
+        with self._running(("stretch", checks, self._loop_shapes)):
+            loop = self._program.loop(checks, self._loop_shapes)
+            self.in_flight = InFlight(loop, feed, count > self._program.adapter.settings.steps_per_execution)
+            if self._peers.size > 1:
+                self._keys_of_the_loop = coordination.InstanceKeys(self._program.adapter.subject.strategy)
+            try:
                 end = loop(feed.iterator, count, end_soon=end_soon)
-        except InputError as failure:
-            self.end_before_the_input(feed, failure.batches)
-            raise failure.error from None
-        finally:
-            self.in_flight = None
+            except tf.errors.OpError:
+                self.batches_lost = loop.place().done
+                raise
+            finally:
+                self.in_flight = None
         self._examples += end.examples
         self._waited += end.waited
         self.seconds_of_input_in_stretches += end.waited
@@ -216,9 +246,11 @@ class StepExecutor:
         is_quiet = self._peers.size > 1 and done == count and failed is None and not end.ends_soon
         return StretchResult(done, failed, ran_out=done < count and end.ran_out, is_quiet=is_quiet)
 
-    def end_before_the_input(self, feed: Feed, done: int) -> None:
-        """Counts the whole steps of a stretch whose input then raised or hung."""
+    def end_before_the_input(self, feed: Feed, done: int, checks: Checks = NO_CHECKS) -> None:
+        """Counts the whole steps of a stretch whose input then raised or hung. Their figures are lost."""
         if done:
+            if checks.numerics:
+                self._record([Status([math.nan] * checks.status_width, checks)] * done)
             self._clock.advance(done)
             self.batches_applied += done
             self.batch = None
@@ -232,6 +264,7 @@ class StepExecutor:
         static = self._shapes_if_static(self.batch) is not None
         with self._program.state.preserved_through_a_step():
             outputs, catalog = self._program.run(self.batch, keys, NO_CHECKS, static=static)
+        assert catalog is not None
         values = StepValues()
         values.add_loss(outputs)
         values.add(keys, outputs, catalog, self._program.layout.shares(self.batch), self._peers)

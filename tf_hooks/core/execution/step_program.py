@@ -18,9 +18,9 @@ from tf_hooks.core.execution import preview
 from tf_hooks.core.execution.batch_loop import BatchLoop
 from tf_hooks.core.execution.graph_loop import GraphLoop
 from tf_hooks.core.execution.host_loop import HostLoop
-from tf_hooks.core.guard import finite_checks, pre_update_checks, undo
+from tf_hooks.core.guard import copying_check, finite_checks, pre_update_checks, undo
 from tf_hooks.core.guard.spike_detection import SpikeMemory
-from tf_hooks.core.guard.step_checks import NO_CHECKS, Checks, status_row
+from tf_hooks.core.guard.step_checks import NO_CHECKS, Checks, row_of_an_error, status_row
 from tf_hooks.core.state import snapshot_matching, weight_initialized_slots
 from tf_hooks.core.state.training_state import TrainingState
 from tf_hooks.core.step import batches, replica_step
@@ -229,8 +229,8 @@ class StepProgram:
 
     def run(
         self, flat: Flat, wanted: Collection[Key], checks: Checks, *, static: bool = False
-    ) -> tuple[Outputs, FetchCatalog]:
-        """Runs one batch, and returns at least the outputs behind the `wanted` keys.
+    ) -> tuple[Outputs, FetchCatalog | None]:
+        """Runs one batch, and returns at least the outputs behind the `wanted` keys, unless it has been undone.
 
         Args:
             flat: The batch.
@@ -273,12 +273,18 @@ class StepProgram:
 
     def _run_eagerly(
         self, flat: Flat, wanted: Collection[Key], watched: Keys, checks: Checks
-    ) -> tuple[Outputs, FetchCatalog]:
+    ) -> tuple[Outputs, FetchCatalog | None]:
         is_first = self._eager_catalog is None
         start = self.state.snapshot() if is_first and wanted else {}
         before = undo.Undo(undo.possible_writes(self.state)) if checks.numerics else None
         with resources.watching_eager_ops() if is_first else contextlib.nullcontext() as usage:
-            outputs, catalog = replica_step.run(self.adapter, self.state, self.layout.shares(flat), watched)
+            try:
+                outputs, catalog = replica_step.run(self.adapter, self.state, self.layout.shares(flat), watched)
+            except tf.errors.InvalidArgumentError:
+                if before is None or not self._alone or is_first:
+                    raise
+                before.put_back()
+                return {replica_step.RETURNED: {}, replica_step.STATUS: row_of_an_error(checks)}, None
         try:
             for key in wanted:
                 catalog.expand(key)
@@ -360,11 +366,8 @@ class StepProgram:
             if pre_update_check is not None:
                 outputs, verdict = pre_update_check.trace(flat, self._judge(checks))
             elif checks.numerics:
-                before = undo.Undo(writes)
-                outputs = trace.whole(batches.on_the_default_device(flat) if self.state.is_on_an_accelerator else flat)
-                verdict = finite_checks.check_afterwards(
-                    outputs, trace.catalog, before, self._judge(checks), for_xla=for_xla
-                )
+                judge = self._judge(checks)
+                outputs, verdict = copying_check.trace(trace.whole, trace.catalog, writes, flat, judge, for_xla=for_xla)
             else:
                 outputs = trace.whole(flat)
             return {**outputs, replica_step.STATUS: status_row(outputs, trace.catalog, checks, verdict)}

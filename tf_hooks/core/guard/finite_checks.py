@@ -24,6 +24,8 @@ from tf_hooks.core.workers import collectives
 
 _NOT_FINITE = ("loss", "gradient", "state", "update")
 SYMPTOMS = (*_NOT_FINITE, "spike")
+#: An output that is NaN where an op would have raised for a bad record.
+INVALID = Key(Kind.INVALID)
 #: Takes a batch's figures and its rows.
 Judge = Callable[[tf.Tensor, tf.Tensor], SpikeResult]
 # A loss scale this low no longer excuses an overflow.
@@ -54,7 +56,7 @@ class PreUpdateResult:
         self, outputs: Outputs, catalog: FetchCatalog, before: undo.Undo, judge: Judge | None, *, for_xla: bool = False
     ) -> None:
         self.strategy, self._before, self.is_for_xla = catalog.state.subject.strategy, before, for_xla
-        self.losses = _floats_in([outputs[key] for key in catalog.losses])
+        self.losses = _floats_in([*(outputs[key] for key in catalog.losses), outputs.get(INVALID)])
         self.scaled, halves, weights = [], [], catalog.state.weights
         for key in catalog.expand(fetches.EVERY_GRADIENT):
             gradient = gradients.add_up(outputs[key])

@@ -45,13 +45,12 @@ class PreUpdateCheck(abc.ABC):
 
 def of(whole: Traced, catalog: FetchCatalog, writes: undo.Writes, *, for_xla: bool) -> PreUpdateCheck | None:
     """Returns None where too little can be checked ahead."""
-    if not for_xla:
-        halves = StepHalves.of(whole, catalog, writes, lambda nodes, name: True)
-        return None if halves is None else _HoldIfDoubtful(halves)
-    if catalog.state.subject.strategy.num_replicas_in_sync > 1:
+    if for_xla and catalog.state.subject.strategy.num_replicas_in_sync > 1:
         return None
-    halves = StepHalves.of(whole, catalog, writes, gated_writes.can_be_gated)
-    return None if halves is None else _GateTheWrites(halves)
+    halves = StepHalves.of(whole, catalog, writes, for_xla=for_xla)
+    if halves is None:
+        return None
+    return _GateTheWrites(halves) if for_xla else _HoldIfDoubtful(halves)
 
 
 class _HoldIfDoubtful(PreUpdateCheck):

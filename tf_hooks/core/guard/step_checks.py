@@ -120,6 +120,12 @@ def status_row(outputs: Outputs, catalog: FetchCatalog, checks: Checks, verdict:
     return tf.concat(parts, 0)
 
 
+def row_of_an_error(checks: Checks) -> tf.Tensor:
+    """Returns that of an eager step which a record has made raise."""
+    flagged = _HALT, _FIRST_FLAG + SYMPTOMS.index("loss")
+    return tf.constant([float(place in flagged) for place in range(checks.status_width)])
+
+
 def _is_the_same_everywhere(key: Key, catalog: FetchCatalog) -> bool:
     return key.kind is Kind.LOSS and catalog.expand(key) == [fetches.LOSS]
 

@@ -6,21 +6,22 @@ The first half shows whether anything can go wrong in the second. The ops are th
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
 from tf_hooks.core.api import values
 from tf_hooks.core.api.state import Role
-from tf_hooks.core.api.values import Nest, Variable
+from tf_hooks.core.api.values import Variable
 from tf_hooks.core.guard import finite_checks, undo
 from tf_hooks.core.guard.finite_checks import PreUpdateResult
+from tf_hooks.core.step import tracing
 from tf_hooks.core.step.batches import Flat
 from tf_hooks.core.step.fetch_catalog import FetchCatalog
 from tf_hooks.core.step.recording import Update
 from tf_hooks.core.step.replica_step import Outputs
 from tf_hooks.core.step.tracing import Traced
-from tf_hooks.core.tf_internals import graphs, subgraphs
+from tf_hooks.core.tf_internals import gated_writes, graphs, raising_ops, subgraphs
 
 #: Below this, copying all that a step writes costs too little to be worth a second graph.
 LEAST_BYTES = 8 * 2**20
@@ -39,6 +40,7 @@ class StepHalves:
         writes: All that it writes.
         checked_ahead: By the ids of their handles, the copies of the variables that only the second half writes.
         halves: The nodes of the first half, and those that they are among.
+        invalid: The name of the tensor that stands for `finite_checks.INVALID`, if there is one.
     """
 
     def __init__(
@@ -48,8 +50,9 @@ class StepHalves:
         writes: undo.Writes,
         checked_ahead: set[int],
         halves: tuple[set[str], subgraphs.Nodes],
+        invalid: str | None,
     ) -> None:
-        self._symbolic, self.catalog = whole.symbolic, catalog
+        self._symbolic, self.catalog, self._invalid = whole.symbolic, catalog, invalid
         self.checked_ahead = undo.Writes([one for one in writes.variables if id(one.copy.handle) in checked_ahead], [])
         self.the_rest = writes._replace(
             variables=[one for one in writes.variables if id(one.copy.handle) not in checked_ahead]
@@ -59,13 +62,11 @@ class StepHalves:
         second_names = self.nodes.names - self._first_names
         self._first = self.nodes.part(self._first_names)
         self.second = self.nodes.part(second_names | self.nodes.constants_among(self._first_names))
-        self._outputs = [tensor.name for tensor in _tensors_in(self._symbolic)]
+        self._outputs = [tensor.name for tensor in tracing.tensors_in(self._symbolic)]
 
     @classmethod
-    def of(
-        cls, whole: Traced, catalog: FetchCatalog, writes: undo.Writes, may_wait: Callable[[subgraphs.Nodes, str], bool]
-    ) -> StepHalves | None:
-        """Returns None where too little can be checked ahead. `may_wait` says which writes can be put second."""
+    def of(cls, whole: Traced, catalog: FetchCatalog, writes: undo.Writes, *, for_xla: bool) -> StepHalves | None:
+        """Returns None where too little can be checked ahead."""
         if _bytes_of(writes.variables) < LEAST_BYTES:
             return None
         writers, nodes = subgraphs.writers_by_handle(whole.concrete), subgraphs.Nodes(whole.concrete)
@@ -73,11 +74,14 @@ class StepHalves:
             variable
             for update in _bounded_updates(catalog)
             for variable in _written_only_by(update, writers)
-            if all(may_wait(nodes, name) for name in _names_of_writers(variable, writers))
+            if not for_xla
+            or all(gated_writes.can_be_gated(nodes, name) for name in _names_of_writers(variable, writers))
         ]
         signs = {key: whole.symbolic[key] for key in PreUpdateResult.keys_among(whole.symbolic, catalog)}
         # One replica's sum of the gradients waits for the others' ops, so those cannot wait for the decision.
-        always_first = [*nodes.collectives(), *(tensor.op.name for tensor in _tensors_in(signs))]
+        always_first = [*nodes.collectives(), *(tensor.op.name for tensor in tracing.tensors_in(signs))]
+        invalid = raising_ops.defuse(whole.concrete, nodes, for_xla=for_xla)
+        always_first += [subgraphs.node_of(invalid)] if invalid else []
         while True:
             checked_ahead = {id(copy.handle) for variable in candidates for copy in values.copies(variable)}
             checked_after = [
@@ -92,7 +96,7 @@ class StepHalves:
             candidates = late
         if _bytes_of([item for item in writes.variables if id(item.copy.handle) in checked_ahead]) < LEAST_BYTES:
             return None
-        return cls(whole, catalog, writes, checked_ahead, (first_names, nodes))
+        return cls(whole, catalog, writes, checked_ahead, (first_names, nodes), invalid)
 
     def slots_are_moderate(self) -> tf.Tensor:
         """Clear steps keep moderate slots moderate, so this is needed only after some other change."""
@@ -110,15 +114,17 @@ class StepHalves:
         given = self.nodes.inputs_from(flat, self.nodes.names)
         early = [name for name in self._outputs if name.partition(":")[0] in self._first_names]
         needed = [name for name in sorted(self.second.needs) if subgraphs.node_of(name) in self.nodes.names]
-        found = self._first.add_to_the_trace(given, [*early, *needed])
+        found = self._first.add_to_the_trace(given, [*early, *needed, *filter(None, [self._invalid])])
         keys = PreUpdateResult.keys_among(self._symbolic, self.catalog)
-        shown = _with_tensors({key: self._symbolic[key] for key in keys}, found)
+        shown = tracing.with_tensors({key: self._symbolic[key] for key in keys}, found)
+        if self._invalid is not None:
+            shown[finite_checks.INVALID] = found[self._invalid]
         return found, PreUpdateResult(shown, self.catalog, before, judge, for_xla=for_xla)
 
     def run_second(self, found: Tensors, more: Sequence[str] = ()) -> tuple[Outputs, list[tf.Tensor]]:
         """Returns the outputs of the whole step, and `more` tensors of the second half."""
         found = self.second.add_to_the_trace(found, [*self._outputs, *more])
-        return _with_tensors(self._symbolic, found), [found[name] for name in more]
+        return tracing.with_tensors(self._symbolic, found), [found[name] for name in more]
 
 
 def look_sound(signs: PreUpdateResult) -> tf.Tensor:
@@ -158,17 +164,3 @@ def _names_of_writers(variable: Variable, writers: dict[int, list[tf.Operation]]
 
 def _bytes_of(written: list[undo.WrittenVariable]) -> int:
     return sum((item.copy.shape.num_elements() or 0) * item.copy.dtype.size for item in written if item.is_checked)
-
-
-def _tensors_in(nest: Nest) -> list[tf.Tensor]:
-    return [leaf for leaf in tf.nest.flatten(nest, expand_composites=True) if tf.is_symbolic_tensor(leaf)]
-
-
-def _with_tensors(outputs: Outputs, by_name: Tensors) -> Outputs:
-    def replaced(leaf: Nest) -> Nest:
-        if not tf.is_symbolic_tensor(leaf):
-            return leaf
-        by_name[leaf.name].set_shape(leaf.shape)
-        return by_name[leaf.name]
-
-    return dict(tf.nest.map_structure(replaced, outputs, expand_composites=True))

@@ -181,13 +181,14 @@ class DataResume:
         """Stops one batch short, so that the replay of that one checks the jump."""
         source, first = self._tracker.source, current.consumed - 1
         if isinstance(source, data_sources.IndexedSource):
-            if current.before_last_batch is None:
+            if current.before_last_batch is None and not current.bad_records:
                 first = 0
             source.fix_the_order()
             self._reader.of_this_pass.enter_context(source.without_workers())
             self._reader.pass_edges(self._position.now.edges - (not self._cursor.in_epoch))
             self._tracker.set_python(current.before_last_batch or {})
-        self._reader.open(current, source.from_batch(first, self._reader.of_this_pass), saveable_iterator=True)
+        rest = source.from_batch(first + len(current.bad_records), self._reader.of_this_pass)
+        self._reader.open(current, rest, saveable_iterator=True)
         return first
 
     def _usable_iterator(self, current: Pass, any_iterator: bool) -> np.ndarray | None:
@@ -237,7 +238,8 @@ class DataResume:
     def _replay(self, current: Pass, first: int) -> ReplayOutcome:
         assert self._reader.iterator is not None
         mark_of = digests.of_batch if self._way.identity is not None else upgrade.mark_of
-        replay = BatchReplay(self._reader.iterator, first, lambda batch: mark_of(self._way.flatten(batch)))
+        errors = len(current.bad_records)
+        replay = BatchReplay(self._reader.iterator, first, lambda batch: mark_of(self._way.flatten(batch)), errors)
         before = self._tracker.get_python()
         replayed = replay.to(current.consumed, current.marks, self._tolerated(current), self._way.replay_secs)
         after = self._tracker.get_python()
@@ -263,7 +265,7 @@ class DataResume:
         return Likeness.OTHER if is_in_order and is_noisy else Likeness.PARTLY
 
     def _is_generated(self) -> bool:
-        return self._input.kind == "python" or any("Generator" in op for op in self._input.pipeline.usage.op_types)
+        return self._input.kind == "python" or self._input.pipeline.has_a_generator
 
     # Where the place cannot be found.
 

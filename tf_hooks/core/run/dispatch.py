@@ -19,7 +19,13 @@ from tf_hooks.core.resume import callback_attributes
 from tf_hooks.core.resume.saved_parts import Stateful
 
 Phase = Literal[
-    "describe_run", "initialize_state", "after_create_session", "after_fault", "before_stop", "with_final_weights"
+    "describe_run",
+    "initialize_state",
+    "after_create_session",
+    "after_fault",
+    "after_epoch",
+    "before_stop",
+    "with_final_weights",
 ]
 
 

@@ -23,6 +23,11 @@ class EventWriters:
         """Makes readers drop what earlier runs wrote about the steps after this one."""
         self._first_step = step
 
+    def go_back_to(self, step: int) -> None:
+        """Does the same for this run's own steps, after a rollback."""
+        for writer in self._writers.values():
+            writer.go_back_to(step)
+
     def of(self, directory: str) -> event_files.EventWriter:
         key = urls.canonical(directory)
         if key not in self._writers:

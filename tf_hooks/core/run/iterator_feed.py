@@ -31,6 +31,9 @@ class IteratorFeed:
     def pull(self) -> Nest | None:
         return batch_barrier.next_batch(self._source)
 
+    def passes_over(self, error: tf.errors.OpError) -> bool:
+        return False
+
     def advance(self, batches: int, *, ran_out: bool = False, failed: bool = False) -> None:
         self.position += batches
         if ran_out:

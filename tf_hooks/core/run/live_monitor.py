@@ -245,5 +245,6 @@ class LiveMonitor(Monitor):
 
     def publish_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
         if scalars:
+            self._news.scalars = {**(self._news.scalars or {}), **scalars}
             for listener in self._listeners:
                 listener(step, dict(scalars))

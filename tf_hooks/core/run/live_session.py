@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import checks
 from tf_hooks.core.api import fetches, signal_arguments as signal_names
 from tf_hooks.core.api.activity import Doing
-from tf_hooks.core.api.faults import SpikeRule, StepRecord
+from tf_hooks.core.api.faults import Fault, SpikeRule, StepRecord
 from tf_hooks.core.api.fetches import Fetch, Kind
 from tf_hooks.core.api.hook_base import HookBase, StopReason
 from tf_hooks.core.api.session import BatchFunction, Data, Results, Session
@@ -175,6 +175,9 @@ class LiveSession(Session):
     def check_numerics(self, *, refuse: bool) -> None:
         self._parts.requests.check_numerics(refuse=refuse)
 
+    def catch_bad_records(self) -> None:
+        self._parts.requests.catch_bad_records()
+
     def refuse_spikes(
         self,
         *,
@@ -182,6 +185,7 @@ class LiveSession(Session):
         spike_window: int = 128,
         max_loss: float | None = None,
         max_gradient_norm: float | None = None,
+        unless: Callable[[Fault], bool] | None = None,
     ) -> None:
         rule = SpikeRule.from_arguments(spike_sigmas, spike_window, max_loss, max_gradient_norm)
         self.check_numerics(refuse=True)
@@ -195,7 +199,7 @@ class LiveSession(Session):
                     self.check(figure)
                 except ValueError as error:
                     raise ValueError(f"max_{figure} has nothing to limit. {error}") from None
-        self._parts.requests.refuse_spikes(rule)
+        self._parts.requests.refuse_spikes(rule, checks.function("unless", unless, optional=True))
 
     @property
     def recent_steps(self) -> list[StepRecord]:

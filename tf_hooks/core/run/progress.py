@@ -13,7 +13,7 @@ from tf_hooks.core.api import values
 from tf_hooks.core.api.hook_base import RunDescription, StopReason
 from tf_hooks.core.api.session import Data
 from tf_hooks.core.api.state import Checkpoints, DataPosition, Ending, Progress, Snapshot, Values
-from tf_hooks.core.api.values import Foreign
+from tf_hooks.core.api.values import Foreign, Nest
 from tf_hooks.core.data import python_random
 from tf_hooks.core.data.data_identity import identify
 from tf_hooks.core.resume import recompile, restart, script_settings
@@ -82,7 +82,7 @@ class RunProgress(Progress):
         self._warnings = InexactResumeWarnings(run.program, run.cursor.input.pipeline)
         self._changes: list[script_settings.Change] = []
         self._included: dict[str, Foreign] = {}
-        self._description = RunDescription()
+        self._description = RunDescription(validates=arguments.validation_data is not None)
         self._initial_epoch, self._epochs = run.cursor.epoch, run.cursor.epochs
         self._seed = graphs.global_seed()
         self._way: tuple[DataPosition, float | None] = "auto", None
@@ -357,6 +357,25 @@ class RunProgress(Progress):
         if has_changed:
             self._rollbacks.hold_anew()
         return has_changed
+
+    @property
+    def has_epochs(self) -> bool:
+        return self._cursor.input.walk != "stream"
+
+    @property
+    def arrays(self) -> Nest | None:
+        return self._cursor.input.given if self._cursor.input.kind == "arrays" else None
+
+    @property
+    def failed_step(self) -> int:
+        clock, executor = self._run.clock, self._run.executor
+        is_unfinished = executor.is_in_step or self._cursor.has_read_ahead
+        return (clock.calls + executor.batches_lost) // clock.calls_per_step + is_unfinished
+
+    def catch_bad_records(self) -> None:
+        self._cursor.catches_bad_records = True
+        if self._cursor.input.indexed is not None:
+            self._cursor.reader.track()
 
     def note_batch(self) -> None:
         self._cursor.reader.note_batch(self._run.executor.batch)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
+import operator
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from tf_hooks.core.api.faults import Fault
+from tf_hooks.core.api.faults import BadRecord, Fault
 from tf_hooks.core.api.fetches import Key
 from tf_hooks.core.api.hook_base import RunContext
 from tf_hooks.core.api.values import Nest
@@ -53,7 +56,8 @@ class Run:
         session: The hooks' handle on it.
         cleanup: Is closed when the run is over, after the hooks have heard of any error.
         listener: Is called around each stretch.
-        free_data: The position in the data, if the front end does nothing between two stretches but ask for the next.
+        cursor: The position in the data, in training.
+        is_free: Whether the front end does nothing between two stretches but ask for the next.
     """
 
     def __init__(
@@ -62,7 +66,9 @@ class Run:
         session: LiveSession,
         cleanup: contextlib.ExitStack,
         listener: StretchListener | None,
-        free_data: DataCursor | None = None,
+        cursor: DataCursor | None = None,
+        *,
+        is_free: bool = False,
     ) -> None:
         self.session = session
         self.cleanup = cleanup
@@ -74,7 +80,8 @@ class Run:
         self._context = RunContext(session)
         self._anyone_listens = self._anyone_surrounds_input = False
         self._told_of_stop = False
-        self._free_data = free_data
+        self._cursor = cursor
+        self._free_data = cursor if is_free else None
         self._pace = StretchLength(parts.program, parts.executor, is_alone=self.peers.size == 1)
         #: Whether no worker needs a turn between two stretches.
         self._is_free = False
@@ -116,6 +123,8 @@ class Run:
         self._requests.fix(self.peers)
         self._parts.program.prepare_for(self._requests.checks)
         self._agree_on_needs()
+        if progress is not None and self._requests.catches_bad_records:
+            progress.catch_bad_records()
         if progress is not None and self._requests.saves:
             self._parts.monitor.hold_signals(self._requests.signals, self._requests.grace_secs)
 
@@ -125,6 +134,10 @@ class Run:
         everyones = self.peers.exchange([listens, self._hooks.any_surrounds_input, is_bound])
         self._anyone_listens, self._anyone_surrounds_input, is_bound = map(any, zip(*everyones, strict=True))
         self._is_free = not is_bound
+
+    def after_epoch(self, logs: dict[str, Any]) -> None:
+        with self.turn(), self._lending_the_weights(True):
+            self._hooks.call("after_epoch", self.session, logs)
 
     def before_stop(self) -> None:
         """Lets the hooks save, once, and ends the process if a signal is why."""
@@ -168,7 +181,31 @@ class Run:
         The hooks' turn after a stretch ends with the round that the next call begins with. So call this until it
         runs no batch, or else `end_turn`.
         """
-        plan, has_news = self._plan(feed)
+        while True:
+            plan, has_news = self._plan(feed)
+            if plan.has_bad_records:
+                self._report_bad_records()
+                continue
+            advance = self._follow(plan, feed, has_news=has_news)
+            if advance.batches or not (self._requests.catches_bad_records and self.peers.anyone(self._has_bad_records)):
+                return advance
+
+    @property
+    def _has_bad_records(self) -> bool:
+        return self._cursor is not None and bool(self._cursor.bad_records)
+
+    def _report_bad_records(self) -> None:
+        """Workers that read the same data meet the same record, and that is one fault."""
+        assert self._cursor is not None
+        mine, self._cursor.bad_records = self._cursor.bad_records, []
+        everyones = self.peers.exchange([(one.record, one.epoch, one.batch) for one in mine])
+        counts: collections.Counter[Any] = functools.reduce(operator.or_, map(collections.Counter, everyones))
+        with self._lending_the_weights(True):
+            for record, epoch, batch in counts.elements():
+                fault = Fault(self.clock.step + 1, (), record=BadRecord(*record), epoch=epoch, batch=batch)
+                self._hooks.call("after_fault", self._context, fault)
+
+    def _follow(self, plan: Plan, feed: Feed, *, has_news: bool) -> Advance:
         if self.stopping.halted:
             return Advance()
         stretch = self._next_stretch(plan, feed.position)
@@ -199,9 +236,9 @@ class Run:
         with self._lending_the_weights(hooks_run, after_a_fault=ran.failure is not None):
             if ran.batches and self._listener is not None:
                 self._listener.after_stretch(feed.position - 1, self.executor.results)
-            fault = None if ran.failure is None else self._fault(ran.failure)
+            fault = None if ran.failure is None else self._fault(ran.failure, feed.position - 1)
             if hooks_run:
-                self._close_step(plan.deadline, fault)
+                self._close_step(plan.deadline, fault, feed)
         return Advance(ran.batches, out_of_data=ran.batches == 0, fault=fault, hooks_ran=hooks_run)
 
     def _lending_the_weights(
@@ -217,7 +254,8 @@ class Run:
         own_length = 0
         if self._is_free and self._free_data is not None:
             own_length = self._pace.length(self._free_data.left_in_all_epochs)
-        mine = Plan(self._hooks.deadline(self.clock.highest_possible_step), feed.left, own_length=own_length)
+        deadline = self._hooks.deadline(self.clock.highest_possible_step)
+        mine = Plan(deadline, feed.left, own_length=own_length, has_bad_records=self._has_bad_records)
         standing, self._standing = self._standing, None
         if standing is not None:
             stretch = self._next_stretch(standing, feed.position)
@@ -290,36 +328,57 @@ class Run:
             ran = self.executor.run_batch(flat, keys, checks)
         else:
             ran = self.executor.run_stretch(feed, stretch.batches, checks, end_soon=has_news)
-        if ran.failure is not None and ran.failure.symptoms and not self._requests.refuse:
-            ran = ran._replace(failure=self._let_through(ran.failure, keys))
-        feed.advance(ran.batches, ran_out=ran.ran_out)
+        uncounted = ran.batches - ran.counted
+        if ran.failure is not None and ran.failure.symptoms:
+            ran = ran._replace(failure=self._unless_let_through(ran.failure, feed.position + uncounted - 1, keys))
+        feed.advance(uncounted, ran_out=ran.ran_out)
         self.executor.end_step()
         if self._parts.progress is not None and ran.batches:
             self._parts.progress.note_batch()
         self._parts.monitor.note_step()
         return ran
 
-    def _let_through(self, failure: Status, keys: tuple[Key, ...]) -> Status | None:
-        """Shows an undone batch to hooks that only observe, and then applies it as a run without them would."""
-        self._hooks.call("after_fault", self._context, self._fault(failure))
-        self._sync.after_turn(in_step=True)
+    def _unless_let_through(self, failure: Status, batch: int, keys: tuple[Key, ...]) -> Status | None:
+        """Applies an undone batch after all, if hooks only observe, or if one excuses its spike."""
+        checks, fault = self._requests.checks, self._fault(failure, batch)
+        if not self._requests.refuse:
+            self._hooks.call("after_fault", self._context, fault)
+            self._sync.after_turn(in_step=True)
+            checks = checks._replace(numerics=False)
+        elif fault.spikes and self.peers.anyone(any(excuses(fault) for excuses in self._requests.excuses)):
+            checks = checks._replace(spikes=None)
+        else:
+            return failure
         assert self.executor.batch is not None
-        return self.executor.run_batch(
-            self.executor.batch, keys, self._requests.checks._replace(numerics=False)
-        ).failure
+        # This batch has failed a check, so it is none to compare a later one with.
+        good_batch = self.executor.applied_batch
+        failure_now = self.executor.run_batch(self.executor.batch, keys, checks).failure
+        self.executor.applied_batch = good_batch
+        return failure_now
 
-    def _fault(self, failure: Status) -> Fault:
+    def _fault(self, failure: Status, batch: int) -> Fault:
+        epoch = 0 if self._cursor is None else self._cursor.epoch
         if failure.symptoms:
-            return Fault(self.clock.step + 1, failure.symptoms, spikes=failure.spikes)
+            return Fault(self.clock.step + 1, failure.symptoms, spikes=failure.spikes, epoch=epoch, batch=batch)
         # The batch has been applied, and may be one of several in its step.
         step = (self.clock.exact_calls - 1) // self.clock.calls_per_step + 1
-        return Fault(step, (), self._requests.fetches_behind(failure.nan_keys))
+        return Fault(step, (), self._requests.fetches_behind(failure.nan_keys), epoch=epoch, batch=batch)
 
-    def _close_step(self, deadline: int | None, fault: Fault | None) -> None:
+    def _close_step(self, deadline: int | None, fault: Fault | None, feed: Feed) -> None:
         done = deadline is not None and self.clock.step >= deadline
         if done or fault is not None:
             self.stopping.step_ended(self.clock.step)
-        self._hooks.close(self._context, self._parts.reader.read, fault, step_done=done)
+        step = self.clock.step if fault is not None else 0
+        try:
+            self._hooks.close(self._context, self._parts.reader.read, fault, step_done=done)
+        except Exception:
+            if fault is not None and fault.symptoms and self.peers.size == 1:
+                # Nobody has chosen to skip the batch, so a restart must come to it again.
+                feed.advance(-1, failed=True)
+                self.executor.batch = None
+            raise
+        if fault is not None and self.clock.step < step:
+            self._parts.writers.go_back_to(self.clock.step)
 
 
 def longest_stretch(adapter: StepAdapter) -> int:

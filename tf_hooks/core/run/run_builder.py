@@ -34,7 +34,7 @@ from tf_hooks.core.state.subject import Memo
 from tf_hooks.core.step.step_clock import StepClock
 from tf_hooks.core.supervision import supervisor as supervisors
 from tf_hooks.core.supervision.signals import Signals
-from tf_hooks.core.tf_internals import private_names
+from tf_hooks.core.tf_internals import errors, private_names
 from tf_hooks.core.workers import shard_checks
 from tf_hooks.core.workers.rounds import Rounds
 
@@ -105,8 +105,8 @@ def open_run(setup: RunSetup) -> Iterator[Run]:
                 if part is not None:
                     cleanup.callback(part.close)
             monitor.follow(Steps(parts.executor, parts.clock, setup.cursor, progress))
-            free_data = setup.cursor if setup.is_free_between_stretches else None
-            yield Run(parts, LiveSession(parts, setup.evaluator), cleanup, setup.listener, free_data)
+            session = LiveSession(parts, setup.evaluator)
+            yield Run(parts, session, cleanup, setup.listener, setup.cursor, is_free=setup.is_free_between_stretches)
             if link is not None and supervisor.is_last_on_the_link:
                 link.part()
         except BaseException as raised:
@@ -118,6 +118,9 @@ def open_run(setup: RunSetup) -> Iterator[Run]:
             if progress is not None:
                 progress.note_failure()
             hooks.fail(error)
+            if monitor.news.will_fail_again:
+                errors.add_sentence(error, exit_status.FUTILE)
+                exit_status.use_if_uncaught(error, exit_status.RESTART_IS_FUTILE)
             if link is not None and setup.cursor is not None:
                 # A cluster's error must come in time, however long tf.data takes.
                 cleanup.callback(setup.cursor.reader.drop_iterator_aside)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from tf_hooks.core.api.faults import SpikeRule
+from tf_hooks.core.api.faults import Fault, SpikeRule
 from tf_hooks.core.api.fetches import Fetch, Key
 from tf_hooks.core.guard.step_checks import NO_CHECKS, Checks
 from tf_hooks.core.workers.rounds import Rounds
@@ -22,6 +22,7 @@ class _Asked(NamedTuple):
     grace_secs: float
     nan_keys: list[Key]
     spike_rules: list[SpikeRule]
+    catches_bad_records: bool
 
 
 class StandingRequests:
@@ -36,6 +37,9 @@ class StandingRequests:
         self.checks = NO_CHECKS
         #: Whether a batch that fails the numeric checks stays undone.
         self.refuse = False
+        self.catches_bad_records = False
+        #: Those of this worker's hooks. Each says whether a batch that has spiked is to be applied all the same.
+        self.excuses: list[Callable[[Fault], bool]] = []
         #: Whether some hook saves when the run is interrupted or fails, and the signals to hold back for that.
         self.saves = False
         self.signals: set[int] = set()
@@ -47,8 +51,13 @@ class StandingRequests:
         self._numerics = True
         self.refuse |= refuse
 
-    def refuse_spikes(self, rule: SpikeRule) -> None:
+    def catch_bad_records(self) -> None:
+        self._must_be_in_time("catch_bad_records")
+        self.catches_bad_records = True
+
+    def refuse_spikes(self, rule: SpikeRule, unless: Callable[[Fault], bool] | None) -> None:
         self._must_be_in_time("refuse_spikes")
+        self.excuses += filter(None, [unless])
         self._spike_rules.append(rule)
 
     def watch_for_nan(self, key: Key, fetch: Fetch) -> None:
@@ -76,6 +85,7 @@ class StandingRequests:
             self.grace_secs,
             list(self._nan_fetches),
             self._spike_rules,
+            self.catches_bad_records,
         )
         rules = []
         for message in peers.exchange(mine):
@@ -83,6 +93,7 @@ class StandingRequests:
             self._numerics |= asked.numerics
             self.refuse |= asked.refuse
             self.saves |= asked.saves
+            self.catches_bad_records |= asked.catches_bad_records
             self.signals.update(asked.signals)
             self.grace_secs = min(self.grace_secs, asked.grace_secs)
             for key in map(Key.from_message, asked.nan_keys):

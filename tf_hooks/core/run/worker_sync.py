@@ -25,6 +25,8 @@ class Plan(NamedTuple):
     keys: tuple[Key, ...] = ()
     #: The length of a stretch of the run's own; 0 for none.
     own_length: int = 0
+    #: Whether hooks have yet to hear of a bad record.
+    has_bad_records: bool = False
 
     def after(self, batches: int) -> Plan:
         return self if self.batches_left is None else self._replace(batches_left=self.batches_left - batches)
@@ -100,6 +102,7 @@ class WorkerSync:
         return (
             deadline != standing.deadline
             or is_slower
+            or mine.has_bad_records
             or wants_to_stop
             or self._broadcast.has_news
             or self._program.is_stale
@@ -126,6 +129,7 @@ def _common(plans: list[Plan]) -> Plan:
         batches_left=_least(plan.batches_left for plan in plans),
         keys=tuple(sorted(keys)),
         own_length=min(plan.own_length for plan in plans),
+        has_bad_records=any(plan.has_bad_records for plan in plans),
     )
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import tensorflow as tf
 
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.step.batches import Flat
 from tf_hooks.core.tf_internals import graphs
+
+K = TypeVar("K")
 
 
 class Traced:
@@ -36,6 +39,22 @@ class Traced:
 
     def pack(self, outputs: Sequence[tf.Tensor]) -> Nest:
         return self._pack(iter(outputs))
+
+
+def tensors_in(nest: Nest) -> list[tf.Tensor]:
+    return [leaf for leaf in tf.nest.flatten(nest, expand_composites=True) if tf.is_symbolic_tensor(leaf)]
+
+
+def with_tensors(outputs: Mapping[K, Nest], by_name: Mapping[str, tf.Tensor]) -> dict[K, Nest]:
+    """Returns the outputs of one graph, with the tensors that stand for them in another."""
+
+    def replaced(leaf: Nest) -> Nest:
+        if not tf.is_symbolic_tensor(leaf):
+            return leaf
+        by_name[leaf.name].set_shape(leaf.shape)
+        return by_name[leaf.name]
+
+    return dict(tf.nest.map_structure(replaced, outputs, expand_composites=True))
 
 
 def _packer(template: Nest) -> Callable[[Iterator[tf.Tensor]], Nest]:

@@ -93,6 +93,15 @@ class Pipeline:
         handles = [handle for function in self._functions for handle in resources.handles_of(function)]
         return resources.Usage(handles, {node.op for _, node in self._nodes()})
 
+    @property
+    def has_a_generator(self) -> bool:
+        return any("Generator" in op for op in self.usage.op_types)
+
+    def op_named(self, name: str) -> tf.Operation | None:
+        """Returns the op of one of its functions that an error names. Where several have the name, it is the first."""
+        graphs_in_order = (function.graph for function in reversed(self._functions))
+        return next((op for graph in graphs_in_order for op in graph.get_operations() if op.name == name), None)
+
     # Its variables.
 
     @functools.cached_property

@@ -38,10 +38,12 @@ TENSORFLOW = {
     f"{_DATA}.structured_function:StructuredFunctionWrapper": "_func",
     f"{_DATA}.take_op:_TakeDataset": "_count",
     f"{_DISTRIBUTE}.collective_all_reduce_strategy:CollectiveAllReduceExtended": (
-        "_cluster_spec _cross_device_ops _host_cross_device_ops _id_in_cluster _num_workers _use_merge_call"
+        "_cluster_spec _collective_keys _cross_device_ops _host_cross_device_ops _id_in_cluster _num_workers "
+        "_use_merge_call"
     ),
     f"{_DISTRIBUTE}.cross_device_ops:CollectiveAllReduce": "_launchers",
-    f"{_DISTRIBUTE}.cross_device_utils:CollectiveReplicaLauncher": "_ordering_token",
+    f"{_DISTRIBUTE}.cross_device_utils:CollectiveKeys": "_instance_key_table",
+    f"{_DISTRIBUTE}.cross_device_utils:CollectiveReplicaLauncher": "_next_instance_key _ordering_token",
     f"{_DISTRIBUTE}.input_lib": "_create_per_replica _get_value_or_dummy",
     f"{_DISTRIBUTE}.input_lib:DistributedDataset": (
         "_cardinality _cloned_datasets _element_spec _options _original_dataset"
@@ -57,6 +59,7 @@ TENSORFLOW = {
     "tensorflow.python.eager.polymorphic_function.polymorphic_function:Function": "_jit_compile",
     "tensorflow.python.framework.ops:EagerTensor": "_id _numpy",
     "tensorflow.python.framework.ops:Graph": "_distribution_strategy_stack _variable_creator_stack",
+    "tensorflow.python.framework.errors_impl:OpError": "_message",
     "tensorflow.python.framework.ops:Operation": "_gradient_function",
     "tensorflow.python.ops.control_flow_util_v2": "_DISABLE_LOWER_USING_SWITCH_MERGE",
     "tensorflow.python.ops.lookup_ops:DenseHashTable": "_create_resource _deleted_key _empty_key _value_shape",

@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework import auto_control_deps_utils, op_def_registry
+from tensorflow.python.ops import handle_data_util
 
 from tf_hooks.core.tf_internals.graphs import Concrete
 
@@ -69,6 +70,16 @@ class Nodes:
         """Returns these nodes, and all that must run before them."""
         return _closure(names, lambda name: map(node_of, self.by_name[name].input))
 
+    def add(self, nodes: Iterable[Any]) -> None:
+        for node in nodes:
+            self._whole.node.append(node)
+            self.by_name[node.name] = self._whole.node[-1]
+
+    def reroute(self, old: str, new: str, users: Iterable[str]) -> None:
+        """Has some nodes take another tensor."""
+        for node in map(self.by_name.__getitem__, users):
+            node.input[:] = [new if _in_full(source) == old else source for source in node.input]
+
     def collectives(self) -> list[str]:
         """Returns the nodes that wait for another device or worker, themselves or in a function that they call."""
         library = self.library
@@ -85,14 +96,17 @@ class Nodes:
 
     def large_floats_among(self, names: Iterable[str], small: int) -> dict[str, tf.DType]:
         """Returns the types of the tensors that may have more values than `small`, also under their other names."""
-        find = self._function.graph.get_tensor_by_name
+        find, traced = (
+            self._function.graph.get_tensor_by_name,
+            {op.name for op in self._function.graph.get_operations()},
+        )
 
         def aliases(name: str) -> Iterator[str]:
             for op in find(name).consumers():
                 if op.type in _IDENTITIES:
                     yield from (new.name for old, new in zip(op.inputs, op.outputs, strict=True) if old.name == name)
 
-        tensors = map(find, _closure((name for name in names if not name.startswith("^")), aliases))
+        tensors = map(find, _closure((name for name in names if ":" in name and node_of(name) in traced), aliases))
         floats = [one for one in tensors if one.dtype.is_floating]
         return {one.name: one.dtype for one in floats if (one.shape.num_elements() or math.inf) > small}
 
@@ -200,6 +214,11 @@ def leading_to(function: Concrete, tensors: Sequence[tf.Tensor]) -> Callable[[li
         return [found[tensor.name] for tensor in tensors]
 
     return run
+
+
+def shape_of_variable(handle: tf.Tensor) -> tf.TensorShape:
+    described = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    return tf.TensorShape(described[0].shape if described else None)
 
 
 def writers_by_handle(function: Concrete) -> dict[int, list[tf.Operation]]:

@@ -35,6 +35,8 @@ class _Driver(keras_kinds.Callback):
         super().__init__()
         #: The hooks that have been called through the list, perhaps by a callback that wraps them.
         self._called: dict[int, HookBase] = {}
+        #: Keras gives the callbacks a copy of the logs, to which they may add.
+        self._epoch_logs: dict[str, Any] = {}
 
     def note(self, hook: HookBase) -> None:
         # During training, only an evaluator's hooks are new.
@@ -52,13 +54,16 @@ class _Driver(keras_kinds.Callback):
         try:
             with fit.opening(current_call.fit(list(self._called.values()))) as opened:
                 self._training = opened.run
-                opened.train()
+                opened.train(lambda: self._epoch_logs)
         finally:
             self._training = None
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         if self._training is None and self._is_in_charge():
             raise calls.outside_any_run("fit")
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        self._epoch_logs = logs or {}
 
     def on_test_begin(self, logs: dict[str, Any] | None = None) -> None:
         self._stand_in("evaluate", "test")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -117,7 +117,8 @@ class Fit:
         self._callback_stops = False
         self._has_warned_of_the_validation = False
 
-    def train(self) -> None:
+    def train(self, told_logs: Callable[[], Logs]) -> None:
+        """`told_logs` returns those of the last epoch as the callbacks have left them."""
         run, logs = self.run, None
         run.start()
         if run.saves:
@@ -131,7 +132,7 @@ class Fit:
         while self._cursor.epoch < self._cursor.epochs and (
             not run.stopping.halted or (logs is None and self._cursor.in_epoch)
         ):
-            logs = self._train_epoch(was_ended=epoch_was_ended)
+            logs = self._train_epoch(told_logs, was_ended=epoch_was_ended)
             epoch_was_ended = False
         self._before_stop()
         run.finish(functools.partial(self._end_as_keras_does, logs))
@@ -178,7 +179,7 @@ class Fit:
                 self.run.session.progress.finish()
                 self.run.session.request_stop(reason, by=callback)
 
-    def _train_epoch(self, *, was_ended: bool) -> Logs:
+    def _train_epoch(self, told_logs: Callable[[], Logs], *, was_ended: bool) -> Logs:
         """With `was_ended`, a callback had ended this epoch early before the run was resumed."""
         run, cursor, epoch = self.run, self._cursor, self._cursor.epoch
         with run.session.progress.all_or_nothing():
@@ -199,6 +200,7 @@ class Fit:
             with self._turn():
                 self._tell_callbacks("on_epoch_end", epoch, logs)
         run.session.progress.save_instead(raw_weights)
+        run.after_epoch(told_logs())
         if run.stopping.halted:
             self._go_on_if_stop_training_was_cleared(was_cut_short=is_cut_short)
         return logs

@@ -1,4 +1,4 @@
-"""Reads safetensors and `.npz` files."""
+"""Reads and writes safetensors and `.npz` files."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ import math
 import re
 import struct
 import zipfile
+from collections.abc import Mapping
 
 import numpy as np
 
 from tf_hooks.common import codec
+from tf_hooks.warm_starting.sources import averages
 from tf_hooks.warm_starting.sources.source import (
     MAX_JSON_BYTES,
     Format,
@@ -37,6 +39,7 @@ _SAFETENSORS_DTYPES = {
 def read_safetensors(path: str, shards: list[str]) -> Source:
     """Lists the tensors of local files. `path` is what the user calls them."""
     source = Source(path, Format.SAFETENSORS)
+    metadata: dict[str, str] = {}
     for shard in shards:
         with open(shard, "rb") as file:
             (length,) = struct.unpack("<Q", file.read(8))
@@ -44,7 +47,7 @@ def read_safetensors(path: str, shards: list[str]) -> Source:
                 raise ValueError(f"its header is over the limit of {MAX_JSON_BYTES:,} bytes")
             header = json.loads(file.read(length))
             room = file.seek(0, 2) - 8 - length
-        header.pop("__metadata__", None)
+        metadata = header.pop("__metadata__", None) or {}
         for name, entry in header.items():
             shape, kind = tuple(entry["shape"]), entry["dtype"]
             if kind not in _SAFETENSORS_DTYPES:
@@ -57,7 +60,28 @@ def read_safetensors(path: str, shards: list[str]) -> Source:
                 raise ValueError(f"{name!r} does not fit in the file, which may have been cut short")
             read = functools.partial(_read_at, shard, 8 + length + begin, dtype, shape)
             source.tensors[name] = SourceTensor(shape, dtype.name, read)
-    return source
+    return averages.described(source, metadata[averages.KEY]) if averages.KEY in metadata else source
+
+
+def write_safetensors(path: str, tensors: Mapping[str, SourceTensor], description: str) -> None:
+    """Reads one tensor at a time, which the library's writer does not."""
+    kinds = {name: kind for kind, name in _SAFETENSORS_DTYPES.items()}
+    header: dict[str, object] = {"__metadata__": {averages.KEY: description}}
+    end = 0
+    for name, tensor in tensors.items():
+        if tensor.dtype not in kinds:
+            raise ValueError(f"{name} holds {tensor.dtype} values, which cannot be written to an average.")
+        begin, end = end, end + math.prod(tensor.shape) * codec.dtype_named(tensor.dtype).itemsize
+        header[name] = {
+            "dtype": kinds[tensor.dtype],
+            "shape": list(map(int, tensor.shape)),
+            "data_offsets": [begin, end],
+        }
+    text = json.dumps(header).encode()
+    with open(path, "wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for tensor in tensors.values():
+            file.write(np.ascontiguousarray(tensor.read()).reshape(-1).view(np.uint8).data)
 
 
 def _read_at(path: str, offset: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
@@ -73,6 +97,8 @@ def read_npz(path: str, archive: zipfile.ZipFile) -> Source:
 
     source = Source(path, Format.NPZ)
     for member in archive.namelist():
+        if member == averages.KEY:
+            continue
         with archive.open(member) as file:
             if np.lib.format.read_magic(file) == (1, 0):
                 shape, _, dtype = np.lib.format.read_array_header_1_0(file)
@@ -87,4 +113,19 @@ def read_npz(path: str, archive: zipfile.ZipFile) -> Source:
     if all(re.fullmatch(r"arr_[0-9]+", name) for name in source.tensors):
         source.naming = Naming.NONE
         source.order = sorted(source.tensors, key=natural_order)
-    return source
+    if averages.KEY not in archive.namelist():
+        return source
+    with archive.open(averages.KEY) as file:
+        return averages.described(source, file.read(MAX_JSON_BYTES))
+
+
+def write_npz(path: str, tensors: Mapping[str, SourceTensor], description: str) -> None:
+    """Reads one tensor at a time. A float type that NumPy lacks becomes float32."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, tensor in tensors.items():
+            array = tensor.read()
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array(
+                    file, array.astype("float32") if array.dtype.kind == "V" else array, allow_pickle=False
+                )
+        archive.writestr(averages.KEY, description)

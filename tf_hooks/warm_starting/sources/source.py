@@ -91,6 +91,7 @@ class Source:
         lora_alphas: By layer, the `lora_alpha` that the file records.
         is_from_keras1: Whether Keras 1 wrote it.
         is_from_theano: Whether Keras wrote it on the Theano backend.
+        is_an_average: Whether `average_checkpoints` wrote it.
     """
 
     path: str
@@ -112,6 +113,7 @@ class Source:
     lora_alphas: dict[str, float] = dataclasses.field(default_factory=dict)
     is_from_keras1: bool = False
     is_from_theano: bool = False
+    is_an_average: bool = False
 
     @property
     def weights(self) -> list[str]:

@@ -13,6 +13,7 @@ from tf_hooks.checkpoints.listing import Checkpoint
 from tf_hooks.common import log
 from tf_hooks.common.unique_names import few_of
 from tf_hooks.storage import files, urls
+from tf_hooks.warm_starting.sources import averages
 from tf_hooks.warm_starting.warm_start_report import WarmStartError
 
 FORMATS = "a TensorFlow checkpoint, a SavedModel, a Keras .h5 or .keras file, safetensors or .npz"
@@ -48,7 +49,8 @@ def locate(path: str) -> Location:
     """Returns what to read, given a file, a checkpoint prefix or a folder."""
     if urls.scheme_of(path) in ("http", "https"):
         return _on_the_web(path)
-    if files.is_folder(path):
+    # A store without folders takes the prefix of a checkpoint for one.
+    if files.is_folder(path) and not files.exists(path + bundle_reader.INDEX):
         return _in_folder(path)
     for prefix in (path, re.sub(r"\.(index|meta|data-[0-9]{5}-of-[0-9]{5})$", "", path)):
         if files.exists(prefix + bundle_reader.INDEX):
@@ -168,7 +170,7 @@ def _kind_of_archive(file: BinaryIO) -> SourceKind | None:
         return SourceKind.KERAS
     if KERAS_WEIGHTS in members:
         return SourceKind.KERAS
-    if all(member.endswith(".npy") for member in members):
+    if all(member.endswith(".npy") or member == averages.KEY for member in members):
         return SourceKind.NPZ
     if any(member.endswith(".pkl") for member in members):
         return SourceKind.PICKLE

@@ -1,0 +1,137 @@
+"""`request_save` and `request_stop`: a file in the job's folder, which the chief reads with each status."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+import uuid
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tf_hooks.common import checks
+from tf_hooks.common.format_versions import check_version
+from tf_hooks.status import status_format
+from tf_hooks.status.status_format import StatusRecord
+from tf_hooks.status.status_reader import read_status
+from tf_hooks.storage import files, urls
+
+_NAME = ".tf_hooks-request"
+VERSION, _MOST_BYTES = 1, 1000
+# The job has this many of its intervals, and this much more time, to take a request, and as long again to carry it out.
+_INTERVALS, _SLACK_SECS = 3, 5.0
+_POLL_SECS, _REMOTE_POLL_SECS = 0.1, 1.0
+
+
+class Request(NamedTuple):
+    id: str
+    #: "save" or "stop".
+    kind: str
+    #: When the run began that it is for. No other takes it.
+    run: float
+
+
+def read(directory: str) -> Request | None:
+    path = files.join(directory, _NAME)
+    content = files.read_if_there(path, _MOST_BYTES)
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        fields = json.loads(content or b"")
+        check_version(fields["version"], VERSION, path)
+        return Request(str(fields["id"]), str(fields["kind"]), float(fields["run"]))
+    return None
+
+
+def request_save(model_dir: checks.PathLike) -> int | None:
+    """Has a running job write a checkpoint after its present step. Call it from any process or machine.
+
+    ```python
+    # Needs a running job.
+    step = tf_hooks.request_save("runs/a")
+    ```
+
+    Args:
+        model_dir: The folder of the job's `StatusHook`.
+
+    Returns:
+        The checkpoint's step. None if the job has taken the request, and three of its status intervals later has not
+        saved yet.
+
+    Raises:
+        FileNotFoundError: If the folder has no status.
+        ValueError: If the job is not running, or has no saver.
+        TimeoutError: If it has not taken the request. That is then withdrawn.
+    """
+
+    def is_saved(record: StatusRecord) -> bool:
+        return bool(record.checkpoint and record.request and record.checkpoint["time"] >= record.request["time"])
+
+    record = _ask(urls.checked("model_dir", model_dir), "save", is_saved)
+    return int(record.checkpoint["step"]) if record and record.checkpoint else None
+
+
+def request_stop(model_dir: checks.PathLike) -> int | None:
+    """Has a running job save and stop after its present step. A later start of the job trains on.
+
+    ```python
+    # Needs a running job.
+    step = tf_hooks.request_stop("runs/a")
+    ```
+
+    Args:
+        model_dir: The folder of the job's `StatusHook`.
+
+    Returns:
+        The step at which it has stopped. None if the job has taken the request, and three of its status intervals later
+        has not stopped yet.
+
+    Raises:
+        FileNotFoundError: If the folder has no status.
+        ValueError: If the job is not running.
+        TimeoutError: If it has not taken the request. That is then withdrawn.
+    """
+    record = _ask(urls.checked("model_dir", model_dir), "stop", lambda one: one.state in status_format.ENDINGS)
+    return None if record is None else record.step
+
+
+def _ask(directory: str, kind: str, is_done: Callable[[StatusRecord], bool]) -> StatusRecord | None:
+    """Returns the chief's first record that shows the request done."""
+    status = read_status(directory)
+    if status["state"] not in ("running", "stalled"):
+        raise ValueError(f"No job is running in {directory}, so nothing was asked. It is {status['state']!r}.")
+    chief = _chief_in(directory)
+    request, path = Request(uuid.uuid4().hex, kind, chief.started), files.join(directory, _NAME)
+    secs = _INTERVALS * chief.every_secs + _SLACK_SECS
+
+    def is_answered(record: StatusRecord) -> bool:
+        return record.request is not None and record.request["id"] == request.id
+
+    files.write_atomically(path, json.dumps({"version": VERSION, **request._asdict()}).encode())
+    try:
+        record = _wait(directory, chief.started, secs, is_answered)
+    finally:
+        if read(directory) == request:
+            files.remove(path)
+    if record is None:
+        raise TimeoutError(
+            f"Nobody has taken the request to {kind}, so it is withdrawn. The run in {directory} has ended, or does "
+            "not answer. See `tf-hooks status`."
+        )
+    if record.request is not None and record.request["refusal"]:
+        raise ValueError(f"The job in {directory} cannot {kind}: {record.request['refusal']}.")
+    return _wait(directory, chief.started, secs, is_done)
+
+
+def _chief_in(directory: str) -> StatusRecord:
+    path = files.join(directory, status_format.name_of("", is_chief=True))
+    return status_format.parse(files.read(path, status_format.MOST_BYTES), path)
+
+
+def _wait(directory: str, run: float, secs: float, condition: Callable[[StatusRecord], bool]) -> StatusRecord | None:
+    deadline = time.monotonic() + secs
+    while True:
+        is_last_look, record = time.monotonic() > deadline, _chief_in(directory)
+        if record.started == run and condition(record):
+            return record
+        if is_last_look or record.started != run or record.state in status_format.ENDINGS:
+            return None
+        time.sleep(_POLL_SECS if files.is_local(directory) else _REMOTE_POLL_SECS)
