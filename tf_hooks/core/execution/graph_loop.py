@@ -102,7 +102,6 @@ class GraphLoop:
     # The graph.
 
     def _loop(self, iterator: tf.data.Iterator, count: tf.Tensor) -> _Carried:
-        self._barrier = batch_barrier.TracedBarrier()
         output_specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self._step.concrete.outputs]
         before_any = _Carried(
             done=tf.constant(0),
@@ -180,7 +179,7 @@ class GraphLoop:
             found, ends_soon = answer, self._order.read_value() > int(Order.GO_ON)
             if isinstance(optional, batch_barrier.LocalBatch):
                 with self._in(Phase.BARRIER, carried.done):
-                    found, ends_soon, _ = self._barrier(optional, ends_soon)
+                    found, ends_soon, _ = optional.pass_barrier(ends_soon)
 
         def unpack() -> tuple[Flat, tf.Tensor, tf.Tensor]:
             # A distributed iterator knows its static shapes only in its spec.

@@ -2,6 +2,9 @@
 
 It is for a step on an accelerator. A loop in the graph would span the host and the device, and wait for the device
 several times in each turn. This one only queues the steps, unless it has a status to read.
+
+It is also for a cluster with a guard. A worker whose input raises leaves the loop, and comes back for its next batch.
+The collective ops of a loop in the graph would not meet it again, since they go by the number of the turn.
 """
 
 from __future__ import annotations
@@ -16,10 +19,11 @@ from tf_hooks.core.guard import step_checks
 from tf_hooks.core.step import replica_step
 from tf_hooks.core.step.batches import BatchLayout, Flat
 from tf_hooks.core.step.tracing import Traced
+from tf_hooks.core.tf_internals import batch_barrier
 
 
 class HostLoop:
-    """A `BatchLoop` for a worker that is alone.
+    """A `BatchLoop` that calls the step once for each batch.
 
     Args:
         step: The step. If it is traced for one shape of batch, the loop ends at any other, and gives that back.
@@ -40,11 +44,10 @@ class HostLoop:
         flat: Flat = []
         outputs: replica_step.Outputs = {}
         statuses: list[list[float]] = []
-        has_batch = ran_out = False
+        has_batch = ran_out = ends_soon = False
         while done < count:
-            started = time.perf_counter()
-            batch = self._pull(iterator, done)
-            waited += time.perf_counter() - started
+            batch, secs, ends_soon = self._pull(iterator, done)
+            waited += secs
             ran_out = batch is None
             if batch is None or self._order is Order.HALT:
                 break
@@ -57,21 +60,28 @@ class HostLoop:
             done += 1
             if replica_step.STATUS in outputs:
                 statuses.append(outputs[replica_step.STATUS].numpy().tolist())
-            if self._order is not Order.GO_ON or (statuses and not step_checks.passed(statuses[-1])):
+            if ends_soon or (statuses and not step_checks.passed(statuses[-1])):
                 break
-        ends_soon = self._order is not Order.GO_ON
         return LoopEnd(done, flat, has_batch, ran_out, ends_soon, examples, waited, outputs, statuses)
 
-    def _pull(self, iterator: tf.data.Iterator, done: int) -> Flat | None:
-        """The caller reads the order after this, so a thread that has halted the loop sees any step that follows."""
-        self._place = LoopPosition(Phase.INPUT, done)
+    def _pull(self, iterator: tf.data.Iterator, done: int) -> tuple[Flat | None, float, bool]:
+        """Returns the batch, the seconds spent waiting for it, and whether any worker is to end the stretch.
+
+        The caller reads the order after this, so a thread that has halted the loop sees any step that follows.
+        """
+        self._place, started = LoopPosition(Phase.INPUT, done), time.perf_counter()
         try:
-            batch = next(iterator, None)
+            batch = batch_barrier.LocalBatch(iterator) if batch_barrier.is_shared(iterator) else next(iterator, None)
+            waited, ends_soon = time.perf_counter() - started, self._order is not Order.GO_ON
+            if isinstance(batch, batch_barrier.LocalBatch):
+                self._place = LoopPosition(Phase.BARRIER, done)
+                verdict = batch.pass_barrier(ends_soon)
+                batch, ends_soon = batch.get_value() if verdict.has_batch else None, bool(verdict.flag)
         except tf.errors.OpError as error:
             raise InputError(done, error) from None
         finally:
             self._place = LoopPosition(Phase.STEP, done)
-        return None if batch is None else self._layout.flatten(batch)
+        return None if batch is None else self._layout.flatten(batch), waited, ends_soon
 
     def place(self) -> LoopPosition:
         return self._place

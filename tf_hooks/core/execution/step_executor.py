@@ -25,7 +25,6 @@ from tf_hooks.core.step import batches, recording, replica_step
 from tf_hooks.core.step.batches import Flat, Shapes
 from tf_hooks.core.step.replica_step import Outputs
 from tf_hooks.core.step.step_clock import StepClock
-from tf_hooks.core.tf_internals import coordination
 from tf_hooks.core.workers.rounds import Rounds
 
 _RECENT_STEPS = 4096
@@ -105,7 +104,6 @@ class StepExecutor:
         self.batch: Flat | None = None
         #: The latest that has ended a stretch and was not undone.
         self.applied_batch: Flat | None = None
-        self._keys_of_the_loop: coordination.InstanceKeys | None = None
         self.values = StepValues()
         self.recent: collections.deque[StepRecord] = collections.deque(maxlen=_RECENT_STEPS)
         #: The shapes that get a trace of their own: the first ones that the job met, as in Keras.
@@ -211,8 +209,6 @@ class StepExecutor:
             if self._peers.size == 1:
                 return StretchResult(counted, counted=counted)
             # The others are waiting at the barrier for this worker's next batch.
-            assert self._keys_of_the_loop is not None
-            self._keys_of_the_loop.give_out_again()
             end_soon = True
             self.begin_step()
 
@@ -220,8 +216,6 @@ class StepExecutor:
         with self._running(("stretch", checks, self._loop_shapes)):
             loop = self._program.loop(checks, self._loop_shapes)
             self.in_flight = InFlight(loop, feed, count > self._program.adapter.settings.steps_per_execution)
-            if self._peers.size > 1:
-                self._keys_of_the_loop = coordination.InstanceKeys(self._program.adapter.subject.strategy)
             try:
                 end = loop(feed.iterator, count, end_soon=end_soon)
             except tf.errors.OpError:

@@ -265,7 +265,7 @@ class StepProgram:
         deterministic = graphs.ops_are_deterministic()
         if deterministic not in trace.loops:
             plain = self._cut(trace, frozenset())
-            if self._alone and self.state.is_on_an_accelerator:
+            if self.state.is_on_an_accelerator if self._alone else checks.numerics:
                 trace.loops[deterministic] = HostLoop(plain, self.layout)
             else:
                 trace.loops[deterministic] = GraphLoop(plain, self.layout, checks.status_width)

@@ -7,12 +7,11 @@ data, and hides which of the two waits it is in.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.distribute import cross_device_utils, input_lib
+from tensorflow.python.distribute import input_lib
 
 from tf_hooks.core.api.activity import Doing
 from tf_hooks.core.api.values import Nest
@@ -67,13 +66,10 @@ class LocalBatch:
 
     def pass_barrier(self, flag: tf.Tensor | bool = False) -> BarrierResult:
         """Waits for the other workers."""
-        return self.meet(flag, lambda mine: self.strategy.reduce("SUM", mine, axis=None))
-
-    def meet(self, flag: tf.Tensor | bool, add_up: Callable[[tf.Tensor], tf.Tensor]) -> BarrierResult:
         rank, size = coordination.rank_and_size(self.strategy)
         with tf.device(self.device):
             mine = tf.scatter_nd([[rank], [size]], [self.state, tf.cast(flag, tf.int32)], [size + 1])
-        everyones = tf.reshape(add_up(tf.cast(mine, tf.int64)), [size + 1])
+        everyones = tf.reshape(self.strategy.reduce("SUM", tf.cast(mine, tf.int64), axis=None), [size + 1])
         states, flags = everyones[:size], everyones[size]
         by_worker = tf.equal(states, _HAS_ONE)
         return BarrierResult(tf.reduce_any(by_worker) & (tf.reduce_min(states) > _CANNOT_GO_ON), flags > 0, by_worker)
@@ -87,24 +83,6 @@ class LocalBatch:
         if iterator._replica_order is not None:
             shares = iterator._reorder_replicas(shares)
         return input_lib._create_per_replica(shares, self.strategy)
-
-
-class TracedBarrier:
-    """Is one collective op wherever a graph calls it, so workers meet there even if they come from different places.
-
-    Collective ops meet by their instance key, which a graph is given anew with each call. Make one for each graph.
-    """
-
-    def __init__(self) -> None:
-        self._launcher: cross_device_utils.CollectiveReplicaLauncher | None = None
-
-    def __call__(self, batch: LocalBatch, flag: tf.Tensor) -> BarrierResult:
-        if self._launcher is None:
-            (launcher,) = batch.strategy.extended._host_cross_device_ops._launchers
-            key = launcher._next_instance_key()
-            self._launcher = copy.copy(launcher)
-            self._launcher._next_instance_key = lambda: key
-        return batch.meet(flag, self._launcher.all_reduce)
 
 
 def next_batch(

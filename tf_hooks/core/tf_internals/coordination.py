@@ -34,18 +34,6 @@ def ordering_tokens(strategy: tf.distribute.Strategy) -> list[tf.Tensor]:
     return [token.handle for token in tokens if token is not None]
 
 
-class InstanceKeys:
-    """The keys that this worker's next collective ops will get. Each call of a graph takes some for good."""
-
-    def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self._table = strategy.extended._collective_keys._instance_key_table
-        self._next = {group: dict(by_device) for group, by_device in self._table.items()}
-
-    def give_out_again(self) -> None:
-        """Lets a second call of a graph meet the workers that are still in their first."""
-        self._table.update({group: dict(by_device) for group, by_device in self._next.items()})
-
-
 def _tasks(strategy: tf.distribute.Strategy) -> list[tuple[str, int]]:
     cluster = strategy.extended._cluster_spec
     jobs = [job for job in ("chief", "worker") if job in cluster.jobs]

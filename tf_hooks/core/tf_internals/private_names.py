@@ -38,12 +38,10 @@ TENSORFLOW = {
     f"{_DATA}.structured_function:StructuredFunctionWrapper": "_func",
     f"{_DATA}.take_op:_TakeDataset": "_count",
     f"{_DISTRIBUTE}.collective_all_reduce_strategy:CollectiveAllReduceExtended": (
-        "_cluster_spec _collective_keys _cross_device_ops _host_cross_device_ops _id_in_cluster _num_workers "
-        "_use_merge_call"
+        "_cluster_spec _cross_device_ops _host_cross_device_ops _id_in_cluster _num_workers _use_merge_call"
     ),
     f"{_DISTRIBUTE}.cross_device_ops:CollectiveAllReduce": "_launchers",
-    f"{_DISTRIBUTE}.cross_device_utils:CollectiveKeys": "_instance_key_table",
-    f"{_DISTRIBUTE}.cross_device_utils:CollectiveReplicaLauncher": "_next_instance_key _ordering_token",
+    f"{_DISTRIBUTE}.cross_device_utils:CollectiveReplicaLauncher": "_ordering_token",
     f"{_DISTRIBUTE}.input_lib": "_create_per_replica _get_value_or_dummy",
     f"{_DISTRIBUTE}.input_lib:DistributedDataset": (
         "_cardinality _cloned_datasets _element_spec _options _original_dataset"
