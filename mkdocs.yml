@@ -46,6 +46,7 @@ nav:
   - docs/tutorial.md
   - Tasks:
       - docs/checkpoints.md
+      - docs/steering.md
       - docs/data_position.md
       - docs/object_stores.md
       - docs/running.md

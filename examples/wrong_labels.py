@@ -35,10 +35,7 @@ def main():
     bare = loss_after(features, prices, [])
     guard = tf_hooks.NumericsGuard("skip", spike_sigmas=6)
     guarded = loss_after(features, prices, [guard])
-    # A report gives rows within the batch. Each batch before that one was a step, or has an earlier report.
-    rows = set()
-    for skipped, report in enumerate(guard.reports):
-        rows.update((BATCH * (report.step - 1 + skipped) + row) % len(prices) for row in report.rows)
+    rows = {row for report in guard.reports for row in report.source_rows}
     print(f"Skipped {len(guard.reports)} batches, for rows {sorted(rows)}.")
     print(f"Test loss: {clean:.4f} on clean data; with the wrong labels {bare:.4f} bare, {guarded:.4f} with the guard.")
     return sorted(rows), clean, bare, guarded

@@ -113,6 +113,18 @@ class ExamplesTest(helpers.TestCase):
         self.assertLess(guarded, 1.1 * clean)
         self.assertGreater(bare, 3 * clean)
 
+    @helpers.long
+    def test_the_steered_job_names_each_bad_record_and_gains_by_going_back(self):
+        import steered_job
+
+        (image, shard, label), best, last, averaged = steered_job.main(self.dir)
+        self.assertIn("decode_png", image.source)
+        self.assertEndsWith(shard.record.file, "train-1.tfrecord")
+        self.assertIn("the label 9", label.detail)
+        self.assertEqual(tf_hooks.latest_step(self.dir / "first/set_aside-1"), last.step)
+        self.assertLess(averaged, 1.02 * best.metrics["val_loss"])
+        self.assertLess(averaged, 0.9 * last.metrics["val_loss"])
+
     def test_fine_tuning_goes_on_from_the_estimators_score(self):
         import fine_tune_estimator
 
