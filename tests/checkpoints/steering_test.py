@@ -17,6 +17,7 @@ from absl.testing import absltest, parameterized
 import tf_hooks
 from tests import helpers
 from tests.helpers import fit, kept, make_model
+from tf_hooks.checkpoints import failure_note, results, starting_point
 from tf_hooks.cli import main
 from tf_hooks.status import job_requests
 from tf_hooks.storage import event_files
@@ -279,6 +280,15 @@ class CurvesTest(helpers.TestCase):
         fit(helpers.shared_model(), [GoBack(), seen, summaries], helpers.overflowing(helpers.data(9), 31))
         written = {step: its["loss"] for step, its in event_files.read_scalars(str(self.dir)).items()}
         self.assertEqual(written, {step: float(seen.seen[step]) for step in (1, 3)})
+
+
+class FormatsTest(helpers.TestCase):
+    def test_version_1_of_each_opens(self):
+        folder = str(helpers.DATA / "formats/steering_v1")
+        self.assertAlmostEqual(results.read(folder)[132]["val_loss"], 0.503, places=3)
+        self.assertEqual(failure_note.read(folder), (4, "DataLossError"))
+        self.assertEqual(job_requests.read(folder).kind, "save")
+        self.assertIsNone(starting_point.find(folder, [starting_point.MARK], [], 132))
 
 
 if __name__ == "__main__":

@@ -125,7 +125,7 @@ class CommandsTest(helpers.TestCase):
                 tf_hooks.HealthPillHook(self.dir, {name: "predictions"}, every_n_steps=2),
             ]
             helpers.fit(model, hooks, (x, y) if action == "skip" else helpers.overflowing(helpers.data(), 20))
-        self.assertIn("2 numeric faults", cli("report", self.dir, "-o", self.dir / "r.html")[1])
+        self.assertIn("2 faults", cli("report", self.dir, "-o", self.dir / "r.html")[1])
         page = Tags((self.dir / "r.html").read_text())
         self.assertIn(name, page.text)
         self.assertIn("Step 4: input (skip)", page.text)
@@ -176,7 +176,7 @@ class CommandsTest(helpers.TestCase):
         self.assertEqual(chart.spike, (50, spike))
 
     def test_format_version_1_of_the_history(self):
-        self.assertIn("7 steps, 1 numeric fault", cli("report", FAULTS, "-o", self.dir / "r.html")[1])
+        self.assertIn("7 steps, 1 fault", cli("report", FAULTS, "-o", self.dir / "r.html")[1])
 
 
 TASK = """

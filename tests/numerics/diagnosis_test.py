@@ -226,6 +226,14 @@ class DiagnosisTest(helpers.TestCase):
         self.assertEqual((report.inputs, report.rows), (["features['pulse']", "labels"], [3, 5]))
         self.assertIn("pulse", str(report))
 
+    def test_format_version_3(self):
+        (bundle,) = (helpers.DATA / "formats/faults_v3").glob("fault-*")
+        model = make_model(seed=1)
+        model.layers[0].trainable = False
+        model.compile("adam", "mse")
+        report = Guard.replay(bundle, model)
+        self.assertEqual((report.phase, report.rows, report.source_rows), ("input", [4], [10]))
+
     def test_format_version_2(self):
         (bundle,) = (helpers.DATA / "formats/faults_v2").glob("fault-*")
         report = Guard.replay(bundle, make_model())
