@@ -19,6 +19,7 @@ from tests import helpers
 from tests.helpers import fit, kept, make_model
 from tf_hooks.checkpoints import failure_note, results, starting_point
 from tf_hooks.cli import main
+from tf_hooks.numerics import journal
 from tf_hooks.status import job_requests
 from tf_hooks.storage import event_files
 
@@ -266,6 +267,17 @@ class CurvesTest(helpers.TestCase):
         titles = re.findall(r">([^<>]*) by step", (self.dir / "page.html").read_text())
         self.assertContainsSubset(["val_loss", "val_mae", "mae", "Learning rate"], titles)
         self.assertEmpty([title for title in titles if title.startswith("epoch_")])
+
+    def test_the_report_marks_only_the_new_history_and_names_a_record_once(self):
+        x, y = helpers.data()
+        x[20, 0] = np.nan
+        for epochs, start_from in ((3, None), (1, 0)):
+            hooks = [Saver(self.dir, 600, start_from=start_from), tf_hooks.NumericsGuard("skip", report_dir=self.dir)]
+            fit(make_model(), hooks, (x, y), epochs=epochs)
+        self.assertEqual(journal.read(str(next(self.dir.rglob(journal.NAME)))).faults, [(4, "skip")])
+        cli("report", self.dir, "-o", self.dir / "page.html")
+        page = (self.dir / "page.html").read_text()
+        self.assertEqual((page.count("index 20 in your data"), page.count("at steps 11, 18")), (1, 1))
 
     def test_steps_after_a_rollback_are_written_anew(self):
         class GoBack(tf_hooks.Hook):

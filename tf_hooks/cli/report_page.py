@@ -39,6 +39,16 @@ class JobRecord:
     damaged_bundles: list[str] = dataclasses.field(default_factory=list)
 
     @property
+    def causes(self) -> list[tuple[FaultReport, list[int]]]:
+        """The faults, each with the later steps at which the same record was met again."""
+        alike: dict[object, list[FaultReport]] = {}
+        for fault in self.faults:
+            place = repr(fault.source_rows or [fault.batch, fault.rows])
+            is_of_a_record = fault.phase == "input" and fault.batch is not None
+            alike.setdefault((fault.detail, fault.action, place) if is_of_a_record else id(fault), []).append(fault)
+        return [(first, sorted({one.step for one in later} - {first.step})) for first, *later in alike.values()]
+
+    @property
     def is_empty(self) -> bool:
         return self == JobRecord(self.name)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import json
 import os
 from collections.abc import Iterable
@@ -58,7 +59,8 @@ class JournalContents(NamedTuple):
 
 def read(path: str) -> JournalContents:
     steps: list[StepRecord] = []
-    faults, damaged_lines = [], 0
+    faults: list[tuple[int, str]] = []
+    damaged_lines = 0
     with files.opened(path) as file:
         for line in filter(bytes.strip, iter(lambda: file.readline(_LONGEST_LINE), b"")):
             if len(line) == _LONGEST_LINE:
@@ -70,8 +72,10 @@ def read(path: str) -> JournalContents:
                     faults.append((int(entry["step"]), str(entry["action"])))
                 else:
                     record = StepRecord(int(entry["step"]), float(entry["loss"]), float(entry["gradient_norm"]))
-                    while steps and steps[-1].step > record.step:
-                        steps.pop()  # The run has gone back.
+                    if steps and steps[-1].step > record.step:
+                        # The run has gone back. A rollback stays marked, since it is why.
+                        del steps[bisect.bisect_right(steps, record.step, key=lambda one: one.step) :]
+                        faults = [(step, action) for step, action in faults if step <= record.step or action != "skip"]
                     steps.append(record)
             except (ValueError, KeyError, TypeError, OverflowError):
                 damaged_lines += 1
