@@ -12,5 +12,6 @@ py_library(
 strategy_py_test(
     name = "peak_loss_test",
     srcs = ["peak_loss_test.py"],
-    deps = [":peak_loss"],
+    # A `select` works here too.
+    deps = [":peak_loss"] + select({"//conditions:default": []}),
 )

@@ -69,6 +69,13 @@ class StartFromTest(helpers.TestCase):
             ValueError, "holds a run already", self.train, "b", start_from=self.dir / "a/model.ckpt-5"
         )
 
+    def test_a_slip_in_the_checkpoint_file_is_not_passed_over(self):
+        fit(helpers.shared_model(), [Saver(self.dir, save_steps=4)])
+        pointer = self.dir / "checkpoint"
+        pointer.write_text(pointer.read_text().replace('"model.ckpt-8"', "model.ckpt-4", 1))
+        with self.assertRaisesRegex(ValueError, "`checkpoint`, with 'model_checkpoint_path: model.ckpt-4'"):
+            fit(make_model(), [Saver(self.dir, save_steps=4)])
+
     def test_an_edited_checkpoint_file_goes_back_and_bad_input_changes_nothing(self):
         whole, _ = self.train("a")
         pointer, before = self.dir / "a/checkpoint", files_in(self.dir / "a")

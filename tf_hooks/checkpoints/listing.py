@@ -94,7 +94,9 @@ def pointer_in(directory: str) -> Pointer | None:
     try:
         state = text_format.Parse(decode(content), CheckpointState())
     except (text_format.ParseError, UnicodeError):
-        return None
+        # Our comment comes last, so this file is not cut short. It has been edited, with a slip.
+        first_line = content.partition(b"\n")[0].decode(errors="replace").strip()
+        return Pointer(first_line, is_ours=False, is_edited=True) if _NEWS.encode() in content else None
     if not state.model_checkpoint_path:
         return None
     names_the_last = state.all_model_checkpoint_paths[-1:] == [state.model_checkpoint_path]
