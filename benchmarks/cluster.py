@@ -33,6 +33,7 @@ def _on_each_worker(folder, rounds):
         "bare tf_keras": lambda: timed(theirs, tf_keras),
         "standard hooks, logging and a stop": lambda: timed(ours, keras, steps.standard(folder)),
         "the same with verbose=2": lambda: timed(ours, keras, steps.standard(folder), verbose=2),
+        "the same with a guard": lambda: timed(ours, keras, [*steps.standard(folder), tf_hooks.NumericsGuard()]),
     }
     measure.compare("MLP on two workers", variants, rounds)
     print(f"  the chief's peak is {measure.peak_megabytes():.0f} MB, with both models")

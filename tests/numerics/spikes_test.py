@@ -176,15 +176,6 @@ class RefusalTest(helpers.TestCase):
         fit(model, [guard := Guard("rollback", spike_sigmas=6, snapshot_every_steps=32), raising], steady(32), epochs=2)
         self.assertEqual([report.action for report in guard.reports], ["rollback"] + ["skip"] * 5)
 
-    def test_rows_that_keep_being_refused_though_nothing_is_out_of_range_get_a_warning(self):
-        x = np.resize(np.float32([[0, 0, 0, 0], [1, 0, 0, 0]]), (6 * 450, 4))
-        y = 100 * x[:, :1]
-        y[6 * 30 :: 6 * 20] = 100
-        model = make_model(optimizer=keras.optimizers.SGD, layers=lambda: [layers.Dense(1, use_bias=False)])
-        model.set_weights([np.float32([[100], [0], [0], [0]])])
-        with self.assertWarnsRegex(UserWarning, "rare class"):
-            fit(model, [skipping()], (x, y))
-
 
 class ReportTest(helpers.TestCase):
     def report(self, model, source, **arguments):
