@@ -89,7 +89,7 @@ class TrainAndEvaluateTest(helpers.TestCase):
             names["worker"],
             ["NanTensorHook", "FiniteWeightsHook", "LoggingTensorHook", "StatusHook", "CheckpointSaverHook"],
         )
-        self.assertEqual(names["chief"], [*names["worker"], "StepCounterHook", "SummarySaverHook"])
+        self.assertEqual(names["chief"], [*names["worker"], "StepCounterHook", "SummarySaverHook", "EpochSummaryHook"])
 
 
 if __name__ == "__main__":

@@ -14,10 +14,10 @@ from tf_hooks.core.tf_internals import patches, private_names
 from tf_hooks.frontends.keras.flavors.shared import private_names as of_keras
 
 FOLDERS = ("core/tf_internals", "frontends/keras/flavors")
-#: Python's, ours, parts of names, and an attribute of a graph's node.
+#: Python's, ours, parts of names, and attributes of a graph's nodes and functions.
 OF_NO_LIBRARY = {
     *("_getframe", "_replace", "_behind_any_proxy", "_tf_hooks", "_kind"),
-    *("_self_", "_step", "_batch_begin", "_batch_end", "_class"),
+    *("_self_", "_step", "_batch_begin", "_batch_end", "_gated", "_class", "_input_shapes"),
 }
 
 

@@ -12,6 +12,7 @@ from tf_hooks.core.tf_internals import patches, private_names
 _OLDEST = (3, 10)
 
 KERAS = {
+    "keras:Function": "_nodes_by_depth",
     "keras:Layer": "_flatten_layers _layers _non_trainable_variables _seed_generators _trainable _trainable_variables",
     "keras:Model": (
         "_compile_loss _distribute_strategy _eval_epoch_iterator _get_metrics_result_or_logs _initial_epoch "
@@ -58,6 +59,7 @@ TF_KERAS = {
         "_adapter _dataset _inferred_steps _model _steps_per_epoch catch_stop_iteration"
     ),
     "tf_keras.src.engine.data_adapter:KerasSequenceAdapter": "_keras_sequence _shuffle_sequence _standardize_batch",
+    "tf_keras.src.engine.functional:Functional": "_nodes_by_depth",
     "tf_keras.src.engine.training:_TestFunction": "_function",
     "tf_keras.src.mixed_precision.autocast_variable:AutoCastVariable": "_variable",
     "tf_keras.src.mixed_precision.loss_scale_optimizer:LossScaleOptimizerV3": "_loss_scale",
