@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from tf_hooks.common import checks, log
 from tf_hooks.core.api import cadence
@@ -50,6 +51,10 @@ class TrackerHook(Hook):
 
     @cadence.can_wait
     def next_step(self, step: int) -> None:
+        # This step may be the last of an epoch, whose results are yet to come.
+        self._pass_on(but_for=step)
+
+    def after_epoch(self, session: Session, logs: dict[str, Any]) -> None:
         self._pass_on()
 
     def end(self, session: Session) -> None:
@@ -61,9 +66,8 @@ class TrackerHook(Hook):
     def on_error(self, error: BaseException) -> None:
         self._pass_on()
 
-    def _pass_on(self) -> None:
-        while self._waiting:
-            step = next(iter(self._waiting))
+    def _pass_on(self, but_for: int | None = None) -> None:
+        for step in [step for step in self._waiting if step != but_for]:
             try:
                 self._log_fn(int(step), self._waiting.pop(step))
             except Exception as error:
