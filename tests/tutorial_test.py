@@ -37,7 +37,7 @@ class TutorialTest(helpers.TestCase):
         plain, killed, guarded, hung = losses
         self.assertEqual((killed, hung), (plain, plain))
         self.assertLess(guarded, 1.2 * plain)
-        self.assertIn("4 numeric faults", (self.dir / "report.html").read_text(encoding="utf-8"))
+        self.assertIn("4 faults", (self.dir / "report.html").read_text(encoding="utf-8"))
 
 
 if __name__ == "__main__":

@@ -241,7 +241,7 @@ class JobsTest(helpers.TestCase):
         with self.assertRaises(tf_hooks.DumpLimitError):
             fit(shared_model(), [tf_hooks.DumpingDebugHook(folder, watch, max_bytes=limit)])
         self.assertIn("3 steps", cli("dumps", folder))
-        self.assertIn("1 numeric fault", cli("report", folder, "-o", str(self.dir / "report.html")))
+        self.assertIn("1 fault", cli("report", folder, "-o", str(self.dir / "report.html")))
 
     @on_some
     def test_other_programs_files_and_vocabularies(self, kind):
