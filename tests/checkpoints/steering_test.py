@@ -129,6 +129,15 @@ class KeepBestTest(helpers.TestCase):
         found = {one.step: one.metrics["eval/loss"] for one in tf_hooks.list_checkpoints(self.dir)}
         self.assertEqual(found, {0: 9, 2: 3, 4: 1, 8: 4})
 
+    def test_a_slip_in_the_monitor_of_a_restart_costs_no_checkpoint(self):
+        def train(monitor, epochs):
+            saver = Saver(self.dir, save_steps=1, keep_max=1, keep_best=2, monitor=monitor)
+            fit(make_model(), [saver, Scores()], helpers.data(2), epochs=epochs)
+
+        train("val_score", 6)
+        self.assertRaisesRegex(ValueError, "names no one result", train, "val_scores", 7)
+        self.assertContainsSubset([4, 10], kept(self.dir))
+
     def test_an_unknown_monitor_lists_what_there_is(self):
         with self.assertRaisesRegex(ValueError, "'val_accuracy' names no .* loss, mae, val_loss, val_mae"):
             saver = Saver(self.dir, 600, keep_best=1, monitor="val_accuracy")

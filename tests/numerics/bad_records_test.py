@@ -46,15 +46,15 @@ def shards(folder, compression=""):
 
 
 class Indexed(keras.utils.PyDataset):
-    def __init__(self, error):
-        super().__init__()
-        self.arrays, self.error = helpers.data(), error
+    def __init__(self, error, bad=(4,), **options):
+        super().__init__(**options)
+        self.arrays, self.error, self.bad = helpers.data(), error, bad
 
     def __len__(self):
         return 8
 
     def __getitem__(self, index):
-        if index == 4:
+        if index in self.bad:
             raise self.error
         return tuple(part[BATCH * index : BATCH * (index + 1)] for part in self.arrays)
 
@@ -130,6 +130,21 @@ class InputTest(helpers.TestCase):
             fit(model := make_model(), hooks, Indexed(ValueError("no image")), epochs=2, shuffle=False)
         self.assert_same_weights(model, expected)
         self.assertRegex(str(guard.reports[0]), "(?s)ValueError: no image.*raise self.error")
+
+    def test_the_workers_of_a_py_dataset_go_on_too(self):
+        fit(expected := make_model(), [], texts(3, 4, 7)[1], epochs=2)
+        data = Indexed(ValueError("no image"), bad=(3, 4, 7), workers=2, max_queue_size=2)
+        fit(model := make_model(), [guard := Guard("skip")], data, epochs=2, shuffle=False)
+        self.assert_same_weights(model, expected)
+        fit(model, [guard], data, shuffle=True)
+        self.assertCountEqual([report.detail[-6:] for report in guard.reports[-3:]], ["item 3", "item 4", "item 7"])
+
+    def test_files_that_give_no_batch_are_each_named_and_end_the_run(self):
+        _, paths = shards(self.dir, "GZIP")
+        data = tf.data.TFRecordDataset(list(map(str, paths))).map(lambda _: (tf.zeros(4), tf.zeros(1))).batch(BATCH)
+        with self.assertRaisesRegex(tf_hooks.NumericsError, "(?s)without a batch.*compression_type"):
+            fit(helpers.shared_model(), [guard := Guard("skip")], data, epochs=2)
+        self.assertEqual([report.record.file for report in guard.reports], list(map(str, paths)))
 
     def test_a_generator_cannot_go_on_and_says_so(self):
         batches = (Indexed(ValueError("no image"))[index] for index in range(8))

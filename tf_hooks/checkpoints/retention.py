@@ -85,7 +85,7 @@ class Retention:
         if results.evaluations_among([ranking.monitor.partition("/")[0]]) and "/" in ranking.monitor:
             self._awaited.add(ranking.monitor.partition("/")[0])
         self._heard: set[str] = set()
-        self._first_step = 0
+        self._start = self._first_step = 0
         self._has_told_of_the_wait = False
         self._best_effort = BestEffort(f"the results of checkpoints to {directory}")
 
@@ -97,7 +97,7 @@ class Retention:
     def start_at(self, step: int, data_step: int) -> None:
         """Forgets the results of later steps. Those from before `data_step` are on other data, and do not count."""
         self._own = {past: its for past, its in self._own.items() if past <= step}
-        self._first_step = data_step and data_step + 1
+        self._start, self._first_step = step, data_step and data_step + 1
 
     def next_evaluation(self, step: int) -> int | None:
         """Returns the next step that may turn out to be among the best."""
@@ -160,7 +160,11 @@ class Retention:
         self._of_others = results.of_evaluations(self._directory, folders, only_comparable=True)
         done = {(step, name.partition("/")[0]) for step, its in self._of_others.items() for name in its}
         kept |= {step for step, folder in claims if (step, folder) not in done}
-        return kept.union(self._ranking.best(self._known(), steps))
+        known = self._known()
+        if self._ranking.name_among(known) is None:
+            # The name may be a slip, which must not cost the best of earlier runs.
+            return kept | {step for step in known if step <= self._start}
+        return kept.union(self._ranking.best(known, steps))
 
     def _waiting_for(self, folder: str, steps: list[int]) -> set[int]:
         last = max(results.of_evaluations(self._directory, [folder]), default=-1)

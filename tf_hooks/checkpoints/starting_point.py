@@ -39,6 +39,8 @@ class StartingPoint(NamedTuple):
 def checked(start_from: object) -> int | str | None:
     if start_from is None or isinstance(start_from, numbers.Number):
         return checks.optional_integer("start_from", start_from, minimum=0)
+    if isinstance(start_from, str) and start_from.isdecimal() and not os.path.exists(start_from):
+        raise TypeError(f"start_from takes a step as an int, and a path as text. Received: {start_from=}.")
     return urls.checked("start_from", start_from).removesuffix(INDEX).rstrip("/")
 
 

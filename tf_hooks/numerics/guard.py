@@ -191,6 +191,17 @@ class NumericsGuard(Hook):
                 self._journal.pass_over(session.recent_steps)
             self._log.add(report, f"Going back to step {session.step}.")
 
+    def after_epoch(self, session: Session, logs: dict[str, Any]) -> None:
+        last = next(reversed(self.reports), None)
+        if last is None or last.record is None or session.should_stop():
+            return
+        if last.batch == 0 and last.step > session.global_step and self._last_good is self._last_step(session):
+            raise NumericsError(last, "Bad records have left this epoch without a batch.")
+
+    @staticmethod
+    def _last_step(session: Session) -> StepRecord | None:
+        return next(reversed(session.recent_steps), None)
+
     def _is_a_rare_class(self, fault: Fault) -> bool:
         session = self._session
         if session is None or not self._would_be_learnt(fault.spikes):
@@ -232,7 +243,7 @@ class NumericsGuard(Hook):
             if self._rollbacks > self._max_rollbacks:
                 return "raise", f"The run has gone bad again after max_rollbacks={self._max_rollbacks} rollbacks."
             return "rollback", ""
-        last_good = next(reversed(session.recent_steps), None)
+        last_good = self._last_step(session)
         if last_good is not self._last_good:
             self._skips, self._last_good = 0, last_good
         if not self._would_be_learnt(report.spikes):

@@ -46,6 +46,8 @@ def remedy(report: FaultReport) -> str:
 
 def _for_a_record(record: BadRecord, *, is_skipped: bool) -> str:
     advice = "Replace this file, or leave it out." if record.file else "Mend or filter this record."
+    if record.offset == 0:
+        advice = f"If the file is compressed, give the dataset its compression_type. Else: {advice}"
     if record.ends_the_input:
         return f"{advice} A generator ends when it raises, so it cannot be skipped: catch the error in there."
     return advice if is_skipped else f"{advice} on_fault='skip' gets past it meanwhile."

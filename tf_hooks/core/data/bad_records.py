@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
+from collections.abc import Container
 
 import tensorflow as tf
 
@@ -34,15 +35,22 @@ def caused_by_data(error: BaseException) -> bool:
     return isinstance(error, (tf.errors.InvalidArgumentError, tf.errors.DataLossError))
 
 
-def behind(error: tf.errors.OpError, source: Input, *, can_jump: bool) -> BadRecord | None:
-    """Returns None unless a record is to blame. `can_jump` says whether indexed data can be opened after it."""
+def behind(error: tf.errors.OpError, source: Input, named: Container[object], *, can_jump: bool) -> BadRecord | None:
+    """Returns None unless a record is to blame.
+
+    Args:
+        error: What the input has raised.
+        source: That input.
+        named: The files that have been blamed already. Of several with the same damage, another comes first.
+        can_jump: Whether indexed data can be opened after the record.
+    """
     if not caused_by_data(error):
         return None
     is_generated = source.kind == "python" or source.pipeline.has_a_generator
     record = BadRecord(f"{type(error).__name__}: {_first_line(error)}", ends_the_input=is_generated and not can_jump)
     damage = record_files.DAMAGE.search(error.message) if isinstance(error, tf.errors.DataLossError) else None
     if damage is not None:
-        return _with_its_file(record, damage, source.pipeline)
+        return _with_its_file(record, damage, source.pipeline, named)
     ops = filter(None, map(source.pipeline.op_named, _NODE.findall(error.message)))
     op = next(ops, None)
     if op is None or "PyFunc" in op.type:
@@ -61,12 +69,14 @@ def _first_line(error: tf.errors.OpError) -> str:
     return redacted(next(iter(lines), text.strip()))[:_LONGEST_ERROR].rstrip(". ")
 
 
-def _with_its_file(record: BadRecord, damage: re.Match[str], pipeline: Pipeline) -> BadRecord | None:
+def _with_its_file(
+    record: BadRecord, damage: re.Match[str], pipeline: Pipeline, named: Container[object]
+) -> BadRecord | None:
     """Where all the files are sound on a second reading, it was the store that failed."""
     strings = sorted(
         os.fsdecode(string) for string in pipeline.strings() if 0 < len(string) < 4096 and b"\0" not in string
     )
-    paths = [path for string in strings for path in _files_meant_by(string)]
+    paths = sorted((path for string in strings for path in _files_meant_by(string)), key=named.__contains__)
     compressions: list[str] = [kind for kind in ("GZIP", "ZLIB") if kind in strings] or [""]
     try:
         found = record_files.find(damage, paths, compressions)

@@ -43,6 +43,8 @@ class DataCursor:
         #: Whether to pass over the errors that records cause, and those that hooks have yet to hear of, with no step.
         self.catches_bad_records = False
         self.bad_records: list[Fault] = []
+        #: Those of this pass.
+        self._damaged_files: set[str | None] = set()
 
     # Giving batches.
 
@@ -121,15 +123,18 @@ class DataCursor:
         if not self.catches_bad_records or current is None:
             return False
         can_jump = is_alone and self.input.indexed is not None and self.reader.tracker is not None
-        record = bad_records.behind(error, self.input, can_jump=can_jump)
+        if not current.bad_records:
+            self._damaged_files.clear()
+        record = bad_records.behind(error, self.input, self._damaged_files, can_jump=can_jump)
         is_flood = current.bad_records[-_MOST_BAD_IN_A_ROW:].count(current.consumed) == _MOST_BAD_IN_A_ROW
         if record is None or (not is_alone and (is_flood or record.ends_the_input)):
             return False
-        self.bad_records.append(Fault(0, (), record=record, epoch=self.epoch, batch=self.position))
         current.bad_records.append(current.consumed)
         self.has_read_ahead = True
         if can_jump:
-            self.reader.go_on_after_an_error()
+            record = record._replace(error=f"{record.error}, in item {self.reader.go_on_after_an_error()}")
+        self._damaged_files.add(record.file)
+        self.bad_records.append(Fault(0, (), record=record, epoch=self.epoch, batch=self.position))
         return True
 
     def put_back(self, batch: Nest) -> None:

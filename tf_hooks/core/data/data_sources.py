@@ -133,6 +133,12 @@ class IndexedSource(DataSource):
         """Is called in the state that the pass started from."""
         self._order = self._indexed.order()
 
+    def drop_workers(self) -> None:
+        self._indexed.drop_workers()
+
+    def index_at(self, place: int) -> int:
+        return place if self._order is None else self._order[place]
+
     @property
     def can_jump(self) -> bool:
         return True

@@ -116,16 +116,19 @@ class PassReader:
         if len(current.marks) > _MOST_MARKS:
             current.marks, self._mark_every = dict(list(current.marks.items())[::2]), 2 * self._mark_every
 
-    def go_on_after_an_error(self) -> None:
-        """An error ends the generator behind indexed data. This opens the pass again, after the batch that failed."""
+    def go_on_after_an_error(self) -> int:
+        """Opens a pass over indexed data again, since an error ends its generator. Returns the index that failed."""
         current, tracker = self.current, self.tracker
         assert current is not None and tracker is not None and isinstance(tracker.source, IndexedSource)
         self.drop_iterator()
+        tracker.source.drop_workers()
         now = tracker.get_python()
         tracker.set_python(current.start.python)
         tracker.source.fix_the_order()
         tracker.set_python(now)
-        self.open(current, tracker.source.from_batch(current.consumed + len(current.bad_records), self.of_this_pass))
+        start = current.consumed + len(current.bad_records)
+        self.open(current, tracker.source.from_batch(start, self.of_this_pass))
+        return tracker.source.index_at(start - 1)
 
     def end_pass(self, *, was_whole: bool = False) -> None:
         self.drop_iterator()

@@ -37,6 +37,9 @@ class Indexed(Protocol):
     def without_workers(self) -> AbstractContextManager[None]:
         """Keeps the beginning of an epoch from starting threads or processes that make batches ahead."""
 
+    def drop_workers(self) -> None:
+        """Ends those of the input's own dataset after an error, and forgets the batches that they have made ahead."""
+
     def order(self) -> list[int] | None:
         """Returns the indices of a pass that began now, and draws what that would; None if there is no end to them."""
 

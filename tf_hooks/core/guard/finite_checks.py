@@ -229,7 +229,9 @@ def _size(tensor: tf.Tensor) -> tf.Tensor:
 def _poison(tensor: tf.Tensor) -> tf.Tensor:
     """Returns NaN if the tensor holds a NaN or an Inf, and else 0."""
     with tf.device(tensor.device):
-        return _size(tf.raw_ops.Mul(x=tensor, y=tf.constant(0, tensor.dtype)))
+        zeros = tf.raw_ops.Mul(x=tensor, y=tf.constant(0, tensor.dtype))
+        # XLA would square a scalar before it multiplies by zero, and a large one would overflow.
+        return zeros if tensor.shape.rank == 0 else _size(zeros)
 
 
 def _summed_by_shape(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -262,7 +262,7 @@ class Restart:
         return {WEIGHTS: "this model starts from other weights than the one with which this process has finished it"}
 
     def _refusal(self, folder: Checkpoints, last: FitRecord) -> ValueError:
-        remedy = 'give its CheckpointSaverHook on_new_data="continue"'
+        remedy = 'raise epochs, or give its CheckpointSaverHook on_new_data="continue"'
         if not self._limits.leave_steps_after(last.step):
             remedy += f", and raise last_step or max_steps above {last.step}"
         return AnotherRunError(

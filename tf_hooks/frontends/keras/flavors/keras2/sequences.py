@@ -36,6 +36,9 @@ class SequenceAccess:
         """Its workers start only with the first batch that is read."""
         return contextlib.nullcontext()
 
+    def drop_workers(self) -> None:
+        """Each pass has its own."""
+
     def order(self) -> list[int]:
         order = list(range(len(self._adapter._keras_sequence)))
         if self._adapter._shuffle_sequence:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import queue
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,9 +18,10 @@ from tf_hooks.frontends.keras.flavors.shared import sequences
 
 class _Rest(sequences.Rest, keras.utils.PyDataset):
     def __init__(self, whole: Foreign, order: list[int] | None, start: int) -> None:
-        options = whole.workers, whole.use_multiprocessing, whole.max_queue_size
-        keras.utils.PyDataset.__init__(self, *options)
         sequences.Rest.__init__(self, whole, order, start)
+        # Keras would wait for ever for workers that have nothing to make.
+        options = () if self.length == 0 else (whole.workers, whole.use_multiprocessing, whole.max_queue_size)
+        keras.utils.PyDataset.__init__(self, *options)
 
     @property
     def num_batches(self) -> int | None:
@@ -52,6 +54,12 @@ class PyDatasetAccess:
     def without_workers(self) -> contextlib.AbstractContextManager[None]:
         return patches.patched(self._adapter, "enqueuer", None)
 
+    def drop_workers(self) -> None:
+        own = self._adapter
+        if own.enqueuer is not None:
+            _stop_workers(own)
+            own.enqueuer = type(own)(own.py_dataset, shuffle=own.shuffle).enqueuer
+
     def order(self) -> list[int] | None:
         length = self._adapter.py_dataset.num_batches
         if length is None:
@@ -69,4 +77,14 @@ class PyDatasetAccess:
             try:
                 yield self._distribute(adapter.get_tf_dataset())
             finally:
-                adapter.on_epoch_end()
+                _stop_workers(adapter)
+
+
+def _stop_workers(adapter: Foreign) -> None:
+    """Keras' own way would raise the error of a batch that has been made ahead, and that nobody has asked for."""
+    if adapter.enqueuer is not None:
+        adapter.enqueuer.stop(drain_queue_and_join=False)
+        # The thread that hands out the work may be waiting for room.
+        with contextlib.suppress(queue.Empty):
+            while True:
+                adapter.enqueuer.future_queue.get(timeout=0.1)
