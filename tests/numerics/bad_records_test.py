@@ -141,7 +141,7 @@ class InputTest(helpers.TestCase):
 
     def test_files_that_give_no_batch_are_each_named_and_end_the_run(self):
         _, paths = shards(self.dir, "GZIP")
-        data = tf.data.TFRecordDataset(list(map(str, paths))).map(lambda _: (tf.zeros(4), tf.zeros(1))).batch(BATCH)
+        data = tf.data.TFRecordDataset(list(map(str, paths))).map(lambda _: (tf.zeros(4), tf.zeros(1))).batch(1)
         with self.assertRaisesRegex(tf_hooks.NumericsError, "(?s)without a batch.*compression_type"):
             fit(helpers.shared_model(), [guard := Guard("skip")], data, epochs=2)
         self.assertEqual([report.record.file for report in guard.reports], list(map(str, paths)))

@@ -17,12 +17,17 @@ class HostLoopTest(helpers.TestCase):
     def setUp(self):
         super().setUp()
         self.enter_context(mock.patch.object(TrainingState, "is_on_an_accelerator", True))
-        self.loops = self.enter_context(
-            mock.patch.object(HostLoop, "__call__", autospec=True, side_effect=HostLoop.__call__)
-        )
+        # A mock would keep each iterator until some later collection, which tf.data can then hold up for a minute.
+        self.counts, call = [], HostLoop.__call__
+
+        def counting(loop, iterator, count, **options):
+            self.counts.append(count)
+            return call(loop, iterator, count, **options)
+
+        self.enter_context(mock.patch.object(HostLoop, "__call__", counting))
 
     def tearDown(self):
-        self.loops.assert_called()
+        self.assertNotEmpty(self.counts)
         super().tearDown()
 
     @parameterized.parameters(helpers.sample(["default", "one_device", "mirrored"], "mirrored"))
