@@ -9,7 +9,7 @@ import tempfile
 
 JOB = os.path.join(os.path.dirname(os.path.abspath(__file__)), "troubled_job.py")
 # The job logs more than fits on a screen, such as each save and the stacks of its threads.
-SHOWN = re.compile(r"Numeric fault|  (what|rows):|Skipping|Resumed|The run has stalled|Exiting|Accuracy")
+SHOWN = re.compile(r"Numeric fault|  (what|bad rows?):|Skipping|Resumed|The run has stalled|Exiting|Accuracy")
 
 
 def run(folder, *arguments):

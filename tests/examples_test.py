@@ -23,7 +23,7 @@ class ExamplesTest(helpers.TestCase):
     @helpers.long
     def test_demo(self):
         out = helpers.python(EXAMPLES / "demo.py").stdout
-        self.assertRegex(out, r"(?s)'input'.*rows: +7\n.*'spike'.*rows: +31\n.*ckpt-200.*in the input.*job: finished")
+        self.assertRegex(out, r"(?s)'input'.*index 7 in.*'spike'.*index 31 in.*ckpt-200.*in the input.*job: finished")
         troubled, calm = re.findall(r"Accuracy on held-out digits: 9.*", out)
         self.assertEqual(troubled, calm)
         self.assertLess(out.count("\n"), 40)
