@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_hooks.common import log
-from tf_hooks.common.format_versions import check_version
 from tf_hooks.core.api.finite_state import NotFiniteError
 from tf_hooks.core.api.monitor import StallError
-from tf_hooks.storage import files
+from tf_hooks.storage import files, versioned_json
 
 NAME = ".tf_hooks-failure"
 VERSION, _MOST_BYTES = 1, 1000
@@ -49,13 +48,10 @@ def of(error: BaseException, step: int) -> Failure | None:
 
 
 def read(directory: str) -> Failure | None:
-    path = files.join(directory, NAME)
-    content = files.read_if_there(path, _MOST_BYTES)
-    with contextlib.suppress(ValueError, LookupError, TypeError):
-        fields = json.loads(content or b"")
-        check_version(fields["version"], VERSION, path)
+    def parse(fields: dict[str, Any]) -> Failure:
         return Failure(int(fields["step"]), str(fields["kind"]))
-    return None
+
+    return versioned_json.read(files.join(directory, NAME), VERSION, _MOST_BYTES, parse)
 
 
 def write(directory: str, failure: Failure) -> None:

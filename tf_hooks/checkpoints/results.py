@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import re
 from collections.abc import Iterable
+from typing import Any
 
-from tf_hooks.common.format_versions import check_version
 from tf_hooks.common.formatting import strict_json
-from tf_hooks.storage import event_files, files
+from tf_hooks.storage import event_files, files, versioned_json
 
 #: By step and name. Those of an evaluation are named like `eval/loss`.
 Results = dict[int, dict[str, float]]
@@ -22,14 +21,12 @@ _EVALUATION = re.compile(r"eval(_.+)?")
 
 def read(directory: str) -> Results:
     """Returns those that the saver has heard of."""
-    path = files.join(directory, NAME)
-    content = files.read_if_there(path, _MOST_BYTES)
-    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-        fields = json.loads(content or b"")
-        check_version(fields["version"], VERSION, path)
+
+    def parse(fields: dict[str, Any]) -> Results:
         by_step = fields["results"].items()
         return {int(step): {name: float(value) for name, value in its.items()} for step, its in by_step}
-    return {}
+
+    return versioned_json.read(files.join(directory, NAME), VERSION, _MOST_BYTES, parse) or {}
 
 
 def write(directory: str, results: Results) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import numbers
 import os
@@ -12,8 +11,7 @@ from tf_hooks.checkpoints import listing
 from tf_hooks.checkpoints.bundle_reader import INDEX
 from tf_hooks.checkpoints.listing import Checkpoint
 from tf_hooks.common import checks
-from tf_hooks.common.format_versions import check_version
-from tf_hooks.storage import files, urls
+from tf_hooks.storage import files, urls, versioned_json
 
 #: Says which `start_from` has been carried out, so that a restart does not go back again.
 MARK = "tf_hooks_start.json"
@@ -127,13 +125,7 @@ def _by_the_pointer(directory: str, found: list[Checkpoint], pointer: listing.Po
 
 
 def _read_mark(directory: str) -> dict[str, Any]:
-    path = files.join(directory, MARK)
-    content = files.read_if_there(path, _MOST_BYTES)
-    with contextlib.suppress(ValueError, LookupError, TypeError):
-        mark: dict[str, Any] = json.loads(content or b"")
-        check_version(mark["version"], VERSION, path)
-        return mark
-    return {}
+    return versioned_json.read(files.join(directory, MARK), VERSION, _MOST_BYTES, dict) or {}
 
 
 def write_mark(directory: str, mark: dict[str, Any]) -> None:

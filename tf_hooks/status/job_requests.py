@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import time
 import uuid
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tf_hooks.common import checks
-from tf_hooks.common.format_versions import check_version
 from tf_hooks.status import status_format
 from tf_hooks.status.status_format import StatusRecord
 from tf_hooks.status.status_reader import read_status
-from tf_hooks.storage import files, urls
+from tf_hooks.storage import files, urls, versioned_json
 
 _NAME = ".tf_hooks-request"
 VERSION, _MOST_BYTES = 1, 1000
@@ -32,13 +30,10 @@ class Request(NamedTuple):
 
 
 def read(directory: str) -> Request | None:
-    path = files.join(directory, _NAME)
-    content = files.read_if_there(path, _MOST_BYTES)
-    with contextlib.suppress(ValueError, LookupError, TypeError):
-        fields = json.loads(content or b"")
-        check_version(fields["version"], VERSION, path)
+    def parse(fields: dict[str, Any]) -> Request:
         return Request(str(fields["id"]), str(fields["kind"]), float(fields["run"]))
-    return None
+
+    return versioned_json.read(files.join(directory, _NAME), VERSION, _MOST_BYTES, parse)
 
 
 def request_save(model_dir: checks.PathLike) -> int | None:
