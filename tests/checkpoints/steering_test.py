@@ -195,6 +195,22 @@ class AverageTest(helpers.TestCase):
         read = np.load if name.endswith("npz") else safetensors.numpy.load_file
         np.testing.assert_array_equal(read(self.dir / name)["out/bias"], model.get_weights()[-1])
 
+    def test_automatic_names_pair_by_their_order_unless_that_is_in_doubt(self):
+        def trained(folder, swapped=False):
+            layers = [keras.layers.Dense(4) for _ in range(2)]
+            model = make_model(layers=lambda: layers[::-1] if swapped else layers)
+            fit(model, [Saver(self.dir / folder, save_steps=100)], helpers.data(2))
+            return model
+
+        a, b = trained("a").get_weights(), trained("b").get_weights()
+        tf_hooks.average_checkpoints([self.dir / "a", self.dir / "b"], self.dir / "mean")
+        mean = trained("c")
+        tf_hooks.warm_start(mean, self.dir / "mean")
+        self.assert_same_weights(mean, [(x + y) / 2 for x, y in zip(a, b, strict=True)], 1e-7)
+        trained("d", swapped=True)
+        with self.assertRaisesRegex(tf_hooks.WarmStartError, "different models"):
+            tf_hooks.average_checkpoints([self.dir / "a", self.dir / "d"], self.dir / "mean")
+
     def test_files_of_keras_and_bad_input(self):
         paths = [self.dir / f"{seed}.weights.h5" for seed in range(3)]
         models = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import uuid
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from tf_hooks.common import checks, codec
+from tf_hooks.core.state import stable_names
 from tf_hooks.storage import files, scratch, urls
 from tf_hooks.warm_starting import source_paths
 from tf_hooks.warm_starting.sources import array_files, averages, readers
@@ -49,12 +51,13 @@ def average_checkpoints(sources: Iterable[checks.PathLike], output: checks.PathL
         raise ValueError("sources is empty. Give the checkpoints to average.")
     _require_room(target)
     with contextlib.ExitStack() as stack:
-        *others, last = opened = [stack.enter_context(readers.open_source(path)) for path in paths]
+        *others, last = [stack.enter_context(readers.open_source(path)) for path in paths]
         if last.naming is Naming.NONE and last.graph is not None:
             raise WarmStartError(f"{last.path} has no names for its weights. Load it, and save it with save_weights.")
+        others = [_named_as_in(last, other) for other in others]
         for other in others:
             _require_alike(other, last)
-        tensors = {name: _mean_of(opened, name) for name in averages.names_to_keep(last)}
+        tensors = {name: _mean_of([*others, last], name) for name in averages.names_to_keep(last)}
         write = array_files.write_npz if target.endswith(".npz") else array_files.write_safetensors
         with _putting_in_place(target) as local:
             write(local, tensors, averages.description_of(last))
@@ -68,6 +71,27 @@ def _require_room(target: str) -> None:
         if not files.is_folder(target) and stack.enter_context(readers.open_source(target)).is_an_average:
             return
     raise ValueError(f"output={target!r} exists, and is no average. Give the name of a new file.")
+
+
+def _named_as_in(model: Source, source: Source) -> Source:
+    """Gives a source the other's automatic names, which differ where one process has built the model twice.
+
+    It does so only if the numbers and the order of the weights pair them in the same way.
+    """
+    ours, theirs = (
+        {part for name in (*one.weights, *one.vocabularies) for part in name.split("/")} for one in (source, model)
+    )
+    stems = {stable_names.split_number(part)[0] for part in ours ^ theirs}
+    weights = stable_names.paired(source.weights, model.weights, stems)
+    in_order = [weights.get(name) for name in source.order or source.weights]
+    if not stems or in_order != (model.order or model.weights):
+        return source
+    layers = stable_names.paired(source.vocabularies, model.vocabularies, stems)
+    return dataclasses.replace(
+        source,
+        tensors={theirs: source.tensors[name] for name, theirs in weights.items()},
+        vocabularies={theirs: source.vocabularies[layer] for layer, theirs in layers.items()},
+    )
 
 
 def _require_alike(one: Source, other: Source) -> None:

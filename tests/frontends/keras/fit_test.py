@@ -13,6 +13,7 @@ import tf_hooks
 from tests import helpers
 from tests.helpers import Fetch, fit, make_model, shared_model
 from tf_hooks import testing
+from tf_hooks.core.run.stretch_length import StretchLength
 
 
 class Subclassed(keras.Model):
@@ -197,8 +198,10 @@ class ExactnessTest(helpers.TestCase):
         def copies(model, batches):
             eager = type(tf.constant(0))
             threads, numpy = [], eager._numpy
-            with mock.patch.object(
-                eager, "_numpy", lambda tensor: threads.append(threading.get_ident()) or numpy(tensor)
+            # Each stretch is read once, and how many there are must not depend on the machine's pace.
+            with (
+                mock.patch.object(StretchLength, "length", return_value=1000),
+                mock.patch.object(eager, "_numpy", lambda one: threads.append(threading.get_ident()) or numpy(one)),
             ):
                 hooks = [Fetch("loss", every_n_steps=1000), tf_hooks.StopAtStepHook(last_step=1000)]
                 fit(model, hooks, helpers.data(batches))
