@@ -23,6 +23,19 @@ def averaged():
 
 
 class InMemoryTest(helpers.TestCase):
+    def test_a_metric_whose_result_is_its_variable_gives_that_of_the_evaluation(self):
+        class Rows(keras.metrics.Sum):
+            def update_state(self, y_true, y_pred, sample_weight=None):
+                super().update_state(tf.shape(y_true)[0])
+
+            def result(self):
+                return self.total
+
+        hook = tf_hooks.InMemoryEvaluatorHook(HELD_OUT, every_n_iter=4, output_dir=self.dir)
+        fit(make_model(metrics=[Rows("rows")]), [hook])
+        results = tf_hooks.read_eval_metrics(self.dir)
+        self.assertEqual({step: one["rows"] for step, one in results.items()}, {0: 18, 4: 18, 8: 18})
+
     @parameterized.parameters("default", "mirrored")
     @helpers.one_case_if_quick
     def test_training_is_untouched(self, strategy):

@@ -59,9 +59,9 @@ class ModelEvaluator:
         with graphs.random_state_kept(), state.preserved(), compiled.preserved(["metric"]):  # noqa: SIM117
             with state.localized(averaged=True), compiled.localized():
                 logs = evaluate(model, made(evaluation.data), evaluation.steps, make_setup)
-        if evaluation.signals.pending:
-            return None
-        return {name: float(value) if np.ndim(value) == 0 else np.asarray(value) for name, value in logs.items()}
+                # A metric's result may be its variable, which is about to be put back.
+                results = {name: float(one) if np.ndim(one) == 0 else np.array(one) for name, one in logs.items()}
+        return None if evaluation.signals.pending else results
 
 
 def overrides_evaluate(model: keras.Model) -> bool:
