@@ -6,7 +6,6 @@ from .checkpoints.listeners import CheckpointSaverListener as CheckpointSaverLis
 from .checkpoints.model_folders import latest_step as latest_step
 from .checkpoints.saver import CheckpointSaverHook as CheckpointSaverHook
 from .cluster.run_config import RunConfig as RunConfig, is_chief as is_chief
-from .cluster.strategies import make_strategy as make_strategy
 from .cluster.tf_config import TFConfigError as TFConfigError
 from .common.format_versions import FormatVersionError as FormatVersionError
 from .core.api.activity import Whereabouts as Whereabouts
@@ -62,6 +61,7 @@ from .health.alerts import NumericsAlert as NumericsAlert, NumericsAlertRegistry
 from .health.pill_hook import HealthPillHook as HealthPillHook
 from .health.pill_stream import DebuggerDataStreamHandler as DebuggerDataStreamHandler
 from .health.pills import HealthPill as HealthPill, health_pill as health_pill
+from .jobs.make_strategy import make_strategy as make_strategy
 from .jobs.specs import EvalSpec as EvalSpec, TrainSpec as TrainSpec
 from .jobs.standard import MonitoredTrainingSession as MonitoredTrainingSession, standard_hooks as standard_hooks
 from .jobs.train_and_evaluate import train_and_evaluate as train_and_evaluate

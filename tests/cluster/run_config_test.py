@@ -114,9 +114,14 @@ class RunConfigTest(helpers.TestCase):
         with mock.patch.dict(os.environ, TF_CONFIG=task("worker", 1)):
             self.assertEqual(helpers.python("-c", code).stdout.strip(), "False set()")
 
-    def test_parameter_servers_get_one_clear_error(self):
-        config = tf_hooks.RunConfig(tf_config=task("worker", cluster={"ps": ["p:1"], **WORKERS}))
-        self.assertRaisesRegex(ValueError, "no ParameterServerStrategy", tf_hooks.make_strategy, config)
+    def test_parameter_servers_need_a_worker_and_each_address(self):
+        for cluster, text in [
+            ({"chief": ["c:1"], "ps": ["p:1"]}, "no worker to take them"),
+            ({"chief": ["c:1"], "worker": {"1": "b:1"}, "ps": ["p:1"]}, "needs the full list"),
+            ({"chief": ["c:1"], "worker": ["b:1"], "ps": ["p"]}, "must be 'host:port'"),
+        ]:
+            config = tf_hooks.RunConfig(tf_config=task("chief", cluster=cluster))
+            self.assertRaisesRegex(ValueError, text, tf_hooks.make_strategy, config)
 
 
 LAUNCHERS = (

@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.checkpoints.bundle_mirror import FOOTER_BYTES, BundleMirror
+from tf_hooks.checkpoints.bundle_index import FOOTER_BYTES, BundleIndex
+from tf_hooks.checkpoints.bundle_mirror import BundleMirror
+from tf_hooks.checkpoints.stored_rows import StoredRows
 from tf_hooks.common import log, varints
 from tf_hooks.storage import files, scratch
 
@@ -59,7 +61,7 @@ class BundleReader:
         index = files.read_if_there(prefix + INDEX, _MOST_INDEX_BYTES + 1)
         if index is not None and len(index) > _MOST_INDEX_BYTES:
             raise DamageError(f"{prefix}{INDEX} is over the limit of {_MOST_INDEX_BYTES:,} bytes")
-        self._is_one_file = index is None
+        self._index = index
         table = _open_first_format(prefix, self._readable) if index is None else _open_index(prefix, index)
         if index is not None and scratch_folder is not None:
             self._readable = os.path.join(scratch_folder, "copy")
@@ -82,23 +84,37 @@ class BundleReader:
         for key in keys:
             if key not in self.shapes:
                 raise DamageError(f"its index lacks {key}")
-        return _judged(self._prefix, lambda: self._restore(keys))
+        return self._judged(lambda: self._restore(keys))
+
+    def read_in_pieces(self, key: str) -> Any:
+        """Checks a table against its checksums, and returns it as `InPieces`; whole if it is not stored by rows."""
+        stored = None if self._index is None else StoredRows(self._prefix, BundleIndex(self._index), key)
+        if stored is None or not stored.is_stored_by_rows:
+            return self.read(key)
+        self._judged(stored.check)
+        return stored
+
+    def _judged(self, read: Callable[[], T]) -> T:
+        def attempt() -> T:
+            try:
+                return read()
+            except (tf.errors.NotFoundError, FileNotFoundError):
+                if self._index is not None:
+                    self._check_that_no_file_is_missing()
+                raise
+
+        return _judged(self._prefix, attempt)
 
     def _restore(self, keys: Sequence[str]) -> list[Any]:
-        try:
-            if self._mirror is not None:
-                self._mirror.fetch(keys)
-            with tf.device("CPU:0"):
-                tensors = tf.raw_ops.RestoreV2(
-                    prefix=self._readable,
-                    tensor_names=list(keys),
-                    shape_and_slices=[""] * len(keys),
-                    dtypes=[self.dtypes[key] for key in keys],
-                )
-        except (tf.errors.NotFoundError, FileNotFoundError):
-            if not self._is_one_file:
-                self._check_that_no_file_is_missing()
-            raise
+        if self._mirror is not None:
+            self._mirror.fetch(keys)
+        with tf.device("CPU:0"):
+            tensors = tf.raw_ops.RestoreV2(
+                prefix=self._readable,
+                tensor_names=list(keys),
+                shape_and_slices=[""] * len(keys),
+                dtypes=[self.dtypes[key] for key in keys],
+            )
         return [np.asarray(tensor)[()] for tensor in tensors]
 
     def _check_that_no_file_is_missing(self) -> None:

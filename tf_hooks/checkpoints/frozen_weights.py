@@ -11,7 +11,6 @@ import os
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from tf_hooks.checkpoints import checkpoint_format, fingerprints
 from tf_hooks.checkpoints.bundle_reader import INDEX
@@ -59,7 +58,9 @@ class FrozenWeights:
         self._on_the_host: FrozenValues | None = None
 
     def part_of(self, snapshot: Snapshot) -> FrozenValues | None:
-        """Returns None where too little is frozen."""
+        """Returns None where too little is frozen, or the checkpoint has more files than two in any case."""
+        if snapshot.has_split_tables:
+            return None
         candidates = {name: snapshot.values[name] for name in sorted(snapshot.frozen - self._restless)}
         self._held = {name: held for name, held in self._held.items() if name in candidates}
         if sum(bytes_of(value) for replicas in candidates.values() for value in replicas) < _LEAST_BYTES:
@@ -105,10 +106,7 @@ class FrozenWeights:
         else:
             self._on_the_host = None
         self._staged_index = files.read(frozen + INDEX)
-        with tf.device("CPU:0"):
-            tf.raw_ops.MergeV2Checkpoints(
-                checkpoint_prefixes=[changing, frozen], destination_prefix=prefix, delete_old_dirs=False
-            )
+        checkpoint_format.merge([changing, frozen], prefix)
 
     def copy_in_the_store(self, prefix: str, part: FrozenValues, target: str) -> bool:
         """Follows `write` to `prefix`. Returns False if the file has to be uploaded, and then it is not empty."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 
 from tf_hooks.checkpoints import checkpoint_format, iterator_files, listing, starting_point, store
 from tf_hooks.checkpoints.listing import Checkpoint
@@ -20,6 +21,7 @@ class RunFolder:
     Args:
         directory: The folder.
         writer: The chief's store. Any other task only reads.
+        split_shapes: Those of the run's tables that are split over parameter servers.
 
     Attributes:
         entries: What the folder held when the run began.
@@ -28,8 +30,10 @@ class RunFolder:
         damaged: Those that were passed over on the way to the latest.
     """
 
-    def __init__(self, directory: str, writer: store.CheckpointStore | None) -> None:
-        self._directory, self._writer = directory, writer
+    def __init__(
+        self, directory: str, writer: store.CheckpointStore | None, split_shapes: Collection[tuple[int, ...]] = ()
+    ) -> None:
+        self._directory, self._writer, self._split_shapes = directory, writer, split_shapes
         self.path = urls.canonical(directory)
         self.entries = files.names_in(directory) if writer is None else writer.entries
         self.start: StartingPoint | None = None
@@ -73,9 +77,9 @@ class RunFolder:
 
     def load_latest(self) -> Snapshot | None:
         if self.start is None:
-            loaded, self.damaged = store.load_latest(self._directory, self._found())
+            loaded, self.damaged = store.load_latest(self._directory, self._found(), self._split_shapes)
         else:
-            loaded = self.start.checkpoint, _read_whole(self.start.checkpoint)
+            loaded = self.start.checkpoint, _read_whole(self.start.checkpoint, self._split_shapes)
         if loaded is None:
             return None
         self.loaded, snapshot = loaded
@@ -87,7 +91,7 @@ class RunFolder:
         for checkpoint in self._found():
             if checkpoint.ours and checkpoint.step == step and not checkpoint.damage:
                 try:
-                    snapshot, self.loaded = checkpoint_format.read(checkpoint.prefix), checkpoint
+                    snapshot, self.loaded = checkpoint_format.read(checkpoint.prefix, self._split_shapes), checkpoint
                 except checkpoint_format.DAMAGE:
                     return None
                 return snapshot
@@ -107,9 +111,9 @@ class RunFolder:
         return content is not None and content == self._mark()
 
 
-def _read_whole(checkpoint: Checkpoint) -> Snapshot:
+def _read_whole(checkpoint: Checkpoint, split_shapes: Collection[tuple[int, ...]]) -> Snapshot:
     """No other may stand in for one that was asked for."""
     try:
-        return checkpoint_format.read(checkpoint.prefix)
+        return checkpoint_format.read(checkpoint.prefix, split_shapes)
     except checkpoint_format.DAMAGE as error:
         raise ValueError(f"{checkpoint.prefix} is damaged ({log.first_line(error)}). Start from another.") from error

@@ -13,7 +13,7 @@ from tf_hooks.checkpoints.listeners import CheckpointSaverListener, checked_list
 from tf_hooks.checkpoints.retention import Ranking, Retention
 from tf_hooks.checkpoints.write_queue import WriteQueue, Written
 from tf_hooks.common import checks, log
-from tf_hooks.core.api import cadence, signal_arguments as signal_names
+from tf_hooks.core.api import cadence, pieces, signal_arguments as signal_names
 from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.finite_state import FiniteCheck, NotFiniteError
 from tf_hooks.core.api.hook_base import RunContext, RunDescription, RunValues
@@ -208,7 +208,8 @@ class CheckpointSaverHook(Hook):
             self._finite.accept(session.state)
             for listener in self._listeners:
                 listener.begin()
-        self._folder = run_folder.RunFolder(self._directory, writer)
+        split = [copy for entry in session.state.entries.values() for copy in entry.copies if pieces.is_split(copy)]
+        self._folder = run_folder.RunFolder(self._directory, writer, {tuple(copy.shape) for copy in split})
         if failure_note.NAME in self._folder.entries:
             self._last_failure = failure_note.read(self._directory)
         if self._resume:

@@ -30,27 +30,27 @@ _OLD_STAGING = re.compile(r"\.tf_hooks-staging-[0-9a-f]{8}")
 
 def _data_files_among(entries: Iterable[str]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
-    for entry in entries:
-        for ending in (*checkpoint_format.ONE_FILE, *checkpoint_format.TWO_FILES):
-            if entry.endswith(ending):
-                found.setdefault(entry.removesuffix(ending), []).append(ending)
+    for entry in sorted(entries):
+        if ending := checkpoint_format.ANY_DATA.search(entry):
+            found.setdefault(entry.removesuffix(ending[0]), []).append(ending[0])
     return found
 
 
 def load_latest(
-    directory: str, found: list[Checkpoint] | None = None
+    directory: str, found: list[Checkpoint] | None = None, split_shapes: Collection[tuple[int, ...]] = ()
 ) -> tuple[tuple[Checkpoint, Snapshot] | None, list[Checkpoint]]:
     """Returns the newest of our checkpoints that reads whole, and the damaged ones that were passed over.
 
     Args:
         directory: The folder.
         found: Its checkpoints, if they have been listed.
+        split_shapes: Those of the tensors to leave in the files.
     """
     found = listing.scan(directory) if found is None else found
     damaged = {one: one.damage for one in found if one.damage and one.step is not None}
     for checkpoint in reversed([one for one in found if one.ours and not one.damage]):
         try:
-            snapshot = checkpoint_format.read(checkpoint.prefix)
+            snapshot = checkpoint_format.read(checkpoint.prefix, split_shapes)
         except checkpoint_format.DAMAGE as error:
             damaged[checkpoint] = log.first_line(error)
             continue
@@ -78,10 +78,13 @@ class _Staged(NamedTuple):
     checkpoint: Checkpoint
     folder: str
     frozen: FrozenValues | None
+    #: Those of its data files.
+    endings: list[str]
 
-    @property
-    def endings(self) -> tuple[str, ...]:
-        return checkpoint_format.ONE_FILE if self.frozen is None else checkpoint_format.TWO_FILES
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, folder: str, frozen: FrozenValues | None) -> _Staged:
+        endings = _data_files_among(files.names_in(folder)).get(checkpoint.name, list(checkpoint_format.ONE_FILE))
+        return cls(checkpoint, folder, frozen, endings)
 
 
 class CheckpointStore:
@@ -235,14 +238,14 @@ class CheckpointStore:
         if not files.abilities(self._directory).rename:
             with self._committer.staged(action, write) as folder:
                 before_upload()
-                publish = functools.partial(self._publish, _Staged(checkpoint, folder, frozen), snapshot, keep)
+                publish = functools.partial(self._publish, _Staged.of(checkpoint, folder, frozen), snapshot, keep)
                 self._even_if_deleted(publish)
             return checkpoint.prefix
 
         def write_and_publish() -> None:
             self._ownership.check()
             with self._committer.staged(action, write) as folder:
-                self._publish(_Staged(checkpoint, folder, frozen), snapshot, keep)
+                self._publish(_Staged.of(checkpoint, folder, frozen), snapshot, keep)
 
         self._even_if_deleted(write_and_publish)
         return checkpoint.prefix

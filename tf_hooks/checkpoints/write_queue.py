@@ -78,6 +78,8 @@ class WriteQueue:
         write = Write(own, sum(sizes) + sum(one.nbytes for one in own.iterators.values() if one is not None))
         write.future = self._thread.submit(self._save, write, vet, keep, again)
         self._writes.append(write)
+        if snapshot.has_split_tables:
+            write.has_let_go.wait()
 
     def also(self, action: Callable[[], None]) -> None:
         """Does something more on the thread, in its turn. It must not raise."""

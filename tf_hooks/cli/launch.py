@@ -16,7 +16,7 @@ from tf_hooks.common import checks, exit_status
 # By name, since Windows lacks some of them.
 _ENDING = ("SIGINT", "SIGTERM", "SIGHUP")
 _PASSED_ON = (*_ENDING, "SIGUSR1", "SIGUSR2")
-_REMINDER_SECS = 60
+_REMINDER_SECS, _NOTICE_SECS = 60, 30
 
 
 class _Launcher:
@@ -46,6 +46,7 @@ class _Launcher:
         with LocalCluster(
             self._command,
             arguments.workers,
+            ps=arguments.ps,
             evaluator=arguments.evaluator,
             evaluator_gpus=arguments.evaluator_gpus,
             on_line=self._print,
@@ -53,8 +54,7 @@ class _Launcher:
             self._cluster = cluster
             if self.ending:
                 cluster.send(self.ending)
-            cluster.wait(until=lambda: any(cluster.statuses().values()))
-            failed = {name: status for name, status in cluster.statuses().items() if status}
+            failed = self._failures_with_servers(cluster) if arguments.ps else _first_failures(cluster)
             for status in failed.values():
                 # The job was told to end, as by Slurm's SIGUSR1, and has not failed.
                 if status - 128 in self._passed_on:
@@ -72,11 +72,49 @@ class _Launcher:
             self.is_futile = exit_status.RESTART_IS_FUTILE in cluster.statuses().values()
         return next(iter(failed.values()), 0)
 
+    def _failures_with_servers(self, cluster: LocalCluster) -> dict[str, int]:
+        """Waits for the job's end, which a lost worker is not. The first of the tasks has the job's status."""
+        said: set[str] = set()
+
+        def of(*jobs: str) -> dict[str, int | None]:
+            return {name: status for name, status in cluster.statuses().items() if name.startswith(jobs)}
+
+        def is_over() -> bool:
+            if None not in of("chief").values():
+                return any(of("chief").values()) or None not in of("evaluator").values()
+            for name in _failed(of("worker")).keys() - said if not self.ending else ():
+                said.add(name)
+                print(f"tf-hooks launch: {name} has ended, and the job goes on without it.", file=sys.stderr)
+            return any(of("ps", "evaluator").values()) or all(of("worker").values())
+
+        def has_been_noticed() -> bool:
+            (chiefs,) = of("chief").values()
+            return chiefs is not None and (chiefs <= 128 or None not in of("ps").values())
+
+        cluster.wait(until=is_over)
+        if of("chief") == {"chief-0": 0}:
+            return _failed(of("evaluator"))
+        if any(of("chief", "ps").values()) and not self.ending:
+            # The others notice a task that was killed, and end with the restart status.
+            cluster.wait(_NOTICE_SECS, until=has_been_noticed)
+        failed = _failed({**of("chief"), **of("evaluator"), **of("ps"), **of("worker")})
+        return dict(sorted(failed.items(), key=lambda item: item[1] > 128 and item[1] - 128 not in self._passed_on))
+
+
+def _first_failures(cluster: LocalCluster) -> dict[str, int]:
+    cluster.wait(until=lambda: any(cluster.statuses().values()))
+    return _failed(cluster.statuses())
+
+
+def _failed(statuses: dict[str, int | None]) -> dict[str, int]:
+    return {name: status for name, status in statuses.items() if status}
+
 
 def run(arguments: argparse.Namespace) -> int:
     require_posix()
     command = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     checks.integer("--workers", arguments.workers)
+    checks.integer("--ps", arguments.ps, minimum=0)
     checks.integer("--restarts", arguments.restarts, minimum=0)
     if checks.integer("--evaluator-gpus", arguments.evaluator_gpus, minimum=0) and not arguments.evaluator:
         raise ValueError(f"--evaluator-gpus is {arguments.evaluator_gpus}, and there is no evaluator. Add --evaluator.")

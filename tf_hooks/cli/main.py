@@ -81,6 +81,9 @@ def _parser() -> argparse.ArgumentParser:
 
     launch = command("launch", "run a command as a cluster on this machine", json=False)
     launch.add_argument("--workers", type=int, required=True, metavar="N", help="tasks that train, the chief included")
+    launch.add_argument(
+        "--ps", type=int, default=0, metavar="N", help="parameter servers; the chief is then one more task"
+    )
     launch.add_argument("--evaluator", action="store_true", help="add an evaluator task")
     launch.add_argument(
         "--evaluator-gpus", type=int, default=0, metavar="N", help="GPUs for the evaluator (0); workers share the rest"

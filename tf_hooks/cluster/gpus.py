@@ -48,11 +48,11 @@ def share_out(gpus: Sequence[str], workers: int, evaluator_gpus: int) -> list[di
     shares = []
     for index in range(workers):
         if each > 0 or not for_workers:
-            shares.append(_only(for_workers[index * each : (index + 1) * each]))
+            shares.append(only(for_workers[index * each : (index + 1) * each]))
         else:
-            shares.append({**_only([for_workers[index % kept]]), "TF_FORCE_GPU_ALLOW_GROWTH": "true", SHARED: "1"})
-    return [*shares, _only(for_evaluator)]
+            shares.append({**only([for_workers[index % kept]]), "TF_FORCE_GPU_ALLOW_GROWTH": "true", SHARED: "1"})
+    return [*shares, only(for_evaluator)]
 
 
-def _only(gpus: Sequence[str]) -> dict[str, str]:
+def only(gpus: Sequence[str]) -> dict[str, str]:
     return {VARIABLE: ",".join(gpus)}

@@ -36,14 +36,21 @@ def require_posix() -> None:
         raise OSError("A local cluster needs POSIX, as on Linux or macOS. On Windows, start it inside WSL.")
 
 
-def task_configs(workers: int, *, evaluator: bool = False) -> dict[str, dict[str, Any]]:
-    """Returns a TF_CONFIG by task name, on free ports. The first of the workers is the chief."""
-    if checks.integer("workers", workers) > MAX_WORKERS:
-        raise ValueError(f"workers can be at most {MAX_WORKERS} on one machine. Received: workers={workers}.")
+def task_configs(workers: int, *, ps: int = 0, evaluator: bool = False) -> dict[str, dict[str, Any]]:
+    """Returns a TF_CONFIG by task name, on free ports.
+
+    The first of the workers is the chief. With parameter servers the chief takes no step, and so is one more.
+    """
+    for name, count, least in (("workers", workers, 1), ("ps", ps, 0)):
+        if checks.integer(name, count, minimum=least) > MAX_WORKERS:
+            raise ValueError(f"{name} can be at most {MAX_WORKERS} on one machine. Received: {name}={count}.")
+    counts = {"chief": 1, "worker": workers if ps else workers - 1, "ps": ps}
     with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(workers)]
-        addresses = [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
-    cluster = {job: hosts for job, hosts in (("chief", addresses[:1]), ("worker", addresses[1:])) if hosts}
+
+        def free_address() -> str:
+            return f"127.0.0.1:{stack.enter_context(socket.create_server(('127.0.0.1', 0))).getsockname()[1]}"
+
+        cluster = {job: [free_address() for _ in range(count)] for job, count in counts.items() if count}
     tasks = [(job, index) for job, hosts in cluster.items() for index in range(len(hosts))]
     if evaluator:
         tasks.append(("evaluator", 0))
@@ -61,6 +68,7 @@ class LocalCluster:
         command: Sequence[str],
         workers: int,
         *,
+        ps: int = 0,
         evaluator: bool = False,
         evaluator_gpus: int = 0,
         on_line: Callable[[str, str], None],
@@ -70,9 +78,12 @@ class LocalCluster:
         self.tasks: dict[str, subprocess.Popen[str]] = {}
         self._keepers: list[subprocess.Popen[bytes]] = []
         self._readers: list[threading.Thread] = []
-        configs = task_configs(workers, evaluator=evaluator)
+        configs = task_configs(workers, ps=ps, evaluator=evaluator)
         common = {"PYTHONUNBUFFERED": "1", **os.environ, **(environment or {})}
         shares = gpus.share_out(gpus.visible(common), workers, evaluator_gpus)
+        if ps:
+            none = gpus.only([]) if gpus.visible(common) else {}
+            shares = [none, *shares[:-1], *[none] * ps, shares[-1]]
         try:
             for (name, config), share in zip(configs.items(), shares, strict=False):
                 self._start(name, command, {**common, **share, "TF_CONFIG": json.dumps(config)}, on_line)

@@ -1,13 +1,11 @@
-"""`make_strategy`: the strategy that TF_CONFIG and the devices call for."""
+"""The synchronous strategy that TF_CONFIG and the devices call for."""
 
 from __future__ import annotations
 
 import os
-import socket
-import time
 from typing import TYPE_CHECKING, Any
 
-from tf_hooks.cluster import gpus, run_config, sigterm
+from tf_hooks.cluster import addresses, gpus, run_config, sigterm
 from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.cluster.tf_config import TFConfigError
 from tf_hooks.common import log, threads
@@ -15,44 +13,14 @@ from tf_hooks.common import log, threads
 if TYPE_CHECKING:
     import tensorflow as tf
 
-_REMINDER_SECS = 10.0
 # A second strategy object would reuse the first one's collective keys, which breaks both.
 _made: dict[str, Any] = {}
 _configs: dict[int, RunConfig] = {}
 _options: dict[str, dict[str, Any]] = {}
 
 
-def make_strategy(
-    config: RunConfig | None = None,
-    *,
-    communication_options: tf.distribute.experimental.CommunicationOptions | None = None,
-) -> tf.distribute.Strategy:
-    """Returns this process's one strategy: multi-worker in a cluster, mirrored on several devices, else the default.
-
-    In a cluster, call it before any other use of TensorFlow. It waits for the other workers, and logs which are
-    missing. Each worker trains on all the GPUs that it sees. It also applies `config.tf_random_seed`.
-
-    ```python
-    with tf_hooks.make_strategy().scope():
-        model = build_model()
-    ```
-
-    Args:
-        config: The role and the settings; by default those of the environment.
-        communication_options: How workers exchange gradients, as by NCCL. A process that is alone ignores them.
-
-    Raises:
-        TFConfigError: If the cluster has parameter servers, or an address that is not `host:port`.
-        TimeoutError: If a worker has not come within `config.cluster_timeout_secs`.
-        ValueError: In a cluster, if an earlier call was given other `communication_options`.
-    """
-    config = run_config.resolve(config)
-    _check_options(communication_options)
-    if "ps" in config.cluster_spec:
-        raise TFConfigError(
-            "TF_CONFIG lists 'ps' tasks, and Keras 3 has no ParameterServerStrategy. "
-            "Remove them, and the workers will train synchronously."
-        )
+def synchronous(config: RunConfig, communication_options: Any) -> tf.distribute.Strategy:
+    """Returns the strategy of a task that has no parameter servers."""
     require_a_role_that_trains(config)
     together = config.num_worker_replicas > 1 or (
         config.task_type == "worker" and not config.is_chief and config.master
@@ -63,9 +31,7 @@ def make_strategy(
             "A config from from_ranks has no addresses, so this strategy does not join the ranks, and each trains "
             "alone unless its step averages the gradients. To join them, give RunConfig a cluster_resolver."
         )
-    strategy = _multi_worker(config, communication_options) if together else _local(config)
-    apply_seed(config)
-    return strategy
+    return _multi_worker(config, communication_options) if together else _local(config)
 
 
 def require_a_role_that_trains(config: RunConfig) -> None:
@@ -94,7 +60,7 @@ def check_alone(config: RunConfig, *, expects_workers: bool) -> None:
     log.event(f"{fact}, so it trains alone unless its step averages the gradients. {remedy}")
 
 
-def _check_options(options: object) -> None:
+def check_options(options: object) -> None:
     import tensorflow as tf
 
     # The public name only makes these, and is not their class.
@@ -132,8 +98,12 @@ def mirrored(devices: list[str]) -> tf.distribute.Strategy:
 
 
 def config_of(strategy: Any) -> RunConfig:
-    """Returns the config that a multi-worker strategy was made from, else the environment's."""
+    """Returns the config that a cluster's strategy was made from, else the environment's."""
     return _configs.get(id(strategy)) or RunConfig()
+
+
+def note_config(strategy: Any, config: RunConfig) -> None:
+    _configs[id(strategy)] = config
 
 
 def _multi_worker(config: RunConfig, options: Any) -> tf.distribute.Strategy:
@@ -152,9 +122,9 @@ def _multi_worker(config: RunConfig, options: Any) -> tf.distribute.Strategy:
     if os.environ.get(gpus.SHARED):
         options = _without_nccl(options)
     if key not in _made:
-        addresses = {f"{job} {index}": host for job, hosts in cluster.items() for index, host in enumerate(hosts)}
+        by_task = {f"{job} {index}": host for job, hosts in cluster.items() for index, host in enumerate(hosts)}
         with log.context(run_config.task_name(config)):
-            _meet(addresses, f"{role} {config.task_id}", config.cluster_timeout_secs)
+            addresses.meet(by_task, f"{role} {config.task_id}", config.cluster_timeout_secs)
         resolver = Resolver(cluster, role, config.task_id)
         reminders = threads.Repeating("make_strategy", 60, lambda: log.info("Waiting for the other workers to join."))
         try:
@@ -168,7 +138,7 @@ def _multi_worker(config: RunConfig, options: Any) -> tf.distribute.Strategy:
             f"This process has its one strategy already, with the communication_options {_options[key]}. "
             f"Received: {vars(options)}. Pass them to the first call of make_strategy."
         )
-    _configs[id(_made[key])] = config
+    note_config(_made[key], config)
     return _made[key]
 
 
@@ -183,46 +153,3 @@ def _without_nccl(options: Any) -> Any:
             "these do. Launch no more workers than there are GPUs, or ask for RING."
         )
     return tf.distribute.experimental.CommunicationOptions(**{**given, "implementation": kinds.RING})
-
-
-def _endpoint(address: str) -> tuple[str, int]:
-    host, _, port = address.removeprefix("grpc://").rpartition(":")
-    if not (host and port.isdecimal() and int(port) < 2**16):
-        raise TFConfigError(f"Each address in TF_CONFIG must be 'host:port'. Received: {address!r}.")
-    return host.strip("[]"), int(port)
-
-
-def _answers(endpoint: tuple[str, int]) -> bool:
-    try:
-        socket.create_connection(endpoint, timeout=1).close()
-    except OSError:
-        return False
-    return True
-
-
-def _meet(addresses: dict[str, str], own: str, timeout_secs: float) -> None:
-    """Waits until every task listens on its port, since TensorFlow would wait in silence and for ever.
-
-    Each task holds its own port open meanwhile. One that has moved on is listening again within moments,
-    as TensorFlow's server.
-    """
-    missing = {name: _endpoint(address) for name, address in addresses.items()}
-    host, port = missing.pop(own)
-    local = host if host.startswith("127.") or host == "localhost" else ""
-    dual = not local and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if dual else socket.AF_INET
-    started = reminded = time.monotonic()
-    with socket.create_server((local, port), family=family, dualstack_ipv6=dual, backlog=4096):
-        while True:
-            missing = {name: endpoint for name, endpoint in missing.items() if not _answers(endpoint)}
-            if not missing:
-                return
-            who = ", ".join(f"{name} at {addresses[name]}" for name in list(missing)[:10])
-            if time.monotonic() - started > timeout_secs:
-                raise TimeoutError(
-                    f"Waited {timeout_secs:g} s for {who}. Start every task, or raise cluster_timeout_secs."
-                )
-            if time.monotonic() - reminded > min(_REMINDER_SECS, timeout_secs / 2):
-                reminded = time.monotonic()
-                log.info(f"Waiting for {who}.")
-            time.sleep(0.1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tf_hooks.cluster import run_config
 from tf_hooks.common import checks
-from tf_hooks.core.api import cadence
+from tf_hooks.core.api import cadence, fetches
 from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.hook_base import RunContext, RunValues, SessionRunArgs
 from tf_hooks.core.api.session import Session
@@ -59,6 +59,7 @@ class DumpingDebugHook(Hook):
         self._writer = dump_writer.DumpWriter(
             self._root, self._limit, self._on_limit, run_config.task_name(session.config)
         )
+        session.check(fetches.Watch())
         if self._on_fault_only:
             # A mistake in watch_fn should show now, and not at the fault.
             self._ask(session)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tf_hooks.common import log
+from tf_hooks.core.api import pieces
 from tf_hooks.core.api.finite_state import FiniteCheck
 from tf_hooks.core.api.hook_base import listed
 from tf_hooks.core.api.state import RunState, Values
@@ -41,7 +42,7 @@ class ExporterSet:
         """Notes those that the last evaluation was of."""
         if self._exporters:
             with state.localized(averaged=True):
-                self._noted = state.snapshot(["weight"])
+                self._noted = {name: [pieces.kept(parts[0])] for name, parts in state.snapshot(["weight"]).items()}
 
     def weights_have_changed(self, state: RunState) -> bool:
         """Returns whether an export would now hold other weights than those noted."""

@@ -59,7 +59,7 @@ class HealthPillHook(Hook):
         self._on_alert = checks.function("on_alert", on_alert, optional=True)
 
     def after_create_session(self, session: Session, coord: Session) -> None:
-        session.check(self._tensors)
+        session.check(self._wanted)
         self._reported = False
         self._writer = session.event_writer(self._logdir)
 

@@ -94,7 +94,10 @@ def train_and_evaluate(
         raise TypeError(f"train_spec must be a tf_hooks.TrainSpec. Received: {train_spec=}.")
     specs = _checked_specs(eval_spec)
     if config.task_type not in ("chief", "master", "worker", "evaluator"):
-        raise ValueError(f"There is no work for a {config.task_type!r} task: tf_hooks has no ParameterServerStrategy.")
+        raise ValueError(
+            f"train_and_evaluate has no work for a {config.task_type!r} task. Call tf_hooks.make_strategy() first, "
+            "which has a parameter server serve."
+        )
     model_dir = run_config.model_dir_of(config, "train_and_evaluate")
     cycles = [EvaluationCycle(one.name, eval_dir_in(model_dir, one.name), model_dir, one.exporters) for one in specs]
     with log.context(run_config.task_name(config)):
@@ -136,7 +139,7 @@ def _train(
         # In each later epoch, Keras would train on the first two batches of a generator that has ended.
         once = isinstance(source, Iterator) and "steps_per_epoch" not in arguments
         arguments.setdefault("epochs", 1 if once else _ENDLESS_EPOCHS)
-    if coordination.rank_and_size(model.distribute_strategy)[1] > 1:
+    if coordination.rank_and_size(model.distribute_strategy)[1] > 1 or config.num_ps_replicas:
         driver_callback.prepare_multi_worker(model)
     parts = source if isinstance(source, tuple) else (source,)
     model_dir = str(config.model_dir)

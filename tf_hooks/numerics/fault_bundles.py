@@ -61,7 +61,7 @@ def evidence_from(state: RunState, snapshot: Snapshot, names: dict[str, str], sc
 def write(allowance: budget.Budget, folder: str, report: FaultReport, replay: Replay | None) -> None:
     """Writes a bundle within the budget, or failing that the report alone, and sets `report.bundle`."""
     name = f"fault-{report.step:09d}-{uuid.uuid4().hex[:6]}"
-    for kept in (replay, None) if replay else (None,):
+    for kept in (replay, None) if replay and not replay.snapshot.has_split_tables else (None,):
         try:
             _write(allowance, folder, name, report, kept)
         except budget.DumpLimitError as error:
@@ -160,7 +160,10 @@ def replay(path: str, model: Foreign) -> FaultReport:
     if recorded.record is not None:
         raise ValueError(f"{path} is of an error in the input, which made no batch to replay: {recorded.detail}.")
     if tree is None:
-        raise ValueError(f"{path} holds only a report, since its tensors did not fit the budget. Raise max_bytes.")
+        raise ValueError(
+            f"{path} holds only a report, since its tensors did not fit the budget, or a table was split over "
+            "parameter servers. Raise max_bytes."
+        )
     try:
         saved = codec.join(tree, [stored.read() for stored in dump_format.scan(os.path.join(path, TENSORS))])
     except (IndexError, FileNotFoundError) as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tf_hooks.core.api.cadence import SecondOrStepTimer, Timed
 from tf_hooks.core.api.finite_state import FiniteCheck, NotFiniteError
 from tf_hooks.core.api.hook_base import RunContext, RunValues
+from tf_hooks.core.api.pieces import InPieces
 from tf_hooks.core.api.session import Session
 from tf_hooks.frontends.hook import Hook
 from tf_hooks.numerics.nan_hook import CHECK_ORDER
@@ -31,14 +32,17 @@ class FiniteWeightsHook(Timed, Hook):
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
         self._triggered(run_context.step)
-        self._check(run_context.session)
+        self._check(run_context.session, with_split_tables=False)
 
     def before_stop(self, session: Session) -> None:
-        self._check(session)
+        self._check(session, with_split_tables=True)
 
-    def _check(self, session: Session) -> None:
+    def _check(self, session: Session, *, with_split_tables: bool) -> None:
+        """To read a split table would take as long as many steps. Each save checks it."""
         state = session.state
         written = {name: parts for name, parts in state.snapshot(_KINDS).items() if state.step_writes(name)}
+        if not with_split_tables:
+            written = {name: parts for name, parts in written.items() if not isinstance(parts[0], InPieces)}
         problem = self._finite.problem(state, written)
         if problem is not None:
             raise NotFiniteError(problem, session.global_step)

@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.common import stacks
+from tf_hooks.core.api import pieces
 from tf_hooks.core.api.replayer import Replayer
 from tf_hooks.core.api.values import Nest, read
 from tf_hooks.frontends import keras_kinds
@@ -115,9 +116,10 @@ class Provenance:
         self._places: dict[int | None, OpLocation] = {}
         self._from_batch: set[int | None] = set()
         self._variables = {
-            self._id(entry.copies[0]): (name, entry.copies[0])
+            self._id(part): (name, part)
             for name, entry in replayer.state.entries.items()
-            if entry.copies
+            for copy in entry.copies[:1]
+            for part in (copy.parts if pieces.is_split(copy) else [copy])
         }
         bad_rows = not_finite([share])
         for name, leaf in by_name(share).items():

@@ -16,6 +16,7 @@ ENDINGS = ("finished", "interrupted", "failed")
 STATES = ("running", "stalled", *ENDINGS)
 _NAME = re.compile(r"tf_hooks_status(\.[^/\\]+-[0-9]+)?\.json")
 MOST_BYTES = 2**20
+_OF_A_WORKER = {"name": str, "state": str, "reason": str, "steps": int, "idle_secs": float}
 
 
 @dataclasses.dataclass
@@ -51,6 +52,8 @@ class StatusRecord:
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     #: The "id" of the last request that this run has read, the "time" of that, and any "refusal".
     request: dict[str, Any] | None = None
+    #: On parameter servers, the workers, which write no file: "name", "state", "reason", "steps" and "idle_secs".
+    workers: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     # The rest is of the whole job, over all its runs.
     faults: int = 0
     last_fault: dict[str, Any] | None = None
@@ -92,6 +95,7 @@ def _check(record: StatusRecord) -> None:
         setattr(record, name, float(getattr(record, name)))
     for name in ("pid", "step", "faults", "restarts", "highest_step"):
         setattr(record, name, int(getattr(record, name)))
+    record.workers = [{name: kind(one[name]) for name, kind in _OF_A_WORKER.items()} for one in record.workers]
     record.losses = _floats(record.losses)
     record.metrics = _floats(record.metrics)
     record.seconds = _floats(record.seconds)

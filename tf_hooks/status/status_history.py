@@ -108,6 +108,7 @@ class StatusHistory:
         record = self._file.record(state=state, reason=reason, place=glance.here.place)
         record.stalled_task = glance.holdup.task if is_stuck else ""
         record.step = earlier.step if self._first_step is None else glance.here.step
+        record.workers = [worker._asdict() for worker in glance.workers]
         record.losses = _first_few(glance.losses) or earlier.losses
         record.metrics, record.request = _first_few(_of_training(news.scalars or {})) or earlier.metrics, self._request
         record.checkpoint = earlier.checkpoint if news.checkpoint is None else dict(news.checkpoint)

@@ -73,8 +73,8 @@ def read_status(model_dir: checks.PathLike) -> dict[str, Any]:
         "faults": main.faults,
         "last_fault": main.last_fault,
         "restarts": main.restarts,
-        "tasks": [_described(task, now) for task in tasks],
-        "slowest": _slowest(trainers),
+        "tasks": [*(_described(task, now) for task in tasks), *_workers_of(chief, now)],
+        "slowest": _slowest(trainers) or next((one["name"] for one in main.workers if one["state"] != "running"), None),
         "seconds": main.seconds,
         "goodput": main.seconds.get("steps", 0.0) / total_secs if total_secs else None,
         "runs": main.runs,
@@ -128,6 +128,23 @@ def _described(task: _TaskStatus, now: float) -> dict[str, Any]:
         "last_seen_secs": max(0.0, now - record.time),
         "own_share": record.own_share,
     }
+
+
+def _workers_of(chief: _TaskStatus, now: float) -> list[dict[str, Any]]:
+    """Those of parameter servers end with their chief, and none of them decides the job's state."""
+    has_ended = chief.state in (*status_format.ENDINGS, "gone")
+    return [
+        {
+            "name": worker["name"],
+            "state": chief.state if has_ended and worker["state"] in ("running", "slow") else worker["state"],
+            "reason": worker["reason"],
+            "step": worker["steps"],
+            "place": "",
+            "last_seen_secs": max(0.0, now - chief.record.time) + worker["idle_secs"],
+            "own_share": 0.0,
+        }
+        for worker in chief.record.workers
+    ]
 
 
 def _slowest(trainers: list[_TaskStatus]) -> str | None:

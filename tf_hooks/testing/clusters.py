@@ -40,6 +40,7 @@ def run_cluster(
     args: Sequence[Any] = (),
     *,
     workers: int = 2,
+    ps: int = 0,
     evaluator: bool = False,
     timeout_secs: float = 120,
     check: bool = True,
@@ -51,6 +52,8 @@ def run_cluster(
         function: It must be at the top of a module, and return JSON values and arrays.
         args: Its arguments, also JSON values and arrays.
         workers: The tasks that train, the chief included.
+        ps: The parameter servers. With any, the chief is one more task, and only it and the evaluator get past
+            `make_strategy`.
         evaluator: Whether to add an evaluator task.
         timeout_secs: After this long, all tasks are killed.
         check: Whether a task that fails is an error.
@@ -82,6 +85,7 @@ def run_cluster(
         with LocalCluster(
             [sys.executable, "-c", f"import runpy; runpy.run_path({_TASK_PROGRAM!r}, run_name='__main__')", folder],
             workers,
+            ps=ps,
             evaluator=evaluator,
             on_line=lambda name, line: lines[name].append(line),
             environment=environment,

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.core.api import pieces
 from tf_hooks.core.api.values import copies, stored
 from tf_hooks.warm_starting import table_remap
 from tf_hooks.warm_starting.planned_values import Value
@@ -32,9 +33,13 @@ def assign_all(values: Collection[Value], afterwards: Callable[[], None]) -> Non
         thread.submit(commit).result()
 
 
+def _goes_in_pieces(value: Value) -> bool:
+    return pieces.is_split(copies(value.variable)[0])
+
+
 def _small_table(value: Value) -> tf.Tensor | None:
     """Remaps a vocabulary before any variable has changed, unless the table is too large to hold once more."""
-    if value.positions is None or value.array.nbytes > _LARGE_TABLE_BYTES:
+    if value.positions is None or _goes_in_pieces(value) or value.array.nbytes > _LARGE_TABLE_BYTES:
         return None
     return table_remap.rearranged(value.array, value.positions, value.axis, value.backup)
 
@@ -42,6 +47,9 @@ def _small_table(value: Value) -> tf.Tensor | None:
 def _assign(value: Value, table: tf.Tensor | None) -> None:
     array, replicas = value.array, copies(value.variable)
     value.array = np.empty(0)
+    if _goes_in_pieces(value):
+        table_remap.fill_split_table(replicas[0], array, value.positions, value.axis, value.backup)
+        return
     if table is not None:
         tensor = table
     elif value.positions is None:

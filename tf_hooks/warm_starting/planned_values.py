@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.core.api import pieces
 from tf_hooks.core.api.values import Variable, copies
 from tf_hooks.warm_starting import table_remap, vocab_info
 from tf_hooks.warm_starting.problems import ProblemError, ShapeError
@@ -26,7 +28,7 @@ class Value:
         name: The variable's name.
         variable: The variable.
         origin: The tensor's name in the source.
-        array: The values, once they have been read.
+        array: The values, once they have been read. For a split table they may be `InPieces`.
         positions: With a vocabulary: each position's place in `array`, or -1.
         axis: The axis of those positions.
         backup: The values for the -1s.
@@ -50,11 +52,19 @@ class Value:
     def dtype(self) -> tf.DType:
         return copies(self.variable)[0].dtype
 
+    def present_values_of_new_tokens(self) -> np.ndarray:
+        assert self.positions is not None
+        variable, new = copies(self.variable)[0], np.flatnonzero(self.positions < 0)
+        if pieces.is_split(variable) and self.axis == 0:
+            return variable.sparse_read(new).numpy()
+        return np.take(variable.numpy(), new, self.axis)
 
-def read(name: str, source: Source, tensor: str) -> np.ndarray:
-    """Returns the tensor for the variable `name`."""
+
+def read(name: str, source: Source, tensor: str, *, for_variable: Variable | None = None) -> Any:
+    """Returns the tensor for the variable `name`; as `InPieces` if it goes as it is to one that is split."""
+    is_split = for_variable is not None and pieces.is_split(copies(for_variable)[0])
     try:
-        return readers.read_tensor(source, tensor)
+        return readers.read_tensor(source, tensor, in_pieces=is_split)
     except WarmStartError as error:
         raise ProblemError(name, str(error), "Use another copy, or leave it out with vars_to_warm_start.") from error
 
@@ -99,6 +109,7 @@ def cast(value: Value) -> None:
     array, dtype = value.array, value.dtype
     if array.dtype == dtype.as_numpy_dtype:
         return
+    array = np.asarray(array)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

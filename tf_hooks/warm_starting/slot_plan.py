@@ -5,7 +5,6 @@ from __future__ import annotations
 import keras
 import numpy as np
 
-from tf_hooks.core.api.values import copies
 from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.warm_starting import planned_values, slots
@@ -73,7 +72,8 @@ def _absence(name: str, slot: Slot, weight: Value, path: str) -> Problem:
 
 
 def _value(name: str, slot: Slot, weight: Value, saved: SavedSlot, plan: SourcePlan) -> Value:
-    array = planned_values.read(name, plan.source, saved.tensor)
+    as_it_is = plan.settings.transform is None and saved.factor == 1
+    array = planned_values.read(name, plan.source, saved.tensor, for_variable=slot.variable if as_it_is else None)
     if plan.settings.transform is not None:
         array = planned_values.transformed(name, plan.settings.transform, weight.variable, array)
     value = _like_its_weight(name, slot, weight, saved.tensor, array)
@@ -88,5 +88,5 @@ def _like_its_weight(name: str, slot: Slot, weight: Value, origin: str, array: n
     """A slot follows its weight's vocabulary, and keeps its own values for the new tokens."""
     value = Value(name, slot.variable, origin, array, weight.positions, weight.axis)
     if weight.positions is not None:
-        value.backup = np.take(copies(slot.variable)[0].numpy(), np.flatnonzero(weight.positions < 0), weight.axis)
+        value.backup = value.present_values_of_new_tokens()
     return value

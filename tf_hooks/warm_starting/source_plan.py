@@ -280,7 +280,7 @@ class SourcePlan:
         if is_transformed and not np.array_equal(value.array, self._with_its_adapter(value.name, value.origin)):
             raise ProblemError(*lookup_layers.doubt_of(value.name, "transform changes a table whose vocabulary is new"))
         value.positions = self._positions[value.name]
-        value.backup = copies(value.variable)[0].numpy()[value.positions < 0]
+        value.backup = value.present_values_of_new_tokens()
 
     def _check_fit(self, value: Value, shape: tuple[int, ...], dtype: str) -> None:
         incompatible_layers.check_quantization(self._target, value.name, self.source, dtype)
@@ -288,8 +288,11 @@ class SourcePlan:
 
     def _with_its_adapter(self, name: str, tensor: str) -> np.ndarray:
         """Reads a tensor, and merges its LoRA factors into it unless the variable's own can take them."""
-        array = planned_values.read(name, self.source, tensor)
         adapter = lora.adapter_of(self.source, tensor)
+        as_it_is = adapter is None and self.settings.transform is None
+        array = planned_values.read(
+            name, self.source, tensor, for_variable=self._target.variables[name] if as_it_is else None
+        )
         if adapter is None or self._target.layer_of(name) is None:
             return array
         if lora.fits(self._target, name, self.source, adapter) and name not in self._remapped:

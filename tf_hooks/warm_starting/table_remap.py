@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.core.api import pieces
 from tf_hooks.core.tf_internals import graphs
 
 # These draw each value by itself, whatever the shape.
@@ -70,6 +71,24 @@ def rearranged(old: np.ndarray, positions: np.ndarray, axis: int, backup: Any) -
     np.take(old, positions, axis, out=table, mode="clip")
     table[(slice(None),) * axis + (positions < 0,)] = backup
     return tf.constant(table) if tensor is None else tensor
+
+
+def fill_split_table(table: tf.Variable, old: Any, positions: np.ndarray | None, axis: int, backup: Any) -> None:
+    """Does the same to a table on parameter servers, a piece at a time. With no `positions` it takes `old` as it is."""
+    if positions is None:
+        table.assign(old)
+        return
+    if axis != 0:
+        table.assign(rearranged(np.asarray(old), positions, axis, backup))
+        return
+    order = np.argsort(positions)
+    in_order = positions[order]
+    for first, rows in pieces.of(old).pieces():
+        places = order[slice(*np.searchsorted(in_order, [first, first + len(rows)]))]
+        table.scatter_update(tf.IndexedSlices(rows[positions[places] - first], places))
+    new = np.flatnonzero(positions < 0)
+    for first, rows in pieces.of(np.broadcast_to(backup, (len(new), *table.shape[1:]))).pieces():
+        table.scatter_update(tf.IndexedSlices(rows, new[first : first + len(rows)]))
 
 
 def swap_in(copies: tuple[tf.Variable, ...], value: tf.Tensor) -> None:

@@ -17,7 +17,7 @@ FOLDERS = ("core/tf_internals", "frontends/keras/flavors")
 #: Python's, ours, parts of names, and attributes of a graph's nodes and functions.
 OF_NO_LIBRARY = {
     *("_getframe", "_replace", "_behind_any_proxy", "_tf_hooks", "_kind"),
-    *("_self_", "_step", "_batch_begin", "_batch_end", "_gated", "_class", "_input_shapes"),
+    *("_self_", "_step", "_batch_begin", "_batch_end", "_gated", "_class", "_input_shapes", "_output_shapes"),
 }
 
 

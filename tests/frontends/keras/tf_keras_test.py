@@ -332,12 +332,12 @@ def beside_a_parameter_server():
 
 class ProcessTest(helpers.TestCase):
     @helpers.long
-    def test_a_parameter_server_is_one_clear_error(self):
+    def test_tensorflows_own_strategy_for_parameter_servers_is_one_clear_error(self):
         script = "from tests.frontends.keras import tf_keras_test; tf_keras_test.beside_a_parameter_server()"
         lines = helpers.python("-c", script).stdout.splitlines()
         self.assertLen(lines, 3)
         for line in lines:
-            self.assertRegex(line, "cannot train under ParameterServerStrategy.*Large embeddings")
+            self.assertRegex(line, "ParameterServerStrategy that the script has made itself.*make_strategy")
 
     @helpers.long
     def test_two_workers_equal_a_bare_fit_across_a_restart(self):

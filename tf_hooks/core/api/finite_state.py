@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.common.unique_names import few_of
+from tf_hooks.core.api.pieces import InPieces
 from tf_hooks.core.api.state import RunState, Value, Values
 from tf_hooks.core.api.values import is_off_the_host
 
@@ -49,7 +50,9 @@ class FiniteCheck:
             state: The run's variables.
         """
         for name, replicas in state.snapshot(["weight", "state"]).items():
-            array = None if _is_finite_on_its_device(replicas[0]) else _floats(replicas[0])
+            if isinstance(replicas[0], InPieces) or _is_finite_on_its_device(replicas[0]):
+                continue
+            array = _floats(replicas[0])
             if array is None or np.isfinite(array).all():
                 continue
             meant = np.isinf(array) if state.entries[name].variable.trainable else ~np.isfinite(array)
@@ -95,6 +98,8 @@ class _Rule(NamedTuple):
     accepted: np.ndarray | np.bool_
 
     def is_broken_by(self, value: Value) -> bool:
+        if isinstance(value, InPieces):
+            return not value.is_finite()
         if _is_finite_on_its_device(value):
             return False
         array = _floats(value)

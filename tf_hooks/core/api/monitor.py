@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from tf_hooks.cluster.run_config import RunConfig
@@ -35,6 +35,18 @@ class StallLimits:
     exits: bool
 
 
+class WorkerReport(NamedTuple):
+    """How a worker of parameter servers is doing, as the chief sees it."""
+
+    name: str
+    #: "running", "slow", "stalled" or "gone".
+    state: str
+    reason: str
+    #: The steps that it has run, and the time since the last.
+    steps: int
+    idle_secs: float
+
+
 class Glance(NamedTuple):
     """How a run is doing.
 
@@ -45,6 +57,7 @@ class Glance(NamedTuple):
         last_step: The step on which its epochs will end, if that is known.
         losses: Those of the last step, by name.
         seconds: Its time so far, by "steps", "start-up", "input", "saves", "evaluation", "hooks" and "other workers".
+        workers: On parameter servers, the `name`, `state`, `reason`, `steps` and `idle_secs` of each worker.
     """
 
     here: Whereabouts
@@ -53,6 +66,7 @@ class Glance(NamedTuple):
     last_step: int | None
     losses: dict[str, float]
     seconds: dict[str, float]
+    workers: Sequence[WorkerReport] = ()
 
 
 class Monitor(Protocol):

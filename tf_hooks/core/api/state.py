@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.core.api.pieces import InPieces
 from tf_hooks.core.api.values import Foreign, Nest, Variable
 
 T = TypeVar("T", covariant=True)
@@ -27,6 +28,7 @@ DataPosition: TypeAlias = str | Callable[[int], Any]
 #: How far a fit has come. It is "stopped" if it has returned, and a rerun would train on.
 Ending = Literal["running", "stopped", "finished"]
 
+#: A tensor or an array; for a table that is split over parameter servers, `InPieces`.
 Value: TypeAlias = "tf.Tensor | np.ndarray"
 #: By name: one value for a variable that all replicas share, else one per replica. A table has its keys and values.
 Values = dict[str, list[Value]]
@@ -119,6 +121,8 @@ class RunState(Protocol):
     def snapshot(self, kinds: Collection[str] = KINDS) -> Values:
         """Returns this worker's values. They share memory with the variables until those are next written.
 
+        A table that is split over parameter servers is not copied at all: its value changes with the next step.
+
         Args:
             kinds: The kinds of entry to take; by default all.
         """
@@ -168,6 +172,11 @@ class Snapshot:
     frozen: frozenset[str] = frozenset()
     iterators: dict[str, np.ndarray | None] = dataclasses.field(default_factory=dict)
     ending: Ending = "running"
+
+    @property
+    def has_split_tables(self) -> bool:
+        """Whether any value is of a table on parameter servers. It is no copy, so use it before the next step."""
+        return any(isinstance(value, InPieces) for parts in self.values.values() for value in parts)
 
 
 class Checkpoints(Protocol):

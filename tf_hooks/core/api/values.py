@@ -8,12 +8,15 @@ from typing import Any, Protocol, TypeAlias, TypeGuard
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.core.api import pieces
+
 #: Lists, tuples and dicts in any arrangement, with tensors, arrays or fetches as their leaves.
 Nest: TypeAlias = Any
 #: A model, a layer, an optimizer or a metric. Only a front end, or the user's hook, knows its class.
 Foreign: TypeAlias = Any
 
 HOST = "/device:CPU:0"
+_SERVERS = "/job:ps/"
 
 
 class Variable(Protocol):
@@ -59,13 +62,16 @@ def copies(variable: Variable) -> tuple[tf.Variable, ...]:
 
 def read(copy: tf.Variable) -> tf.Tensor:
     """Returns a copy's value, which shares its memory until the next write. It is one op, on the copy's device."""
+    if pieces.is_split(copy):
+        return copy.read_value()
     return tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
 
 
 def first_values(copy: tf.Variable, count: int) -> np.ndarray:
     """Copies no more than those from the device."""
     with tf.device(copy.device):
-        flat = tf.raw_ops.Reshape(tensor=read(copy), shape=[-1])
+        rows = copy.sparse_read(tf.range(min(count, copy.shape[0]))) if pieces.is_split(copy) else read(copy)
+        flat = tf.raw_ops.Reshape(tensor=rows, shape=[-1])
         return np.asarray(tf.raw_ops.Slice(input=flat, begin=[0], size=[min(count, flat.shape[0])]))
 
 
@@ -80,7 +86,11 @@ def origins_of(variables: Iterable[Variable]) -> list[str]:
 
 def is_off_the_host(value: Any) -> TypeGuard[tf.Tensor]:
     """Returns whether it is a tensor in another device's memory."""
-    return isinstance(value, tf.Tensor) and not value.backing_device.endswith(HOST)
+    return isinstance(value, tf.Tensor) and (not value.backing_device.endswith(HOST) or is_on_a_server(value))
+
+
+def is_on_a_server(thing: tf.Tensor | tf.Variable) -> bool:
+    return bool(thing.device.startswith(_SERVERS))
 
 
 def on_the_host(value: Any) -> Any:

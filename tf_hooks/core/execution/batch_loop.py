@@ -59,7 +59,18 @@ class LoopEnd(NamedTuple):
     statuses: list[list[float]]
 
 
-class BatchLoop(Protocol):
+class Watchable(Protocol):
+    """A stretch as other threads see it. None of these waits for a device."""
+
+    def place(self) -> LoopPosition: ...
+
+    def end_soon(self) -> None: ...
+
+    def halt_for_good(self) -> LoopPosition:
+        """Returns a place that the loop will not go on from, unless it is in a step."""
+
+
+class BatchLoop(Watchable, Protocol):
     def __call__(self, iterator: tf.data.Iterator, count: int, *, end_soon: bool = False) -> LoopEnd:
         """Runs the step up to `count` times, until the data ends, a status says to halt or another thread does.
 
@@ -68,12 +79,3 @@ class BatchLoop(Protocol):
         Raises:
             InputError: If the iterator raises.
         """
-
-    # For other threads. None of these waits for a device.
-
-    def place(self) -> LoopPosition: ...
-
-    def end_soon(self) -> None: ...
-
-    def halt_for_good(self) -> LoopPosition:
-        """Returns a place that the loop will not go on from, unless it is in a step."""

@@ -16,8 +16,9 @@ from tf_hooks.core.api import fetches
 from tf_hooks.core.api.activity import Doing
 from tf_hooks.core.api.faults import StepRecord
 from tf_hooks.core.api.fetches import Key
+from tf_hooks.core.api.monitor import WorkerReport
 from tf_hooks.core.api.values import Nest
-from tf_hooks.core.execution.batch_loop import BatchLoop, InputError
+from tf_hooks.core.execution.batch_loop import InputError, Watchable
 from tf_hooks.core.execution.step_program import StepProgram
 from tf_hooks.core.execution.step_values import StepValues
 from tf_hooks.core.guard.step_checks import NO_CHECKS, Checks, Status
@@ -55,10 +56,18 @@ class Feed(Protocol):
         """Counts batches that steps have used, after which the iterator may have ended or raised."""
 
 
+class Failure(NamedTuple):
+    """A batch that has failed a check."""
+
+    status: Status
+    batch: Flat
+    #: The batches of its stretch that came after it, and that other workers were running by then.
+    later: int = 0
+
+
 class StretchResult(NamedTuple):
     batches: int
-    #: The last batch's, if it failed a check.
-    failure: Status | None = None
+    failures: tuple[Failure, ...] = ()
     #: Whether the data ended before the stretch did.
     ran_out: bool = False
     #: In a cluster: whether the stretch ran whole, and no worker has said at a barrier that it has news.
@@ -70,14 +79,18 @@ class StretchResult(NamedTuple):
 class InFlight(NamedTuple):
     """A stretch that a loop is running."""
 
-    loop: BatchLoop
-    feed: Feed
+    loop: Watchable
+    #: None for a single batch.
+    feed: Feed | None
     #: Whether it is longer than `steps_per_execution`.
     is_the_runs_own: bool
 
 
 class StepExecutor:
     """Copies nothing to the host but a checked step's status."""
+
+    #: Whether it ends a long stretch by the clock.
+    limits_its_stretches = False
 
     def __init__(self, program: StepProgram, clock: StepClock, peers: Rounds) -> None:
         self._program = program
@@ -94,14 +107,18 @@ class StepExecutor:
         self.in_flight: InFlight | None = None
         #: The whole steps of a stretch that then raised inside a step.
         self.batches_lost = 0
-        #: The batches that this run has applied.
-        self.batches_applied = 0
+        #: The batches that this run has applied, and how often it has gone back.
+        self.batches_applied = self.rollbacks = 0
         #: What the last good step returned.
         self.results: Nest = {}
         self._loss: tf.Tensor | None = None
         self._have_run: set[Hashable] = set()
         self._loop_shapes: Shapes | None = None
         self.batch: Flat | None = None
+        #: The one that hooks are being told has failed.
+        self.failed_batch: Flat | None = None
+        #: How many batches can be under way together.
+        self.batches_at_once = 1
         #: The latest that has ended a stretch and was not undone.
         self.applied_batch: Flat | None = None
         self.values = StepValues()
@@ -114,7 +131,18 @@ class StepExecutor:
         self.static_shapes = list(shapes)
         self._program.streams.static_shapes = self._program.streams.static_shapes or list(shapes)
 
+    def workers(self) -> list[WorkerReport]:
+        """Returns those that run its steps and have no run of their own. Any thread may call it."""
+        return []
+
+    def require_fetchable(self, key: Key) -> None:
+        """Raises for a value that the step computes, and that this executor cannot give."""
+
+    def correct_the_count(self) -> None:
+        """Takes batches that were applied twice out of the optimizer's count."""
+
     def forget_steps_after(self, step: int) -> None:
+        self.rollbacks += 1
         while self.recent and self.recent[-1].step > step:
             self.recent.pop()
 
@@ -172,7 +200,7 @@ class StepExecutor:
             self.applied_batch = flat
             if keys and catalog is not None:
                 self.values.add(keys, outputs, catalog, self._program.layout.shares(flat), self._peers)
-        return StretchResult(1, failure)
+        return StretchResult(1, _failures(failure, flat))
 
     def _as_needed(self, checks: Checks) -> Checks:
         return checks._replace(copies=True) if self._needs_copies and checks.numerics else checks
@@ -180,7 +208,7 @@ class StepExecutor:
     def _decide(self, flat: Flat, keys: tuple[Key, ...], checks: Checks) -> StretchResult:
         """Runs a batch whose update was held back as doubtful, and checks that update once it is made."""
         result = self.run_batch(flat, keys, checks._replace(copies=True))
-        if not _undid(result.failure):
+        if not any(_undid(failure.status) for failure in result.failures):
             # It has left large values in the slots, so every step from here on would be doubtful.
             self._needs_copies = True
             log.event(
@@ -232,13 +260,13 @@ class StepExecutor:
             self.batch, self.values = end.batch, StepValues()
             failed = self._account(done, end.outputs, end.statuses[:done], checks)
         if is_undecided:
-            return StretchResult(done + 1, self._decide(end.batch, (), checks).failure)
+            return StretchResult(done + 1, self._decide(end.batch, (), checks).failures)
         if done < count and end.has_batch:
-            return StretchResult(done + 1, self.run_batch(end.batch, (), checks).failure)
+            return StretchResult(done + 1, self.run_batch(end.batch, (), checks).failures)
         if done and not _undid(failed):
             self.applied_batch = self.batch
         is_quiet = self._peers.size > 1 and done == count and failed is None and not end.ends_soon
-        return StretchResult(done, failed, ran_out=done < count and end.ran_out, is_quiet=is_quiet)
+        return StretchResult(done, _failures(failed, end.batch), done < count and end.ran_out, is_quiet)
 
     def end_before_the_input(self, feed: Feed, done: int, checks: Checks = NO_CHECKS) -> None:
         """Counts the whole steps of a stretch whose input then raised or hung. Their figures are lost."""
@@ -312,3 +340,7 @@ class StepExecutor:
 
 def _undid(failure: Status | None) -> bool:
     return failure is not None and bool(failure.symptoms)
+
+
+def _failures(failure: Status | None, flat: Flat) -> tuple[Failure, ...]:
+    return () if failure is None else (Failure(failure, flat),)

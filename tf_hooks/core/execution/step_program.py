@@ -18,6 +18,7 @@ from tf_hooks.core.execution import preview
 from tf_hooks.core.execution.batch_loop import BatchLoop
 from tf_hooks.core.execution.graph_loop import GraphLoop
 from tf_hooks.core.execution.host_loop import HostLoop
+from tf_hooks.core.execution.worker_step import WorkerStep
 from tf_hooks.core.guard import copying_check, finite_checks, pre_update_checks, undo
 from tf_hooks.core.guard.spike_detection import SpikeMemory
 from tf_hooks.core.guard.step_checks import NO_CHECKS, Checks, row_of_an_error, status_row
@@ -30,7 +31,7 @@ from tf_hooks.core.step.random_streams import RandomStreams
 from tf_hooks.core.step.replica_step import Outputs
 from tf_hooks.core.step.step_adapter import StepAdapter
 from tf_hooks.core.step.tracing import Traced
-from tf_hooks.core.tf_internals import coordination, graphs, random_ops, resources
+from tf_hooks.core.tf_internals import coordination, graphs, random_ops, resources, server_strategy
 
 _ALWAYS = (replica_step.RETURNED, fetches.LOSS, replica_step.STATUS)
 Keys = frozenset[Key]
@@ -57,6 +58,7 @@ class _Trace:
     previews: dict[Keys, preview.Preview | None] = dataclasses.field(default_factory=dict)
     #: By whether ops are deterministic.
     loops: dict[bool, BatchLoop] = dataclasses.field(default_factory=dict)
+    worker_steps: dict[Checks, WorkerStep] = dataclasses.field(default_factory=dict)
 
 
 class StepProgram:
@@ -265,11 +267,21 @@ class StepProgram:
         deterministic = graphs.ops_are_deterministic()
         if deterministic not in trace.loops:
             plain = self._cut(trace, frozenset())
-            if self.state.is_on_an_accelerator if self._alone else checks.numerics:
+            spans_devices = self.state.is_on_an_accelerator or server_strategy.has_servers(
+                self.adapter.subject.strategy
+            )
+            if spans_devices if self._alone else checks.numerics:
                 trace.loops[deterministic] = HostLoop(plain, self.layout)
             else:
                 trace.loops[deterministic] = GraphLoop(plain, self.layout, checks.status_width)
         return trace.loops[deterministic]
+
+    def worker_step(self, checks: Checks) -> WorkerStep:
+        """Returns the step for the workers of parameter servers."""
+        trace = self._trace(_Variant())
+        if checks not in trace.worker_steps:
+            trace.worker_steps[checks] = WorkerStep(trace.whole, trace.catalog, checks, self._judge(checks))
+        return trace.worker_steps[checks]
 
     def _run_eagerly(
         self, flat: Flat, wanted: Collection[Key], watched: Keys, checks: Checks

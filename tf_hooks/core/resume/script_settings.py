@@ -6,11 +6,13 @@ value does, since a callback may have moved it.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from tf_hooks.common import log
 from tf_hooks.core.api.state import Role, Snapshot
@@ -84,7 +86,9 @@ class ScriptSettings:
 
     def close(self) -> None:
         if "settings" in vars(self):
-            self._state.subject.memo.settings = self.settings, self.current()
+            # The variables may have gone with their server.
+            with contextlib.suppress(tf.errors.OpError):
+                self._state.subject.memo.settings = self.settings, self.current()
 
     def changes_since(self, progress: SavedProgress) -> list[Change]:
         """A setting that only one side has is another version's or another front end's, and no change."""

@@ -90,6 +90,7 @@ class FetchReader:
             self._unchecked.append(wanted)
             return
         for key in self.keys_of(wanted):
+            self._executor.require_fetchable(key)
             if key.kind is Kind.LEARNING_RATE:
                 self._optimizer()
             elif key.needs_step and key.kind is not Kind.OPS and (self._program.has_traced or self._is_in_doubt(key)):
@@ -145,7 +146,7 @@ class FetchReader:
         return dict(tf.nest.map_structure(lambda value: np.asarray(value)[()], self._metrics()))
 
     def _own_shares(self, applied: bool) -> list[Nest]:
-        batch = self._executor.applied_batch if applied else self._executor.batch
+        batch = self._executor.applied_batch if applied else self._executor.failed_batch or self._executor.batch
         if batch is None:
             return []
         return self._program.layout.shares(batch)

@@ -24,6 +24,7 @@ from tf_hooks.core.supervision import signal_listener
 from tf_hooks.core.supervision.signals import Signals
 from tf_hooks.core.supervision.supervisor import Supervisor
 from tf_hooks.core.tf_internals import frames as tensorflow_frames
+from tf_hooks.core.workers import messages
 from tf_hooks.core.workers.messages import Alarm
 
 #: A front end's reading of a stack, the innermost frame first: what its framework is doing there, if anything.
@@ -31,7 +32,7 @@ StackReader = Callable[[list[FrameType]], Sighting | None]
 _KINDS: dict[Phase, Kind] = {Phase.STEP: "step", Phase.INPUT: "input", Phase.BARRIER: "collective"}
 # Only then is the loop asked how far a stretch has come.
 _LONG_STRETCH_SECS = 0.2
-_DEVICE_SECS = 0.5
+_DEVICE_SECS, _LOST_SERVER_SECS = 0.5, 4.0
 _LONGEST_RESCUE_SECS = 24 * 3600
 
 
@@ -129,7 +130,7 @@ class LiveMonitor(Monitor):
             place = flight.loop.place()
             if place.done:
                 self.note_step()
-                return Sighting(_KINDS[place.phase], mark=(flight.feed.position, place.done))
+                return Sighting(_KINDS[place.phase], mark=(flight.feed.position if flight.feed else 0, place.done))
             return block if place.phase is Phase.STEP else Sighting(_KINDS[place.phase])
         if block.kind not in ("hooks", "evaluation") or block.place:
             return block
@@ -158,13 +159,21 @@ class LiveMonitor(Monitor):
         flight = self._flight()
         return flight is not None and flight.is_the_runs_own
 
+    def hear_of_signal(self, number: int) -> None:
+        self._supervisor.hear_of_signal(number)
+
+    def hear_of_a_lost_server(self, reason: str) -> None:
+        if self._steps is not None:
+            self._steps.executor.begin_step()  # Nothing can be saved.
+        self.abandon(f"{reason} {messages.RESTART}", self._config.restart_exit_status, _LOST_SERVER_SECS)
+
     def give_up(self, error: StallError) -> None:
         if self._steps is not None and self._steps.progress is not None:
             executor = self._steps.executor
             flight = executor.in_flight
             if flight is not None:
                 place = flight.loop.halt_for_good()
-                if place.phase is not Phase.STEP:
+                if place.phase is not Phase.STEP and flight.feed is not None:
                     executor.end_before_the_input(flight.feed, place.done)
             self._steps.progress.note_failure()
         self._hooks.fail(error, last=self._hooks.current)
@@ -208,7 +217,8 @@ class LiveMonitor(Monitor):
         steps_run = (steps.executor.batches_applied + self._batches_in_flight()) // per_step
         batches_left = None if steps.cursor is None else steps.cursor.left_in_all_epochs
         last_step = None if batches_left is None else (steps.clock.calls + batches_left) // per_step
-        return Glance(here, self._supervisor.holdup(here), steps_run, last_step, self._losses_of(steps), seconds)
+        losses, workers = self._losses_of(steps), steps.executor.workers()
+        return Glance(here, self._supervisor.holdup(here), steps_run, last_step, losses, seconds, workers)
 
     def _losses_of(self, steps: Steps) -> dict[str, float]:
         """A device that is busy or stuck gives no answer, and then the last one stands."""

@@ -192,11 +192,11 @@ class LiveSession(Session):
         if rule is None:
             return
         # The checks need this trace in any case, and it shows whether the step has the figures.
-        self._parts.program.find_state()
+        catalog = self._parts.program.catalog()
         for figure in ("loss", "gradient_norm"):
-            if rule.fixed_limit(figure) < math.inf:
+            if catalog is not None and rule.fixed_limit(figure) < math.inf:
                 try:
-                    self.check(figure)
+                    catalog.expand(fetches.BUILT_IN[figure])
                 except ValueError as error:
                     raise ValueError(f"max_{figure} has nothing to limit. {error}") from None
         self._parts.requests.refuse_spikes(rule, checks.function("unless", unless, optional=True))

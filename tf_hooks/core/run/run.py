@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+from tf_hooks.common import log
 from tf_hooks.core.api.faults import BadRecord, Fault
 from tf_hooks.core.api.fetches import Key
 from tf_hooks.core.api.hook_base import RunContext
 from tf_hooks.core.api.values import Nest
 from tf_hooks.core.data.cursor import DataCursor
-from tf_hooks.core.execution.step_executor import Feed, StretchResult
-from tf_hooks.core.guard.step_checks import Status
+from tf_hooks.core.execution.step_executor import Failure, Feed, StretchResult
 from tf_hooks.core.run import scheduler
 from tf_hooks.core.run.live_session import LiveSession, RunParts
 from tf_hooks.core.run.stretch_length import StretchLength
@@ -134,6 +134,12 @@ class Run:
         everyones = self.peers.exchange([listens, self._hooks.any_surrounds_input, is_bound])
         self._anyone_listens, self._anyone_surrounds_input, is_bound = map(any, zip(*everyones, strict=True))
         self._is_free = not is_bound
+        if is_bound and self._longest < self.executor.batches_at_once:
+            log.warn(
+                f"Only {self._longest} of {self.executor.batches_at_once} workers can train at a time, since the loop, "
+                "a hook or a callback with batch methods, such as TensorBoard, needs a turn after each group of steps. "
+                "Raise steps_per_execution, in compile or MonitoredSession, to many times the number of workers."
+            )
 
     def after_epoch(self, logs: dict[str, Any]) -> None:
         with self.turn(), self._lending_the_weights(True):
@@ -232,13 +238,19 @@ class Run:
             self._pace.note(ran.batches, time.monotonic() - started)
             if ran.is_quiet:
                 self._standing = plan.after(ran.batches)
-        hooks_run = stretch.due or ran.failure is not None
-        with self._lending_the_weights(hooks_run, after_a_fault=ran.failure is not None):
+        hooks_run, fault = stretch.due or bool(ran.failures), None
+        with self._lending_the_weights(hooks_run, after_a_fault=bool(ran.failures)):
             if ran.batches and self._listener is not None:
                 self._listener.after_stretch(feed.position - 1, self.executor.results)
-            fault = None if ran.failure is None else self._fault(ran.failure, feed.position - 1)
-            if hooks_run:
-                self._close_step(plan.deadline, fault, feed)
+            rollbacks = self.executor.rollbacks
+            for failure in ran.failures:
+                if self.executor.rollbacks != rollbacks:
+                    break  # The others have failed on weights that are gone.
+                fault = self._fault(failure, feed.position)
+                with self._showing(failure):
+                    self._close_step(plan.deadline, fault, feed, failure.later)
+            if stretch.due and not ran.failures:
+                self._close_step(plan.deadline, None, feed)
         return Advance(ran.batches, out_of_data=ran.batches == 0, fault=fault, hooks_ran=hooks_run)
 
     def _lending_the_weights(
@@ -329,8 +341,8 @@ class Run:
         else:
             ran = self.executor.run_stretch(feed, stretch.batches, checks, end_soon=has_news)
         uncounted = ran.batches - ran.counted
-        if ran.failure is not None and ran.failure.symptoms:
-            ran = ran._replace(failure=self._unless_let_through(ran.failure, feed.position + uncounted - 1, keys))
+        standing = (self._unless_let_through(failure, feed.position + uncounted, keys) for failure in ran.failures)
+        ran = ran._replace(failures=tuple(filter(None, standing)))
         feed.advance(uncounted, ran_out=ran.ran_out)
         self.executor.end_step()
         if self._parts.progress is not None and ran.batches:
@@ -338,33 +350,46 @@ class Run:
         self._parts.monitor.note_step()
         return ran
 
-    def _unless_let_through(self, failure: Status, batch: int, keys: tuple[Key, ...]) -> Status | None:
+    @contextlib.contextmanager
+    def _showing(self, failure: Failure) -> Iterator[None]:
+        self.executor.failed_batch = failure.batch
+        try:
+            yield
+        finally:
+            self.executor.failed_batch = None
+
+    def _unless_let_through(self, failure: Failure, position: int, keys: tuple[Key, ...]) -> Failure | None:
         """Applies an undone batch after all, if hooks only observe, or if one excuses its spike."""
-        checks, fault = self._requests.checks, self._fault(failure, batch)
-        if not self._requests.refuse:
-            self._hooks.call("after_fault", self._context, fault)
-            self._sync.after_turn(in_step=True)
-            checks = checks._replace(numerics=False)
-        elif fault.spikes and self.peers.anyone(any(excuses(fault) for excuses in self._requests.excuses)):
-            checks = checks._replace(spikes=None)
-        else:
+        if not failure.status.symptoms:
             return failure
-        assert self.executor.batch is not None
+        checks, fault = self._requests.checks, self._fault(failure, position)
+        with self._showing(failure):
+            if not self._requests.refuse:
+                self._hooks.call("after_fault", self._context, fault)
+                self._sync.after_turn(in_step=True)
+                checks = checks._replace(numerics=False)
+            elif fault.spikes and self.peers.anyone(any(excuses(fault) for excuses in self._requests.excuses)):
+                checks = checks._replace(spikes=None)
+            else:
+                return failure
         # This batch has failed a check, so it is none to compare a later one with.
-        good_batch = self.executor.applied_batch
-        failure_now = self.executor.run_batch(self.executor.batch, keys, checks).failure
-        self.executor.applied_batch = good_batch
-        return failure_now
+        last_batch, good_batch = self.executor.batch, self.executor.applied_batch
+        failures = self.executor.run_batch(failure.batch, keys, checks).failures
+        self.executor.batch, self.executor.applied_batch = last_batch, good_batch
+        return failure._replace(status=failures[0].status) if failures else None
 
-    def _fault(self, failure: Status, batch: int) -> Fault:
+    def _fault(self, failure: Failure, position: int) -> Fault:
+        """`position` is that in the epoch after the stretch."""
+        status, batch = failure.status, position - 1 - failure.later
         epoch = 0 if self._cursor is None else self._cursor.epoch
-        if failure.symptoms:
-            return Fault(self.clock.step + 1, failure.symptoms, spikes=failure.spikes, epoch=epoch, batch=batch)
+        if status.symptoms:
+            return Fault(self.clock.step + 1, status.symptoms, spikes=status.spikes, epoch=epoch, batch=batch)
         # The batch has been applied, and may be one of several in its step.
-        step = (self.clock.exact_calls - 1) // self.clock.calls_per_step + 1
-        return Fault(step, (), self._requests.fetches_behind(failure.nan_keys), epoch=epoch, batch=batch)
+        step = (self.clock.exact_calls - 1 - failure.later) // self.clock.calls_per_step + 1
+        return Fault(step, (), self._requests.fetches_behind(status.nan_keys), epoch=epoch, batch=batch)
 
-    def _close_step(self, deadline: int | None, fault: Fault | None, feed: Feed) -> None:
+    def _close_step(self, deadline: int | None, fault: Fault | None, feed: Feed, later: int = 0) -> None:
+        """`later` batches have been used after the one with the fault."""
         done = deadline is not None and self.clock.step >= deadline
         if done or fault is not None:
             self.stopping.step_ended(self.clock.step)
@@ -374,7 +399,7 @@ class Run:
         except Exception:
             if fault is not None and fault.symptoms and self.peers.size == 1:
                 # Nobody has chosen to skip the batch, so a restart must come to it again.
-                feed.advance(-1, failed=True)
+                feed.advance(-1 - later, failed=True)
                 self.executor.batch = None
             raise
         if fault is not None and self.clock.step < step:

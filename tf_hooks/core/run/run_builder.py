@@ -16,6 +16,7 @@ from tf_hooks.cluster.run_config import RunConfig
 from tf_hooks.common import exit_status, log
 from tf_hooks.core.api.hook_base import HookBase
 from tf_hooks.core.data.cursor import DataCursor
+from tf_hooks.core.execution.coordinator_executor import CoordinatorExecutor
 from tf_hooks.core.execution.step_executor import StepExecutor
 from tf_hooks.core.execution.step_program import StepProgram
 from tf_hooks.core.resume.saved_parts import SavedParts, Stateful
@@ -34,8 +35,8 @@ from tf_hooks.core.state.subject import Memo
 from tf_hooks.core.step.step_clock import StepClock
 from tf_hooks.core.supervision import supervisor as supervisors
 from tf_hooks.core.supervision.signals import Signals
-from tf_hooks.core.tf_internals import errors, private_names
-from tf_hooks.core.workers import shard_checks
+from tf_hooks.core.tf_internals import errors, private_names, server_strategy
+from tf_hooks.core.workers import messages, shard_checks
 from tf_hooks.core.workers.rounds import Rounds
 
 
@@ -90,11 +91,14 @@ def open_run(setup: RunSetup) -> Iterator[Run]:
         cleanup.enter_context(monitor.watching(is_training=setup.cursor is not None))
         link = cleanup.enter_context(supervisor.linked(adapter.subject.strategy))
         peers = Rounds(None if link is None else link.mailbox, supervisor.alarm, setup.name)
-        progress = None
+        watch = adapter.subject.strategy.watch if server_strategy.has_servers(adapter.subject.strategy) else None
+        if watch is not None:
+            cleanup.enter_context(watch.telling(monitor))
+        parts = progress = None
         try:
             hooks.begin()
             chief = worker_sync.find_chief(peers, config.is_chief)
-            if setup.cursor is not None and peers.size == 1:
+            if setup.cursor is not None and peers.size == 1 and watch is None:
                 strategies.check_alone(config, expects_workers=setup.expects_workers)
             if setup.cursor is not None:
                 shard_checks.require_a_first_batch(peers, setup.program.knows_its_batches)
@@ -111,6 +115,11 @@ def open_run(setup: RunSetup) -> Iterator[Run]:
                 link.part()
         except BaseException as raised:
             cause = None if link is None else link.cause_of(raised)
+            lost_server = None if watch is None else watch.loss_behind(raised)
+            if lost_server is not None:
+                cause = messages.WorkerError(f"{lost_server} {messages.RESTART}")
+                if parts is not None:
+                    parts.executor.begin_step()  # Nothing can be saved.
             error = cause or raised
             peers.announce(error)
             if link is not None and supervisor.is_last_on_the_link:
@@ -126,7 +135,7 @@ def open_run(setup: RunSetup) -> Iterator[Run]:
                 cleanup.callback(setup.cursor.reader.drop_iterator_aside)
             _explain_a_stale_lock(error)
             alarm = supervisor.alarm()
-            if alarm is not None and alarm.is_gone:
+            if lost_server is not None or (alarm is not None and alarm.is_gone):
                 exit_status.use_if_uncaught(error, config.restart_exit_status)
             if error is not raised:
                 raise error from raised
@@ -153,7 +162,8 @@ def _assemble(setup: RunSetup, hooks: HookSet, monitor: LiveMonitor, peers: Roun
     else:
         clock = StepClock(program.adapter.counter(program.state, program.applied_optimizers), subject.memo)
         global_step = lambda: clock.step  # noqa: E731
-    executor = StepExecutor(program, clock, peers)
+    is_on_workers = setup.cursor is not None and server_strategy.has_servers(subject.strategy)
+    executor = (CoordinatorExecutor if is_on_workers else StepExecutor)(program, clock, peers)
     reader = FetchReader(program, executor, clock, peers, global_step, setup.metrics or subject.metric_results)
     requests = StandingRequests()
     stopping = StopState(monitor.signals)

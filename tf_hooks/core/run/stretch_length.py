@@ -39,6 +39,8 @@ class StretchLength:
     def length(self, batches_to_come: int | None) -> int:
         """Returns the length of stretch that this worker would like; 0 for none of its own."""
         program = self._program
+        if self._executor.limits_its_stretches:
+            return _LONGEST
         if self._step_secs is None or program.adapter.settings.eager or not self._executor.suits_a_loop:
             return 0
         length = max(1, min(_LONGEST, int(STRETCH_SECS / max(self._step_secs, 1e-6))))

@@ -11,13 +11,13 @@ import tensorflow as tf
 
 from tf_hooks.common import log
 from tf_hooks.common.unique_names import unique
-from tf_hooks.core.api import values
+from tf_hooks.core.api import pieces, values
 from tf_hooks.core.api.state import KINDS, EntryKind, Role, RunState, Snapshot, Value, Values
 from tf_hooks.core.api.values import Foreign, Variable
 from tf_hooks.core.state import stable_names
 from tf_hooks.core.state.stable_names import Directory
 from tf_hooks.core.state.subject import Inventory, NonVariableState, Setting, Subject
-from tf_hooks.core.tf_internals import coordination, graphs, resources, variables
+from tf_hooks.core.tf_internals import coordination, graphs, patches, resources, variables
 
 #: How the names start of what the step captures outside the subject, and of what the user has added.
 CAPTURED, INCLUDED = "captured/", "state/"
@@ -47,6 +47,18 @@ class VariableEntry:
     def assign(self, replicas: Sequence[Value]) -> None:
         for index, copy in enumerate(self.copies):
             copy.assign(replicas[index % len(replicas)], read_value=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitEntry(VariableEntry):
+    """A table, or one of its slots, that is split over parameter servers."""
+
+    @property
+    def handles(self) -> list[tf.Tensor]:
+        return [variable.handle for variable in (*self.copies[0].parts, self.copies[0])]
+
+    def read(self) -> list[Value]:
+        return [self.copies[0].in_pieces()]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -289,15 +301,17 @@ class TrainingState(RunState):
         return self._entries[name].kind == "table" or name in self._inventory.found_in_modules
 
     def step_writes(self, name: str) -> bool:
-        copies = self._entries[name].copies
-        return self._written is None or not copies or id(copies[0].handle) in self._written
+        entry = self._entries[name]
+        return self._written is None or not entry.copies or id(entry.handles[0]) in self._written
 
     def snapshot(self, kinds: Collection[str] = KINDS) -> Values:
         return {name: entry.read() for name, entry in self._entries.items() if entry.kind in kinds}
 
     def snapshot_on_the_host(self) -> Values:
-        """Returns one that can be kept through steps, since it holds no memory on a device."""
-        return {name: list(map(values.on_the_host, entry.read())) for name, entry in self._entries.items()}
+        """Returns one that can be kept through steps. It holds no memory on a device, but for a split table's copy."""
+        return {
+            name: [values.on_the_host(pieces.kept(one)) for one in parts] for name, parts in self.snapshot().items()
+        }
 
     def with_written_ones_on_the_host(self, held: Values) -> Values:
         """Returns values that can outlast a step, which would else need room on the device for a copy of its writes."""
@@ -332,8 +346,14 @@ class TrainingState(RunState):
     def preserved(self, kinds: Collection[str] = KINDS) -> contextlib.AbstractContextManager[None]:
         return self._restoring(self.snapshot(kinds))
 
-    def preserved_through_a_step(self) -> contextlib.AbstractContextManager[None]:
-        return self._restoring(self.with_written_ones_on_the_host(self.snapshot()))
+    @contextlib.contextmanager
+    def preserved_through_a_step(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._restoring(self.with_written_ones_on_the_host(self.snapshot())))
+            for entry in self._entries.values():
+                if isinstance(entry, SplitEntry):
+                    stack.enter_context(patches.patched(entry.copies[0].layout, "is_read_only", True))
+            yield
 
     @contextlib.contextmanager
     def _restoring(self, before: Values) -> Iterator[None]:
@@ -363,7 +383,7 @@ def _entries_of(found: Inventory) -> dict[str, AnyEntry]:
     for name, variable in found.weights.items():
         entries[name] = _entry_for(variable, "weight")
     for name, variable in found.slots.items():
-        entries[unique(name, entries)] = VariableEntry(variable, "optimizer", per_replica=False)
+        entries[unique(name, entries)] = _class_for(variable)(variable, "optimizer", per_replica=False)
     for name, variable in found.seeds.items():
         entries[unique(f"seeds/{name}", entries)] = VariableEntry(variable, "seed", per_replica=True)
     for name, variable in found.metric_variables.items():
@@ -378,7 +398,11 @@ def _entries_of(found: Inventory) -> dict[str, AnyEntry]:
 
 
 def _entry_for(variable: Variable, kind: EntryKind) -> VariableEntry:
-    return VariableEntry(variable, kind, per_replica=not variable.trainable)
+    return _class_for(variable)(variable, kind, per_replica=not variable.trainable)
+
+
+def _class_for(variable: Variable) -> type[VariableEntry]:
+    return SplitEntry if pieces.is_split(values.stored(variable)) else VariableEntry
 
 
 def _identity(thing: Foreign) -> int:
@@ -409,7 +433,7 @@ def _included_entries(found: Inventory, known: Mapping[str, AnyEntry]) -> dict[s
     """Only the workers with a saver know of these, so the chief's first copy stands for all."""
     entries: dict[str, AnyEntry] = {}
     for name, variable in _not_among(known, found.variables()).items():
-        entries[INCLUDED + name] = VariableEntry(variable, "state", per_replica=False)
+        entries[INCLUDED + name] = _class_for(variable)(variable, "state", per_replica=False)
     for name, table in _not_among(known, found.tables).items():
         entries[INCLUDED + name] = TableEntry(table, per_replica=False)
     held = {id(entry.contents.layer) for entry in known.values() if isinstance(entry, VocabularyEntry)}

@@ -10,6 +10,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from tf_hooks.core.api.pieces import InPieces
 from tf_hooks.core.state.training_state import TrainingState
 
 #: For each such slot, its weight.
@@ -48,7 +49,9 @@ def _of_optimizer(state: TrainingState, optimizer: str) -> WeightInitializedSlot
 
 
 def _value(state: TrainingState, name: str) -> np.ndarray:
-    return np.asarray(state.entries[name].read()[0])
+    """Of a split table, the first rows stand for all."""
+    value = state.entries[name].read()[0]
+    return next(value.pieces())[1] if isinstance(value, InPieces) else np.asarray(value)
 
 
 def _varies(array: np.ndarray) -> bool:

@@ -64,6 +64,11 @@ class StepClock:
             self._memo.step_offset = step - self.counter.read() // self.calls_per_step
         self.reread()
 
+    def correct_the_counter(self) -> None:
+        """Has the optimizer's count follow the clock's, after a batch has been applied twice."""
+        if self.counter is not None:
+            self.counter.write(self.calls - self._memo.step_offset * self.calls_per_step)
+
     def reread(self) -> None:
         if self.counter is None:
             self.set(self.calls if self._memo.own_step_count is None else self._memo.own_step_count)

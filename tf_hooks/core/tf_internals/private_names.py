@@ -40,6 +40,8 @@ TENSORFLOW = {
     f"{_DISTRIBUTE}.collective_all_reduce_strategy:CollectiveAllReduceExtended": (
         "_cluster_spec _cross_device_ops _host_cross_device_ops _id_in_cluster _num_workers _use_merge_call"
     ),
+    f"{_DISTRIBUTE}.coordinator.cluster_coordinator": "_is_ps_failure _is_worker_failure",
+    f"{_DISTRIBUTE}.coordinator.cluster_coordinator:ClusterCoordinator": "_cluster",
     f"{_DISTRIBUTE}.cross_device_ops:CollectiveAllReduce": "_launchers",
     f"{_DISTRIBUTE}.cross_device_utils:CollectiveReplicaLauncher": "_ordering_token",
     f"{_DISTRIBUTE}.input_lib": "_create_per_replica _get_value_or_dummy",
@@ -49,6 +51,12 @@ TENSORFLOW = {
     f"{_DISTRIBUTE}.input_lib:DistributedDatasetsFromFunction": "_datasets",
     f"{_DISTRIBUTE}.input_lib:DistributedIterator": (
         "_enable_get_next_as_optional _input_workers _iterators _reorder_replicas _replica_order _strategy"
+    ),
+    f"{_DISTRIBUTE}.parameter_server_strategy_v2:ParameterServerStrategyV2": "_extended _should_use_with_coordinator",
+    f"{_DISTRIBUTE}.parameter_server_strategy_v2:ParameterServerStrategyV2Extended": (
+        "_batch_reduce_to _call_for_each_replica _container_strategy _create_variable "
+        "_distribute_datasets_from_function _experimental_distribute_dataset _local_results _num_ps "
+        "_num_replicas_in_sync _reduce _reduce_to _replica_ctx_all_reduce _resource_creator_scope _update"
     ),
     f"{_DISTRIBUTE}.values:DistributedVariable": "_get_cross_replica",
     f"{_DISTRIBUTE}.values:PerReplicaSpec": "_value_specs",
@@ -62,7 +70,10 @@ TENSORFLOW = {
     "tensorflow.python.ops.control_flow_util_v2": "_DISABLE_LOWER_USING_SWITCH_MERGE",
     "tensorflow.python.ops.lookup_ops:DenseHashTable": "_create_resource _deleted_key _empty_key _value_shape",
     "tensorflow.python.ops.resource_variable_ops": "_UnreadVariable",
-    "tensorflow.python.ops.resource_variable_ops:BaseResourceVariable": "_handle _shared_name _unique_id",
+    "tensorflow.python.ops.resource_variable_ops:BaseResourceVariable": (
+        "_distribute_strategy _handle _read_variable_op _restore_from_tensors _serialize_to_tensors _shape "
+        "_shared_name _unique_id"
+    ),
     "tensorflow.python.ops.script_ops": "_py_funcs",
     "tensorflow.python.ops.script_ops:FuncRegistry": "_funcs",
     "tensorflow.python.training.optimizer:Optimizer": "_non_slot_variables _slots",

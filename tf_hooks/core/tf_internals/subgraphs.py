@@ -68,7 +68,7 @@ class Nodes:
 
     def leading_to(self, names: Iterable[str]) -> set[str]:
         """Returns these nodes, and all that must run before them."""
-        return _closure(names, lambda name: map(node_of, self.by_name[name].input))
+        return _closure(names, lambda name: filter(self.by_name.__contains__, map(node_of, self.by_name[name].input)))
 
     def add(self, nodes: Iterable[Any]) -> None:
         for node in nodes:

@@ -273,6 +273,7 @@ class Fit:
     def _follow_the_optimizers_count(self) -> None:
         """A callback may have loaded weights, and the optimizer's state with them."""
         before = self.run.clock.step
+        self.run.executor.correct_the_count()
         self.run.clock.reread()
         if self.run.clock.step < before:
             log.event(f"A callback has set the optimizer back, and so the global step, to {self.run.clock.step}.")

@@ -15,7 +15,7 @@ from tf_hooks.core.api import values
 from tf_hooks.core.api.state import Role, Value
 from tf_hooks.core.api.values import Foreign, Variable
 from tf_hooks.core.state.subject import Inventory, NonVariableState, Remap, SavedShape, Setting
-from tf_hooks.core.tf_internals import variables
+from tf_hooks.core.tf_internals import split_variables, variables
 from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import (
     derived_values,
@@ -123,6 +123,8 @@ def _standing_for(variable: Variable, copy: tf.Variable, *, detached: bool) -> c
         if detached:
             copy = tf.Variable(values.read(copy), name=values.plain_name(variable), trainable=variable.trainable)
         return models3.with_value(variable, copy)
+    if detached and values.is_on_a_server(variable):
+        return split_variables.as_one_on_the_chief(variable, copy)
     return variables.as_plain(variable, copy, for_an_export=detached)
 
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.core.state.subject import Inventory, Memo
-from tf_hooks.core.tf_internals import patches
+from tf_hooks.core.tf_internals import patches, server_strategy
 from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import layer_names, optimizers, state_discovery
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
@@ -131,12 +131,15 @@ def _checked_strategy(found: Inventory, given: tf.distribute.Strategy | None) ->
     made_under = {}
     for name, variable in {**found.weights, **found.slots}.items():
         stored = values.stored(variable)
-        made_under[name] = stored.distribute_strategy if isinstance(stored, tf.distribute.DistributedValues) else None
+        is_mirrored = isinstance(stored, tf.distribute.DistributedValues)
+        made_under[name] = stored.distribute_strategy if is_mirrored else server_strategy.strategy_of(stored)
     # Under OneDeviceStrategy variables are plain ones, and only an optimizer knows where it was made.
     of_optimizers = map(optimizers.one_device_strategy_of, found.optimizers.values())
     strategy = given or next(filter(None, [*made_under.values(), *of_optimizers]), tf.distribute.get_strategy())
     for name, own in made_under.items():
-        if own is not strategy and (own is not None or strategy.num_replicas_in_sync > 1):
+        if own is not strategy and (
+            own is not None or strategy.num_replicas_in_sync > 1 or server_strategy.has_servers(strategy)
+        ):
             raise ValueError(
                 f"{name} was not made under the session's strategy, a {type(strategy).__name__}. "
                 "Make all of state inside `with strategy.scope():`."

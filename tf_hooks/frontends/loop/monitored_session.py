@@ -19,7 +19,7 @@ from tf_hooks.core.data.cursor import DataCursor
 from tf_hooks.core.execution.step_program import StepProgram
 from tf_hooks.core.run.run_builder import RunSetup, open_run
 from tf_hooks.core.step.step_adapter import Settings
-from tf_hooks.core.tf_internals import graphs, iterators
+from tf_hooks.core.tf_internals import graphs, iterators, server_strategy
 from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import callback_frames, model_evaluator, state_discovery, step_recording
 from tf_hooks.frontends.keras.flavors.shared import support_checks
@@ -105,8 +105,9 @@ class MonitoredSession:
 
     def _settings_from(self, steps_per_execution: int, jit_compile: bool) -> Settings:
         steps_per_execution = checks.integer("steps_per_execution", steps_per_execution)
-        if jit_compile and self._subject.strategy.num_replicas_in_sync > 1:
-            log.warn("jit_compile=True has no effect on several replicas, as in Keras. Leave it out.")
+        strategy = self._subject.strategy
+        if jit_compile and (strategy.num_replicas_in_sync > 1 or server_strategy.has_servers(strategy)):
+            log.warn("jit_compile=True has no effect on several replicas, as in Keras, or on servers. Leave it out.")
             jit_compile = False
         return Settings(
             eager=tf.config.functions_run_eagerly(),

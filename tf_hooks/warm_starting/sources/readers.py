@@ -63,10 +63,11 @@ def open_source(path: str) -> Iterator[Source]:
         yield source
 
 
-def read_tensor(source: Source, name: str) -> np.ndarray:
+def read_tensor(source: Source, name: str, *, in_pieces: bool = False) -> np.ndarray:
     """Returns a tensor's value, which may be read-only. Raises `WarmStartError` if it cannot be read."""
+    stored = source.tensors[name]
     try:
-        return source.tensors[name].read()
+        return stored.read_in_pieces() if in_pieces and stored.read_in_pieces else stored.read()
     except (WarmStartError, StorageError):
         raise
     except READ_ERRORS as error:

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,6 +56,8 @@ class SourceTensor(NamedTuple):
     label: str = ""
     #: False for a dtype that we cannot decode. Then `read` raises.
     is_readable: bool = True
+    #: Returns it as `InPieces`, where the format allows.
+    read_in_pieces: Callable[[], Any] | None = None
 
 
 def unreadable(shape: tuple[int, ...], dtype: str, message: str) -> SourceTensor:

@@ -51,7 +51,8 @@ def read_checkpoint(prefix: str, reader: BundleReader) -> Source:
 
 def _stored(reader: BundleReader, key: str, *, is_weight: bool, label: str = "") -> SourceTensor:
     shape, dtype = tuple(reader.shapes[key]), reader.dtypes[key]
-    return SourceTensor(shape, dtype.name, lambda: np.asarray(reader.read(key)), is_weight, label)
+    whole, in_pieces = (lambda: np.asarray(reader.read(key))), functools.partial(reader.read_in_pieces, key)
+    return SourceTensor(shape, dtype.name, whole, is_weight, label, read_in_pieces=in_pieces)
 
 
 def _ours(prefix: str, reader: BundleReader) -> Source:

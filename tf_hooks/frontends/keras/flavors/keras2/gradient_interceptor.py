@@ -52,7 +52,12 @@ class _Interceptor:
     def apply_gradients(
         self, grads_and_vars: Iterable[tuple[Gradient | None, Variable]], *args: Any, **kwargs: Any
     ) -> Any:
-        pairs, active = list(grads_and_vars), recording.current()
+        pairs = list(grads_and_vars)
+        with optimizers.updating_split_tables(self._optimizer, [variable for _, variable in pairs]):
+            return self._apply(pairs, *args, **kwargs)
+
+    def _apply(self, pairs: Pairs, *args: Any, **kwargs: Any) -> Any:
+        active = recording.current()
         original = self._original if tf.executing_eagerly() else graphs.with_autograph(self._original)
         if active is None or not active.in_step_graph():
             return original(pairs, *args, **kwargs)

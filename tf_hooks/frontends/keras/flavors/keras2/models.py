@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_hooks.core.api.values import Foreign, Nest, Variable, plain_name
 from tf_hooks.core.step.step_adapter import Settings
-from tf_hooks.core.tf_internals import graphs, patches
+from tf_hooks.core.tf_internals import graphs, patches, server_strategy
 from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras.flavors.shared import layers
 
@@ -78,11 +78,13 @@ def without_strategy(model: keras.Model) -> contextlib.AbstractContextManager[No
 
 
 def settings_of(model: keras.Model) -> Settings:
-    steps = model._steps_per_execution
+    steps, strategy = model._steps_per_execution, model.distribute_strategy
     return Settings(
         eager=bool(model.run_eagerly or tf.config.functions_run_eagerly()),
         # One compiled function cannot span devices.
-        jit_compile=bool(model.jit_compile) and model.distribute_strategy.num_replicas_in_sync == 1,
+        jit_compile=bool(model.jit_compile)
+        and strategy.num_replicas_in_sync == 1
+        and not server_strategy.has_servers(strategy),
         steps_per_execution=1 if steps is None else int(steps.numpy()),
         sums_losses=layers.sums_losses(model),
         sums_results=model.distribute_reduction_method in ("auto", "sum"),

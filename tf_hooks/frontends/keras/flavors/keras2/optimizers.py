@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_hooks.common.unique_names import unique
-from tf_hooks.core.api import values
+from tf_hooks.core.api import pieces, values
 from tf_hooks.core.api.values import Variable
-from tf_hooks.core.tf_internals import patches
+from tf_hooks.core.tf_internals import patches, split_variables
 from tf_hooks.frontends import keras_kinds
 
 # What Keras 3 calls the slots, so that a checkpoint passes from the one to the other.
@@ -70,9 +70,26 @@ def is_built(optimizer: keras.Optimizer) -> bool:
 
 def build(optimizer: keras.Optimizer, weights: list[Variable]) -> None:
     if hasattr(optimizer, "build"):
-        optimizer.build(weights)
+        # It makes the first value of each slot in this process.
+        with split_variables.as_one_row(weights):
+            optimizer.build(weights)
     else:
         optimizer._create_all_weights(weights)
+
+
+@contextlib.contextmanager
+def updating_split_tables(optimizer: keras.Optimizer, weights: list[Variable]) -> Iterator[None]:
+    """Surrounds `apply_gradients`."""
+    tables = list(filter(pieces.is_split, weights))
+    with contextlib.ExitStack() as stack:
+        for worker in workers_of(optimizer) if tables else ():
+            if _is_legacy(worker):
+                for table in tables:
+                    stack.enter_context(patches.patched(table.layout, "has_sparse_kernels", True))
+            elif not is_built(worker):
+                with tf.init_scope(), tf.name_scope(worker.name):
+                    build(worker, weights)
+        yield
 
 
 def calls_variable(optimizer: keras.Optimizer) -> tf.Variable:

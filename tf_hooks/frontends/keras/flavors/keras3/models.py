@@ -12,7 +12,7 @@ from keras.src.backend.common import global_state
 
 from tf_hooks.core.api.values import Nest, Variable, plain_name
 from tf_hooks.core.step.step_adapter import Settings
-from tf_hooks.core.tf_internals import iterators, patches, variables
+from tf_hooks.core.tf_internals import iterators, patches, server_strategy, variables
 from tf_hooks.frontends.keras.flavors.keras3 import data
 from tf_hooks.frontends.keras.flavors.shared.layers import Wrap, attributes, sums_losses
 
@@ -100,7 +100,7 @@ def settings_of(model: keras.Model) -> Settings:
     steps_per_execution = int(model.steps_per_execution)
     return Settings(
         eager=bool(model.run_eagerly or tf.config.functions_run_eagerly()),
-        jit_compile=bool(model.jit_compile),
+        jit_compile=bool(model.jit_compile) and not server_strategy.has_servers(model.distribute_strategy),
         steps_per_execution=steps_per_execution,
         static_traces=int(steps_per_execution == 1 and data.keras_traces_static_shapes()),
         sums_losses=sums_losses(model),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import keras
 import tensorflow as tf
 
-from tf_hooks.core.tf_internals import patches
+from tf_hooks.core.tf_internals import patches, server_strategy
 from tf_hooks.frontends.keras.flavors.shared import private_names
 
 
@@ -23,10 +23,10 @@ def check_backend() -> None:
 
 
 def check_strategy(strategy: tf.distribute.Strategy) -> None:
-    if "ParameterServerStrategy" in type(strategy).__name__:
+    if "ParameterServerStrategy" in type(strategy).__name__ and not server_strategy.has_servers(strategy):
         raise RuntimeError(
-            "tf_hooks cannot train under ParameterServerStrategy. Use tf_hooks.make_strategy(). For tables that "
-            'fit on no one worker, see "Large embeddings" in docs/migrating.md.'
+            "tf_hooks cannot train under a ParameterServerStrategy that the script has made itself. Call "
+            "tf_hooks.make_strategy() on every task, in place of that and of tf.distribute.Server."
         )
 
 
