@@ -7,7 +7,7 @@ import platform
 import keras
 import tensorflow as tf
 
-from benchmarks import cluster, large, object_store, resume, scale, spikes, steps, storage
+from benchmarks import cluster, large, object_store, resume, scale, servers, spikes, steps, storage
 from tf_hooks import testing
 
 THREE = ("MLP", "CNN", "Transformer")
@@ -24,6 +24,7 @@ def parts(rounds, estimator):
         "tf_keras": lambda: steps.on_tf_keras(rounds),
         "watching": steps.watching,
         "cluster": lambda: cluster.two_workers(rounds),
+        "servers": lambda: [servers.pace(few), servers.memory()],
         "large-guard": lambda: [large.guard(name, rounds) for name in large.MODELS],
         "memory": lambda: [large.memory(name, few) for name in large.MODELS],
         "xla": lambda: [

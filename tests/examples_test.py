@@ -61,6 +61,18 @@ class ExamplesTest(helpers.TestCase):
         self.assertAlmostEqual(float(served.split()[-1]), best["accuracy"], 2)
 
     @helpers.long
+    def test_wide_and_deep_loses_a_worker_and_a_server_and_reaches_the_loss_of_one_machine(self):
+        import wide_and_deep
+
+        options = ["--workers", 2, "--ps", 2, "--evaluator", "--restarts", 1]
+        command = [sys.executable, EXAMPLES / "wide_and_deep.py", self.dir / "cluster", "--trouble"]
+        done = helpers.python("-m", "tf_hooks", "launch", *options, "--", *command, timeout=500)
+        self.assertRegex(done.stdout, r"(?s)worker-1 is gone.*ps-0 is gone.*Resumed from \S*ckpt-500.*Held-out loss")
+        losses = {step: one["loss"] for step, one in tf_hooks.read_eval_metrics(self.dir / "cluster/eval").items()}
+        self.assertAlmostEqual(losses[1500], wide_and_deep.run(self.dir / "alone"), delta=0.001)
+        self.assertLess(losses[1500], 0.56)
+
+    @helpers.long
     def test_a_stateful_job_ends_with_the_same_history(self):
         import stateful_job
 
