@@ -44,6 +44,7 @@ validation:
 nav:
   - README.md
   - docs/tutorial.md
+  - docs/recipes.md
   - Tasks:
       - docs/checkpoints.md
       - docs/steering.md
@@ -54,6 +55,7 @@ nav:
       - docs/evaluation.md
       - docs/warm_start.md
       - docs/clusters.md
+      - docs/parameter_servers.md
       - docs/loops.md
       - docs/tf_keras.md
       - docs/migrating.md

@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 import shlex
+import subprocess
 import unittest
 import warnings
 
@@ -17,6 +18,7 @@ import tf_hooks
 from tests import helpers
 from tests.helpers import ROOT, blocks
 from tf_hooks.cli.main import main
+from tf_hooks.common import exit_status
 
 PAGES = [
     *(ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")),
@@ -67,14 +69,16 @@ class ExamplesTest(helpers.TestCase):
         self.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         # One device, as on a machine where the test kit has not split the CPU.
-        self.enter_context(absltest.mock.patch.object(tf_hooks, "make_strategy", tf.distribute.get_strategy))
+        self.enter_context(
+            absltest.mock.patch.object(tf_hooks, "make_strategy", lambda *_: tf.distribute.get_strategy())
+        )
         names = readme_names()
         if "import tf_keras" in text:
             helpers.tf_keras()
         for language, code in blocks(text):
             if language == "sh":
                 self.run_commands(code)
-            elif language in ("text", "starlark"):
+            elif language in ("text", "starlark", "yaml", "bash"):
                 continue
             elif not code.startswith("# Needs "):
                 self.assertEqual(language, "python")
@@ -92,6 +96,25 @@ class ExamplesTest(helpers.TestCase):
                 continue
             else:
                 self.assertEqual(main(words[1:]), 0, words)
+
+
+class SchedulersTest(helpers.TestCase):
+    RESTARTED = [tf_hooks.RunConfig(tf_config={}).restart_exit_status, 143]
+
+    def recipe(self, language):
+        return dict(blocks((ROOT / "docs/recipes.md").read_text(encoding="utf-8")))[language]
+
+    def test_the_job_for_kubernetes_has_our_exit_statuses(self):
+        rules = re.findall(r"action: (\w+), onExitCodes: .* values: (\[.*?\])", self.recipe("yaml"))
+        self.assertEqual(rules, [("FailJob", f"[{exit_status.RESTART_IS_FUTILE}]"), ("Ignore", str(self.RESTARTED))])
+
+    def test_the_script_for_slurm_requeues_only_what_a_restart_helps(self):
+        stand_ins = 'srun() { return $STATUS; }; scontrol() { echo "$@"; }\n'
+        for status in (0, 1, exit_status.RESTART_IS_FUTILE, *self.RESTARTED):
+            environment = {**os.environ, "STATUS": str(status), "SLURM_JOB_ID": "7"}
+            command = ["bash", "-c", stand_ins + self.recipe("bash")]
+            done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+            self.assertEqual((done.returncode, done.stdout), (status, "requeue 7\n" * (status in self.RESTARTED)))
 
 
 class ConsistencyTest(helpers.TestCase):
