@@ -105,6 +105,7 @@ class MonitoredTrainingSession(MonitoredSession):
         strategy: By default the one under which the variables were made.
         steps_per_execution: The most steps in one call of `run`.
         jit_compile: Whether to compile the step with XLA, on one replica.
+        run_eagerly: Whether to call the step as plain Python each time, as one that steps an environment needs.
 
     Raises:
         TypeError: If `state` holds something that has no variables to save, or a hook is one of Keras' own callbacks.
@@ -123,6 +124,7 @@ class MonitoredTrainingSession(MonitoredSession):
         strategy: tf.distribute.Strategy | None = None,
         steps_per_execution: int = 1,
         jit_compile: bool = False,
+        run_eagerly: bool = False,
     ) -> None:
         config = config or strategies.config_of(strategy)
         super().__init__(
@@ -135,4 +137,5 @@ class MonitoredTrainingSession(MonitoredSession):
             strategy=strategy,
             steps_per_execution=steps_per_execution,
             jit_compile=jit_compile,
+            run_eagerly=run_eagerly,
         )

@@ -17,19 +17,27 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 RandomState = dict[str, list[Any]]
 
 
-def _globals() -> dict[str, Any]:
-    found = {"python": random, "numpy": np.random, "tensorflow": graphs.generator_of_op_seeds()}
+def is_generator(thing: object) -> bool:
+    """Returns whether it is one of Python's or NumPy's whose state can be saved."""
+    return isinstance(thing, GENERATORS) and not isinstance(thing, random.SystemRandom)
+
+
+def _with_the_globals(own: Mapping[str, Any] | None) -> dict[str, Any]:
+    found = {"python": random, "numpy": np.random, "tensorflow": graphs.generator_of_op_seeds(), **(own or {})}
     return {name: generator for name, generator in found.items() if generator is not None}
 
 
-def get_state() -> RandomState:
-    return {name: _read(generator) for name, generator in _globals().items()}
+def get_state(own: Mapping[str, Any] | None = None) -> RandomState:
+    """Returns that of the global generators, and of more by their names."""
+    return {name: _read(generator) for name, generator in _with_the_globals(own).items()}
 
 
-def set_state(state: RandomState, leave: Collection[str] = ()) -> None:
-    for name, generator in _globals().items():
+def set_state(state: RandomState, own: Mapping[str, Any] | None = None, leave: Collection[str] = ()) -> None:
+    for name, generator in _with_the_globals(own).items():
         if name in state and name not in leave:
-            _write(generator, state[name])
+            # The script may have another kind of generator now.
+            with contextlib.suppress(LookupError, TypeError, ValueError):
+                _write(generator, state[name])
 
 
 def of_python(saved: tuple[Any, ...]) -> list[Any]:
@@ -74,8 +82,7 @@ class PythonState:
     """
 
     def __init__(self, owner: object = None, generators: Iterable[Any] = (), permutations: Iterable[Any] = ()) -> None:
-        own = [one for one in generators if not isinstance(one, random.SystemRandom)]
-        self._generators = {f"generator {index}": one for index, one in enumerate(own)}
+        self._generators = {f"generator {index}": one for index, one in enumerate(filter(is_generator, generators))}
         self._permutations = {f"permutation {index}": one for index, one in enumerate(permutations)}
         self._attributes: dict[str, Any] = getattr(owner, "__dict__", {})
         self._at_first = dict(self._numbers())
@@ -83,25 +90,21 @@ class PythonState:
     def _numbers(self) -> Mapping[str, object]:
         return {name: value for name, value in list(self._attributes.items()) if type(value) in (int, float, bool)}
 
+    def _all_generators(self) -> dict[str, Any]:
+        attributes = {f".{name}": value for name, value in list(self._attributes.items()) if is_generator(value)}
+        return {**self._generators, **attributes}
+
     def get(self) -> RandomState:
-        state = {**get_state(), **{name: _read(one) for name, one in self._generators.items()}}
+        state = get_state(self._all_generators())
         state.update({name: [np.array(one, np.min_scalar_type(-len(one)))] for name, one in self._permutations.items()})
-        for name, value in list(self._attributes.items()):
-            if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
-                state[f".{name}"] = _read(value)
         # A number that stays as the script has set it is the script's to change.
         moved = {name: value for name, value in self._numbers().items() if value != self._at_first.get(name)}
         return {**state, **{f".{name}": [value] for name, value in moved.items()}}
 
     def set(self, state: RandomState) -> None:
-        set_state(state)
+        set_state(state, self._all_generators())
         for key, saved in state.items():
-            present = self._attributes.get(key[1:]) if key.startswith(".") else self._generators.get(key)
-            if isinstance(present, GENERATORS):
-                # The script may have another kind of generator now.
-                with contextlib.suppress(LookupError, TypeError, ValueError):
-                    _write(present, saved)
-            elif key in self._permutations and len(self._permutations[key]) == len(saved[0]):
+            if key in self._permutations and len(self._permutations[key]) == len(saved[0]):
                 self._permutations[key][:] = saved[0].tolist()
-            elif type(present) in (int, float, bool):
+            elif key.startswith(".") and key[1:] in self._numbers():
                 self._attributes[key[1:]] = saved[0]

@@ -14,6 +14,7 @@ from tf_hooks.core.api import fetches, values
 from tf_hooks.core.api.fetches import Key, Kind
 from tf_hooks.core.api.state import Snapshot
 from tf_hooks.core.api.values import Foreign, Nest
+from tf_hooks.core.data import python_random
 from tf_hooks.core.execution import preview
 from tf_hooks.core.execution.batch_loop import BatchLoop
 from tf_hooks.core.execution.graph_loop import GraphLoop
@@ -201,11 +202,13 @@ class StepProgram:
             created.extend((copy, copy.read_value()) for copy in values.copies(variable))
             return variable
 
+        random_state = python_random.get_state(self.state.generators)
         # If a made-up batch will not do, the match with the snapshot says what is missing.
         with self.state.preserved(), tf.variable_creator_scope(note), contextlib.suppress(Exception):
             self.run([batches.empty(spec, unknown=1) for spec in self.layout.specs], (), NO_CHECKS)
         for copy, initial in created:
             copy.assign(initial)
+        python_random.set_state(random_state, self.state.generators)
 
     def catalog(self) -> FetchCatalog | None:
         """Returns what the step computes; None if only a batch that has yet to come can show that."""

@@ -125,7 +125,7 @@ class Resumer:
         if progress.recompiled_settings is not None and not choice.keep_variables:
             self._follow_recompile()
         if not choice.keep_variables and len(progress.workers) == self._peers.size:
-            python_random.set_state(progress.workers[self._peers.rank].random)
+            python_random.set_state(progress.workers[self._peers.rank].random, self._state.generators)
         self._take_up_the_place(resume)
 
     def _follow_recompile(self) -> None:
@@ -242,6 +242,7 @@ class Resumer:
 
     def take_in_late_variables(self) -> None:
         if self._resume is not None:
+            self._run.program.build_for(self._resume.snapshot)
             self._assign_variables(self._resume)
         if self._peers.size > 1:
             self._follow_chief()

@@ -116,7 +116,8 @@ class Snapshotter:
         elif position.current is not None and position.current.iterator is not None:
             iterators[position.current.iterator.name] = serialized and serialized.content
         own_values = [self._state.entries[name].read() for name in per_replica_names(self._state)]
-        return _WorkerState(own_values, dataclass_dicts.as_saved(position), python_random.get_state(), iterators)
+        random = python_random.get_state(self._state.generators)
+        return _WorkerState(own_values, dataclass_dicts.as_saved(position), random, iterators)
 
     def _joined(self, snapshot: Snapshot, sent: list[Any]) -> Snapshot:
         parts = [_WorkerState(*part) for part in sent]

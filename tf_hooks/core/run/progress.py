@@ -340,7 +340,8 @@ class RunProgress(Progress):
     @contextlib.contextmanager
     def done_before(self) -> Iterator[None]:
         """Runs a block that the resumed run has run already, and undoes its effect on all that a checkpoint holds."""
-        random_state, before, step = python_random.get_state(), self._state.snapshot(), self._run.clock.step
+        random_state = python_random.get_state(self._state.generators)
+        before, step = self._state.snapshot(), self._run.clock.step
         with self._hooks.state_preserved():
             yield
         self._run.program.streams.follow_the_global_seed()
@@ -349,7 +350,7 @@ class RunProgress(Progress):
         if has_changed:
             self._run.clock.start_at(step)
             self._rollbacks.hold_anew()
-        python_random.set_state(random_state, leave=self._resumer.drawn_from_by_the_input)
+        python_random.set_state(random_state, self._state.generators, leave=self._resumer.drawn_from_by_the_input)
 
     def follow_recompile(self) -> bool:
         """Returns whether the step had changed. All workers call this together."""

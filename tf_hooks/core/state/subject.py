@@ -53,6 +53,8 @@ class Inventory:
     #: The variables of the optimizers, each after its optimizer's name.
     slots: dict[str, Variable] = dataclasses.field(default_factory=dict)
     seeds: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    #: The random generators of Python and NumPy, which hold no variable.
+    generators: dict[str, Foreign] = dataclasses.field(default_factory=dict)
     metric_variables: dict[str, Variable] = dataclasses.field(default_factory=dict)
     tables: dict[str, Foreign] = dataclasses.field(default_factory=dict)
     vocabularies: dict[str, NonVariableState] = dataclasses.field(default_factory=dict)

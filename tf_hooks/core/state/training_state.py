@@ -253,6 +253,12 @@ class TrainingState(RunState):
         return self._inventory.optimizers
 
     @property
+    def generators(self) -> dict[str, Foreign]:
+        """Python's and NumPy's. They are no entries, since a skip or a rollback must not repeat their numbers."""
+        found = {**self._included_inventory.generators, **self._inventory.generators}
+        return {INCLUDED + name: generator for name, generator in found.items()}
+
+    @property
     def entries(self) -> dict[str, AnyEntry]:
         return self._entries
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_hooks.common.unique_names import unique
 from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Foreign, Variable
+from tf_hooks.core.data import python_random
 from tf_hooks.core.state.subject import Inventory
 from tf_hooks.core.tf_internals import variables
 from tf_hooks.frontends import keras_kinds
@@ -33,6 +34,7 @@ class DiscoveredState:
     #: The variables of optimizers that are not Keras'.
     other_slots: dict[str, Variable] = dataclasses.field(default_factory=dict)
     seeds: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    generators: dict[str, Foreign] = dataclasses.field(default_factory=dict)
     metrics: dict[str, keras.Metric] = dataclasses.field(default_factory=dict)
     tables: dict[str, Foreign] = dataclasses.field(default_factory=dict)
     #: What the layers hold beside their weights.
@@ -74,6 +76,7 @@ def _can_hold_state(thing: object) -> bool:
         isinstance(thing, (*of_keras, tf.__internal__.tracking.Trackable))
         or values.is_variable(thing)
         or is_optimizer(thing)
+        or python_random.is_generator(thing)
     )
 
 
@@ -117,6 +120,7 @@ def inventory_of(found: DiscoveredState, metrics: Iterable[keras.Metric], root_n
         optimizers=all_optimizers,
         slots=slots,
         seeds={**found.seeds, **layer_names.seeds_of(layers), **hidden.seeds},
+        generators={**found.generators, **hidden.generators},
         metric_variables=layer_names.metric_variables(metrics),
         tables={**found.tables, **hidden.tables},
         vocabularies=lookup_vocabularies.among(layers),
@@ -158,6 +162,8 @@ class _StateSearch:
             found.metrics[path] = thing
         elif isinstance(thing, (tf.random.Generator, keras.random.SeedGenerator)):
             found.seeds[path] = thing.state
+        elif python_random.is_generator(thing):
+            found.generators[path] = thing
         elif isinstance(thing, variables.TABLES):
             found.tables[path] = thing
         elif is_optimizer(thing):

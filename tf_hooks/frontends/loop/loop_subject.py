@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf_hooks.core.api import values
 from tf_hooks.core.api.values import Foreign
+from tf_hooks.core.data import python_random
 from tf_hooks.core.state.subject import Inventory, Memo
 from tf_hooks.core.tf_internals import patches, server_strategy
 from tf_hooks.frontends import keras_kinds
@@ -148,11 +149,12 @@ def _checked_strategy(found: Inventory, given: tf.distribute.Strategy | None) ->
 
 
 def _memo_of(state: Mapping[str, Foreign]) -> LoopMemo:
-    if not state:
+    things = [thing for thing in state.values() if not python_random.is_generator(thing)]
+    if not things:
         return LoopMemo()
-    key = frozenset(map(id, state.values()))
+    key = frozenset(map(id, things))
     if key not in _memos:
         _memos[key] = LoopMemo()
-        for thing in state.values():
+        for thing in things:
             weakref.finalize(thing, _memos.pop, key, None)
     return _memos[key]

@@ -63,6 +63,7 @@ class MonitoredSession:
         strategy: By default the one under which the variables were made.
         steps_per_execution: The most steps in one call of `run`.
         jit_compile: Whether to compile the step with XLA, on one replica.
+        run_eagerly: Whether to call the step as plain Python each time, as one that steps an environment needs.
 
     Raises:
         TypeError: If `state` holds something that has no variables to save, or a hook is one of Keras' own callbacks.
@@ -81,6 +82,7 @@ class MonitoredSession:
         strategy: tf.distribute.Strategy | None = None,
         steps_per_execution: int = 1,
         jit_compile: bool = False,
+        run_eagerly: bool = False,
     ) -> None:
         support_checks.check_backend()
         self._step_fn = checks.function("step_fn", step_fn)
@@ -89,7 +91,8 @@ class MonitoredSession:
         support_checks.check_strategy(self._subject.strategy)
         self._config = None if config is None else run_config.resolve(config)
         self._hooks = self._select(_checked_hooks("hooks", hooks), _checked_hooks("chief_only_hooks", chief_only_hooks))
-        self._settings = self._settings_from(steps_per_execution, jit_compile or graphs.asks_for_xla(step_fn))
+        jit_compile = jit_compile or graphs.asks_for_xla(step_fn)
+        self._settings = self._settings_from(steps_per_execution, jit_compile, run_eagerly)
         self._context: contextlib.AbstractContextManager[None] | None = None
         self._loop: Loop | None = None
 
@@ -103,14 +106,16 @@ class MonitoredSession:
             return everywhere + on_chief
         return everywhere
 
-    def _settings_from(self, steps_per_execution: int, jit_compile: bool) -> Settings:
+    def _settings_from(self, steps_per_execution: int, jit_compile: bool, run_eagerly: bool) -> Settings:
+        if run_eagerly and jit_compile:
+            raise ValueError("Received run_eagerly=True and jit_compile=True, but XLA needs a graph. Leave one out.")
         steps_per_execution = checks.integer("steps_per_execution", steps_per_execution)
         strategy = self._subject.strategy
         if jit_compile and (strategy.num_replicas_in_sync > 1 or server_strategy.has_servers(strategy)):
             log.warn("jit_compile=True has no effect on several replicas, as in Keras, or on servers. Leave it out.")
             jit_compile = False
         return Settings(
-            eager=tf.config.functions_run_eagerly(),
+            eager=bool(run_eagerly or tf.config.functions_run_eagerly()),
             jit_compile=bool(jit_compile),
             steps_per_execution=1 if self._data is None else steps_per_execution,
             static_traces=_STATIC_TRACES if steps_per_execution == 1 else 0,
