@@ -47,6 +47,8 @@ nav:
   - docs/recipes.md
   - Tasks:
       - docs/checkpoints.md
+      - docs/failures.md
+      - docs/reruns.md
       - docs/steering.md
       - docs/data_position.md
       - docs/object_stores.md
