@@ -42,6 +42,21 @@ class ChangedScriptTest(helpers.TestCase):
         change = "optimizer/learning_rate was 0.08 and is 0.01."
         self.assertEqual(found, [([], 0.04), ([], 0.02), ([line + change], 0.005), ([], 0.0025)])
 
+    @parameterized.parameters(
+        "lambda epoch, rate: rate if epoch < {} else rate / 10",
+        "lambda epoch, rate: rate * max(epoch in (0, {}) for _ in 'a')",
+        "lambda epoch, rate, last={}: rate * (epoch < last)",
+        "lambda epoch, rate: rate * (epoch < LAST)",
+    )
+    def test_a_whole_number_in_a_function_is_a_setting(self, code):
+        def run(number):
+            schedule = eval(code.format(number), {"LAST": number, "__name__": "script"})
+            self.start(shared_model(), [keras.callbacks.LearningRateScheduler(schedule)])
+
+        run(20)
+        run(20)
+        self.assertRaisesRegex(ValueError, "LearningRateScheduler/numbers was .*20.* and is .*30", run, 30)
+
     def test_trading_batch_size_for_accumulation_keeps_the_step_and_the_row(self):
         labels, seen = helpers.data()[1], {}
         for batch_size, gathered in ((2, 3), (6, None), (3, 2)):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dis
 import inspect
 import json
 import zlib
-from types import FunctionType
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType
 
 import keras
 import numpy as np
@@ -38,6 +40,7 @@ def settings_of(model: Foreign, inventory: Inventory) -> dict[str, Setting]:
     if keras_kinds.is_model(model) and flavor_of(model).models.is_compiled(model):
         losses = tf.nest.flatten(vars(model).get("loss"))
         found["loss"] = ", ".join(map(described, losses))
+        found.update(_numbers_of("loss", losses))
         weights = flavor_of(model).models.loss_weights(model)
         found["loss_weights"] = ", ".join(map(described, tf.nest.flatten(weights)))
     return found
@@ -52,6 +55,7 @@ def of_the_call(call: calls.FitCall) -> dict[str, Setting]:
         "steps_per_epoch": call.given.get("steps_per_epoch"),
         "class_weight": class_weight and str({str(key): float(one) for key, one in sorted(class_weight.items())}),
         "LearningRateScheduler": ", ".join(described(one.schedule) for one in schedulers) or None,
+        **_numbers_of("LearningRateScheduler", [one.schedule for one in schedulers]),
     }
 
 
@@ -82,6 +86,7 @@ def _of_layer(layer: keras.Layer) -> dict[str, Setting]:
             found[name] = float(value)
         elif name == "activation" or name.endswith("_regularizer"):
             found[name] = described(value)
+            found.update(_numbers_of(name, [value]))
     return found
 
 
@@ -99,7 +104,7 @@ def described(thing: Foreign) -> str:
     """Returns a function, a schedule, a loss or a regularizer in words that are the same in any process."""
     if isinstance(thing, Setting):
         return str(thing)
-    if inspect.isfunction(thing) and not thing.__module__.startswith((*keras_kinds.MODULES, "tensorflow.")):
+    if _is_own_function(thing):
         return _own_function(thing)
     if hasattr(thing, "__name__"):
         return str(thing.__name__)
@@ -107,6 +112,41 @@ def described(thing: Foreign) -> str:
     if keras_kinds.is_a(thing, "optimizers.schedules.PiecewiseConstantDecay"):
         config = {"boundaries": list(map(float, thing.boundaries)), "values": list(map(float, thing.values))}
     return f"{type(thing).__name__}({json.dumps(config, sort_keys=True)})"
+
+
+def _is_own_function(thing: Foreign) -> bool:
+    return inspect.isfunction(thing) and not thing.__module__.startswith((*keras_kinds.MODULES, "tensorflow."))
+
+
+def _numbers_of(name: str, things: Iterable[Foreign]) -> dict[str, Setting]:
+    """They are a setting of their own, which a checkpoint of format 2 lacks and so is not compared by."""
+    found = []
+    for function in filter(_is_own_function, things):
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        used = [defaults, *_constants_and_globals(function.__code__, function.__globals__)]
+        # Python's versions differ in how often a constant is loaded, and in which order.
+        found.append(str(sorted(set(_numbers_in(used)))))
+    return {f"{name}/numbers": ", ".join(found)} if found else {}
+
+
+def _constants_and_globals(code: CodeType, namespace: dict[str, object]) -> Iterator[object]:
+    for instruction in dis.get_instructions(code):
+        if isinstance(instruction.argval, CodeType):
+            yield from _constants_and_globals(instruction.argval, namespace)
+        elif instruction.opname in ("LOAD_CONST", "RETURN_CONST", "LOAD_SMALL_INT"):
+            yield instruction.argval
+        elif instruction.opname == "LOAD_GLOBAL":
+            yield namespace.get(instruction.argval)
+
+
+def _numbers_in(things: Iterable[Foreign]) -> Iterator[float]:
+    for thing in things:
+        if isinstance(thing, (tuple, frozenset)):
+            yield from _numbers_in(thing)
+        elif isinstance(thing, slice):
+            yield from _numbers_in((thing.start, thing.stop, thing.step))
+        elif _is_number(thing):
+            yield thing
 
 
 def _own_function(function: FunctionType) -> str:
