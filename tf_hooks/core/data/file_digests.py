@@ -64,9 +64,10 @@ class FileDigests:
 
     def of_unused_folders(self) -> list[str]:
         """Returns a digest of each pattern, and of each folder that no list of names has led into."""
-        listed = [_files_under(folder) for folder, is_used in self._folders.items() if not is_used]
-        listed += [sorted(filter(os.path.isfile, glob.glob(pattern))) for pattern in self._patterns]
-        return [digests.of_hashes(np.sort(self._of_paths(paths))) for paths in listed if paths]
+        listed = [_listing(folder) for folder, is_used in self._folders.items() if not is_used]
+        listed += [(sorted(filter(os.path.isfile, glob.glob(pattern))), []) for pattern in self._patterns]
+        of_files = [digests.of_hashes(np.sort(self._of_paths(paths))) for paths, _ in listed if paths]
+        return of_files + [digests.of_text(*subfolders) for _, subfolders in listed if subfolders]
 
     def _of_paths(self, paths: list[str]) -> np.ndarray:
         self.count += len(paths)
@@ -88,13 +89,31 @@ def _may_be_a_path(string: str) -> bool:
     return 0 < len(string) < _LONGEST_PATH and string.isprintable()
 
 
-def _files_under(folder: str) -> list[str]:
+def _listing(folder: str) -> tuple[list[str], list[str]]:
+    """Returns its files. Of too many, it returns the first and the last, and the subfolders seen on the way."""
+    first, seen = _first_files(folder, reverse=False)
+    if len(first) <= _ALL_FILES:
+        return _without_logs(first), []
+    # A new day's folder sorts last.
+    last, more = _first_files(folder, reverse=True)
+    if not last:
+        return [], []
+    return _without_logs(sorted({*first, *last})), sorted(os.path.relpath(path, folder) for path in {*seen, *more})
+
+
+def _first_files(folder: str, *, reverse: bool) -> tuple[list[str], list[str]]:
     found: list[str] = []
+    subfolders: list[str] = []
     for parent, folders, names in os.walk(folder):
         if _MARK_OF_A_RUN in names:
-            return []
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
+            return [], []
+        folders[:] = sorted((name for name in folders if not name.startswith((".", "__"))), reverse=reverse)
+        subfolders += [os.path.join(parent, name) for name in folders]
         found += [os.path.join(parent, name) for name in sorted(names) if not name.startswith(".")]
         if len(found) > _ALL_FILES:
             break
-    return [path for path in found if not path.endswith(_LOGS)] or found
+    return found, subfolders
+
+
+def _without_logs(paths: list[str]) -> list[str]:
+    return [path for path in paths if not path.endswith(_LOGS)] or paths
