@@ -69,6 +69,20 @@ class StartFromTest(helpers.TestCase):
             ValueError, "holds a run already", self.train, "b", start_from=self.dir / "a/model.ckpt-5"
         )
 
+    def test_a_branch_tells_two_source_folders_of_one_name_apart(self):
+        for folder in ("first/run", "second/run"):
+            self.train(folder, helpers.Pause(5))
+        self.train("b", helpers.Pause(7), start_from=self.dir / "first/run")
+        self.assertRaisesRegex(ValueError, "holds a run already", self.train, "b", start_from=self.dir / "second/run")
+        (self.dir / "first").rename(self.dir / "moved")
+        self.assertEqual(self.train("b", start_from=self.dir / "moved/run")[1], 7)
+
+    def test_damaged_files_do_not_count_in_the_size_of_a_checkpoint(self):
+        fit(helpers.shared_model(), [Saver(self.dir, save_steps=4)])
+        before = tf_hooks.list_checkpoints(self.dir)
+        (self.dir / "model.ckpt-4.index.damaged").write_bytes(b"old")
+        self.assertEqual(tf_hooks.list_checkpoints(self.dir), before)
+
     def test_a_slip_in_the_checkpoint_file_is_not_passed_over(self):
         fit(helpers.shared_model(), [Saver(self.dir, save_steps=4)])
         pointer = self.dir / "checkpoint"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 
 from tf_hooks.checkpoints import listing, results
 from tf_hooks.common import checks
@@ -53,9 +54,7 @@ def list_checkpoints(model_dir: checks.PathLike) -> list[CheckpointInfo]:
     found = []
     for checkpoint in listing.among(directory, entries):
         if checkpoint.damage is None and checkpoint.step is not None:
-            own = [
-                entry for entry in entries if entry.startswith((f"{checkpoint.name}.data-", f"{checkpoint.name}.index"))
-            ]
+            own = filter(re.compile(re.escape(checkpoint.name) + r"\.(index|data-\d+-of-\d+)").fullmatch, entries)
             size = sum(files.size(files.join(directory, entry)) or 0 for entry in own)
             metrics = known.get(checkpoint.step, {})
             found.append(

@@ -91,8 +91,13 @@ def _is_done(start_from: str, done: dict[str, Any]) -> bool:
     """The source may have moved, or been pruned."""
     if done.get("branch_of") != os.path.basename(start_from):
         return False
-    source = None if files.is_folder(start_from) else listing.examine(*os.path.split(start_from))
-    return source is None or source.stamp.get("time") == done.get("time")
+    if not files.is_folder(start_from):
+        source = listing.examine(*os.path.split(start_from))
+        return source is None or source.stamp.get("time") == done.get("time")
+    if done.get("path") == urls.canonical(start_from):
+        return True
+    times = [one.stamp.get("time") for one in _usable(listing.scan(start_from))]
+    return not times or done.get("time") in times
 
 
 def _branch(directory: str, found: list[Checkpoint], start_from: str) -> StartingPoint:
@@ -108,7 +113,7 @@ def _branch(directory: str, found: list[Checkpoint], start_from: str) -> Startin
         folder, name = os.path.split(start_from)
         theirs = listing.scan(folder or ".")
         chosen = _chosen(theirs, name, folder or ".", f"start_from={start_from!r}")
-    mark = {"branch_of": os.path.basename(start_from), "time": chosen.stamp["time"]}
+    mark = {"branch_of": os.path.basename(start_from), "path": urls.canonical(start_from), "time": chosen.stamp["time"]}
     return StartingPoint(_within(theirs, chosen).history, [], is_a_branch=True, mark=mark)
 
 
