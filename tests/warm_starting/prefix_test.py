@@ -69,6 +69,11 @@ class PrefixTest(helpers.TestCase):
     def test_a_prefix_is_text(self):
         self.assertRaisesRegex(TypeError, "Received: prefix=3", tf_hooks.WarmStartSettings, "somewhere", prefix=3)
 
+    def test_an_argument_that_no_source_would_use_is_refused(self):
+        settings = tf_hooks.WarmStartSettings(self.dir)
+        with self.assertRaisesRegex(ValueError, "Received prefix='a/' beside WarmStartSettings"):
+            warm_start(helpers.shared_model(), settings, prefix="a/")
+
 
 if __name__ == "__main__":
     absltest.main()

@@ -74,22 +74,27 @@ def warm_start(
     sources: list[Any] = [ckpt_to_initialize_from]
     if isinstance(ckpt_to_initialize_from, (list, tuple)) and ckpt_to_initialize_from:
         sources = list(ckpt_to_initialize_from)
-    settings = []
-    for source in sources:
-        if not isinstance(source, WarmStartSettings):
-            source = WarmStartSettings(
-                source,
-                vars_to_warm_start,
-                var_name_to_vocab_info,
-                var_name_to_prev_var_name,
-                transform=transform,
-                on_missing=on_missing,
-                on_mismatch=on_mismatch,
-                training_state=training_state,
-                prefix=prefix,
-            )
-        settings.append(source)
+    options: dict[str, Any] = {
+        "vars_to_warm_start": vars_to_warm_start,
+        "var_name_to_vocab_info": var_name_to_vocab_info,
+        "var_name_to_prev_var_name": var_name_to_prev_var_name,
+        "transform": transform,
+        "on_missing": on_missing,
+        "on_mismatch": on_mismatch,
+        "training_state": training_state,
+        "prefix": prefix,
+    }
+    if all(isinstance(source, WarmStartSettings) for source in sources):
+        _require_defaults(options)
+    settings = [one if isinstance(one, WarmStartSettings) else WarmStartSettings(one, **options) for one in sources]
     return load(target, settings, dry_run=dry_run, is_before_a_run=True)
+
+
+def _require_defaults(options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        default = getattr(WarmStartSettings, name)
+        if type(value) is not type(default) or value != default:
+            raise ValueError(f"Received {name}={value!r} beside WarmStartSettings, which has its own. Pass it there.")
 
 
 def load(
