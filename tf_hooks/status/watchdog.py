@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tf_hooks.cluster.run_config import RESTART_EXIT_STATUS
 from tf_hooks.common import checks, exit_timer, log, stacks
@@ -55,9 +55,7 @@ class WatchdogHook(Hook):
         if isinstance(start_timeout_secs, checks.Default):
             self._start_timeout_secs = max(self._start_timeout_secs, self._timeout_secs)
         self._exits = checks.one_of("on_stall", on_stall, ("exit", "warn")) == "exit"
-        on_stall_before_the_run = functools.partial(
-            _stall_before_the_run, weakref.ref(self), self._start_timeout_secs, exits=self._exits
-        )
+        on_stall_before_the_run = functools.partial(_stall_before_the_run, self._start_timeout_secs, exits=self._exits)
         _early_watches[self] = first_batch.watch(self, self._start_timeout_secs, on_stall_before_the_run)
 
     def begin(self) -> None:
@@ -65,10 +63,9 @@ class WatchdogHook(Hook):
         current_monitor().limit_stalls(StallLimits(self._timeout_secs, self._start_timeout_secs, self._exits))
 
 
-def _stall_before_the_run(hook: weakref.ref[WatchdogHook], limit_secs: float, *, exits: bool) -> None:
-    watchdog = hook()
-    config = None if watchdog is None else watchdog.given_config()
-    status = RESTART_EXIT_STATUS if config is None else config.restart_exit_status
+def _stall_before_the_run(limit_secs: float, hooks: Sequence[object], *, exits: bool) -> None:
+    configs = (hook.given_config() for hook in hooks if isinstance(hook, Hook))
+    status = next((config.restart_exit_status for config in configs if config is not None), RESTART_EXIT_STATUS)
     if exits:
         exit_timer.arm(_stall_before_the_run, _LOGGING_SECS, status)
     log.event(

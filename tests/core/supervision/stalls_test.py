@@ -80,7 +80,8 @@ def stuck_before_any_batch():
     watchdog = Watchdog(start_timeout_secs=1)
     fit(helpers.make_model(), [keras.callbacks.LambdaCallback(on_train_end=lambda _: time.sleep(2))])
     print("no false alarm")
-    fit(helpers.make_model(), [watchdog], batches())
+    standard = tf_hooks.standard_hooks(tf_hooks.RunConfig(restart_exit_status=130))
+    fit(helpers.make_model(), [*standard, watchdog], batches())
 
 
 def signalled_before_training():
@@ -143,7 +144,7 @@ class StuckTest(helpers.TestCase):
     @helpers.long
     def test_an_input_that_blocks_before_keras_tells_any_callback(self):
         task = alone(stuck_before_any_batch)
-        self.assertEqual(task.status, 75, task.output)
+        self.assertEqual(task.status, 130, task.output)
         self.assertRegex(task.output, "(?s)no false alarm.*before its first batch.*in batches")
 
     def seconds_since_the_signal(self):
