@@ -23,7 +23,7 @@ class DumpingDebugHook(Hook):
     ```
 
     Args:
-        session_root: The folder, on a local or mounted disk.
+        session_root: The folder, or a URL.
         watch_fn: Takes the model's name and `{"step": n}`, and returns `(debug_ops, node_name_regex, op_type_regex)`.
             By default the values of all ops are dumped.
         every_n_steps: The steps between two dumps.
@@ -33,7 +33,7 @@ class DumpingDebugHook(Hook):
         log_usage: Is ignored. Estimator's hook took it.
 
     Raises:
-        ValueError: If the folder is not local, or an argument is out of range.
+        ValueError: If the folder is a file, or an argument is out of range.
         DumpLimitError: During the run, if a dump would pass the limit and `on_limit` is "raise".
     """
 

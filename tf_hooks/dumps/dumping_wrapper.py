@@ -28,13 +28,13 @@ class DumpingDebugWrapper:
 
     Args:
         fn: The function.
-        session_root: The folder, on a local or mounted disk.
+        session_root: The folder, or a URL.
         watch_fn: Takes the function's name, and its arguments by position and keyword. It returns what the hook's does.
         max_bytes: The limit on the folder's tensor bytes; by default TFDBG_DISK_BYTES_LIMIT, or else 100 GiB.
         log_usage: Is ignored. TensorFlow's wrapper took it.
 
     Raises:
-        ValueError: If the folder is not local, or the wrapper is called inside a `tf.function`.
+        ValueError: If the folder is a file, or the wrapper is called inside a `tf.function`.
         DumpLimitError: From a call whose dump would pass the limit.
     """
 
