@@ -10,7 +10,7 @@ from tensorflow.python.distribute import collective_all_reduce_strategy
 
 import tf_hooks
 from tests import helpers
-from tf_hooks.cluster import gpus, launcher, strategies
+from tf_hooks.cluster import addresses, gpus, launcher
 
 Options, NCCL = (
     tf.distribute.experimental.CommunicationOptions,
@@ -21,7 +21,7 @@ Options, NCCL = (
 class StrategyTest(helpers.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(mock.patch.object(strategies, "_meet"))
+        self.enter_context(mock.patch.object(addresses, "meet"))
         self.made = self.enter_context(mock.patch.object(tf.distribute, "MultiWorkerMirroredStrategy"))
         self.config = tf_hooks.RunConfig(tf_config=launcher.task_configs(2)["worker-0"])
 
