@@ -83,6 +83,12 @@ class StartFromTest(helpers.TestCase):
         (self.dir / "model.ckpt-4.index.damaged").write_bytes(b"old")
         self.assertEqual(tf_hooks.list_checkpoints(self.dir), before)
 
+    def test_a_restart_removes_the_half_written_notes_of_a_killed_run(self):
+        for name in ("tf_hooks_results.json", "tf_hooks_start.json", ".tf_hooks-failure", "mine.json"):
+            (self.dir / f"{name}.tmp-0123abcd").write_text("{")
+        fit(helpers.shared_model(), [Saver(self.dir, save_steps=4)])
+        self.assertEqual([path.name for path in self.dir.glob("*.tmp-*")], ["mine.json.tmp-0123abcd"])
+
     def test_a_slip_in_the_checkpoint_file_is_not_passed_over(self):
         fit(helpers.shared_model(), [Saver(self.dir, save_steps=4)])
         pointer = self.dir / "checkpoint"

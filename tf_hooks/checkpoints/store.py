@@ -10,7 +10,16 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-from tf_hooks.checkpoints import checkpoint_format, frozen_weights, iterator_files, listing, ownership
+from tf_hooks.checkpoints import (
+    checkpoint_format,
+    failure_note,
+    frozen_weights,
+    iterator_files,
+    listing,
+    ownership,
+    results,
+    starting_point,
+)
 from tf_hooks.checkpoints.bundle_reader import INDEX
 from tf_hooks.checkpoints.frozen_weights import FrozenValues
 from tf_hooks.checkpoints.listing import Checkpoint
@@ -24,6 +33,8 @@ from tf_hooks.storage.outages import Outage
 _OUR_NAME = re.compile(r"(?:model|tf_hooks)\.ckpt-([0-9]+)")
 #: Takes the steps of all the checkpoints, and returns some.
 Keep = Callable[[list[int]], Collection[int]]
+#: The small files that only the folder's owner writes. A kill can leave a temporary copy of each.
+_REWRITTEN = (listing.STATE_FILE, ownership.OWNER, results.NAME, starting_point.MARK, failure_note.NAME)
 #: Where the writer of formats 1 and 2 staged a checkpoint.
 _OLD_STAGING = re.compile(r"\.tf_hooks-staging-[0-9a-f]{8}")
 
@@ -165,7 +176,7 @@ class CheckpointStore:
         entries = self._entries()
         has_changed = self._committer.recover(entries)
         for entry in entries:
-            if any(files.is_temporary(entry, name) for name in (listing.STATE_FILE, ownership.OWNER)):
+            if any(files.is_temporary(entry, name) for name in _REWRITTEN):
                 files.remove(self._path(entry))
             elif _OLD_STAGING.fullmatch(entry):
                 self._finish_an_old_save(self._path(entry), entries)
