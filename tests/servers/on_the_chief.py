@@ -15,6 +15,7 @@ import pytest
 import tensorflow as tf
 
 import tf_hooks
+from tests.helpers import Fetch
 from tests.servers import recommender
 from tests.servers.recommender import BATCH, ROWS, WIDTH
 from tf_hooks.core.tf_internals.split_variables import SplitVariable
@@ -56,18 +57,6 @@ def model(keras=keras, *arguments, **options):
 
 def fit(trained, hooks, x=X, y=Y, **options):
     return trained.fit(list(x), y, BATCH, shuffle=False, verbose=0, callbacks=hooks, **options).history
-
-
-class Fetch(tf_hooks.Hook):
-    def __init__(self, fetches, **cadence):
-        super().__init__(**cadence)
-        self.fetches, self.seen = fetches, {}
-
-    def before_run(self, run_context):
-        return tf_hooks.SessionRunArgs(self.fetches)
-
-    def after_run(self, run_context, run_values):
-        self.seen[run_context.step] = run_values.results
 
 
 @contextlib.contextmanager

@@ -13,17 +13,17 @@ def data(batches, seed=0):
     return (ids, numbers), (numbers[:, :1] > 0).astype("float32")
 
 
-def model(keras, strategy, optimizer=None, *, rows=ROWS, seed=0, layers=(), embedding=None, **compile_arguments):
+def model(keras, strategy, optimizer=None, *, layers=(), embedding=None, **compile_arguments):
     """Its metric "rows" counts the rows of an epoch."""
 
     class Rows(keras.metrics.Sum):
         def update_state(self, y_true, y_pred, sample_weight=None):
             return super().update_state(y_true * 0 + 1)
 
-    keras.utils.set_random_seed(seed)
+    keras.utils.set_random_seed(0)
     with strategy.scope():
         ids, numbers = keras.Input((2,), dtype="int64"), keras.Input((3,))
-        vectors = keras.layers.Embedding(rows, WIDTH, name="table", **embedding or {})(ids)
+        vectors = keras.layers.Embedding(ROWS, WIDTH, name="table", **embedding or {})(ids)
         hidden = keras.layers.Concatenate()([keras.layers.Flatten()(vectors), numbers])
         for layer in (keras.layers.Dense(8, "relu", name="hidden"), *(make() for make in layers)):
             hidden = layer(hidden)

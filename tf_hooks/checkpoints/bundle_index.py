@@ -32,10 +32,6 @@ def _rows(index: bytes) -> Iterator[tuple[bytes, bytes]]:
         yield from _block(index, *varints.read(handle, 0, 2)[0])
 
 
-def data_ending(shard: int, shards: int) -> str:
-    return f".data-{shard:05d}-of-{shards:05d}"
-
-
 class BundleIndex:
     """
     Args:
@@ -47,7 +43,7 @@ class BundleIndex:
         self._shards = BundleHeaderProto.FromString(self._rows.pop(b"", b"")).num_shards
 
     def ending(self, shard: int) -> str:
-        return data_ending(shard, self._shards)
+        return f".data-{shard:05d}-of-{self._shards:05d}"
 
     def entry_of(self, key: str) -> BundleEntryProto:
         return BundleEntryProto.FromString(self._rows[key.encode()])

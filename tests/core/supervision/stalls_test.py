@@ -72,7 +72,7 @@ def stuck_in_a_step(folder):
     fit(helpers.make_model(loss=loss), [Saver(folder, save_steps=4), Watchdog(1)])
 
 
-def stuck_before_any_batch():
+def stuck_before_any_batch(configured):
     def batches():
         yield helpers.data(1)
         threading.Event().wait()
@@ -80,7 +80,7 @@ def stuck_before_any_batch():
     watchdog = Watchdog(start_timeout_secs=1)
     fit(helpers.make_model(), [keras.callbacks.LambdaCallback(on_train_end=lambda _: time.sleep(2))])
     print("no false alarm")
-    standard = tf_hooks.standard_hooks(tf_hooks.RunConfig(restart_exit_status=130))
+    standard = tf_hooks.standard_hooks(tf_hooks.RunConfig(restart_exit_status=130)) if configured else []
     fit(helpers.make_model(), [*standard, watchdog], batches())
 
 
@@ -141,10 +141,11 @@ class StuckTest(helpers.TestCase):
         self.assertEqual((task.status, helpers.kept(self.dir)), (75, [0, 4]), task.output)
         self.assertIn("the run is in the step, after step 6", task.output)
 
+    @parameterized.parameters((False, 75), (True, 130))
     @helpers.long
-    def test_an_input_that_blocks_before_keras_tells_any_callback(self):
-        task = alone(stuck_before_any_batch)
-        self.assertEqual(task.status, 130, task.output)
+    def test_an_input_that_blocks_before_keras_tells_any_callback(self, configured, status):
+        task = alone(stuck_before_any_batch, configured)
+        self.assertEqual(task.status, status, task.output)
         self.assertRegex(task.output, "(?s)no false alarm.*before its first batch.*in batches")
 
     def seconds_since_the_signal(self):
