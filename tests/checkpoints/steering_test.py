@@ -284,6 +284,39 @@ class RequestTest(helpers.TestCase):
         status, _, error = cli("save", self.dir)
         self.assertEqual((status, bool(re.search("No job is running .* 'finished'", error))), (2, True))
 
+    def test_the_command_waits_for_a_slow_save(self):
+        has_waited_long = threading.Event()
+
+        class Slow(tf_hooks.CheckpointSaverListener):
+            def before_save(self, session, global_step_value):
+                if global_step_value:
+                    has_waited_long.wait(120)
+
+        def ever_shorter(directory, run, secs, condition, wait=job_requests._wait):
+            if waits.call_count == 3:
+                has_waited_long.set()
+            return wait(directory, run, 0 if waits.call_count == 2 else secs, condition)
+
+        with (
+            self.running(Saver(self.dir, 600, listeners=[Slow()], signals=())),
+            mock.patch.object(job_requests, "_wait", side_effect=ever_shorter) as waits,
+        ):
+            try:
+                step = tf_hooks.request_save(self.dir)
+            finally:
+                has_waited_long.set()
+            self.assertEqual(kept(self.dir), [0, step])
+
+    def test_a_job_that_fails_before_it_has_stopped_is_an_error(self):
+        class Fails(tf_hooks.Hook):
+            def before_stop(self, session):
+                raise KeyError("at the end")
+
+        with self.running(Fails()):
+            status, _, error = cli("stop", self.dir)
+        self.assertEqual(status, 2)
+        self.assertRegex(error, "has taken the request to stop, and is now 'failed'.*at the end")
+
     def test_a_request_that_is_not_taken_says_so_and_reaches_no_later_run(self):
         with self.running():
             self.assertRaisesRegex(ValueError, "has no CheckpointSaverHook", tf_hooks.request_save, self.dir)

@@ -13,5 +13,5 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         output.print_json({"step": step})
     else:
-        print("The job has taken the request, and has not saved yet." if step is None else f"Saved step {step}.")
+        print(f"Saved step {step}.")
     return 0

@@ -13,5 +13,5 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         output.print_json({"step": step})
     else:
-        print("The job has taken the request, and has not stopped yet." if step is None else f"Stopped at step {step}.")
+        print(f"Stopped at step {step}.")
     return 0

@@ -16,7 +16,7 @@ from tf_hooks.storage import files, urls, versioned_json
 
 _NAME = ".tf_hooks-request"
 VERSION, _MOST_BYTES = 1, 1000
-# The job has this many of its intervals, and this much more time, to take a request, and as long again to carry it out.
+# The job has this many of its intervals, and this much more time, to take a request.
 _INTERVALS, _SLACK_SECS = 3, 5.0
 _POLL_SECS, _REMOTE_POLL_SECS = 0.1, 1.0
 
@@ -36,7 +36,7 @@ def read(directory: str) -> Request | None:
     return versioned_json.read(files.join(directory, _NAME), VERSION, _MOST_BYTES, parse)
 
 
-def request_save(model_dir: checks.PathLike) -> int | None:
+def request_save(model_dir: checks.PathLike) -> int:
     """Has a running job write a checkpoint after its present step. Call it from any process or machine.
 
     ```python
@@ -48,23 +48,24 @@ def request_save(model_dir: checks.PathLike) -> int | None:
         model_dir: The folder of the job's `StatusHook`.
 
     Returns:
-        The checkpoint's step. None if the job has taken the request, and three of its status intervals later has not
-        saved yet.
+        The checkpoint's step, once it is durable.
 
     Raises:
         FileNotFoundError: If the folder has no status.
         ValueError: If the job is not running, or has no saver.
-        TimeoutError: If it has not taken the request. That is then withdrawn.
+        TimeoutError: If it has not taken the request in three of its status intervals. That is then withdrawn.
+        RuntimeError: If it stalls or fails after it has taken the request.
     """
 
     def is_saved(record: StatusRecord) -> bool:
         return bool(record.checkpoint and record.request and record.checkpoint["time"] >= record.request["time"])
 
     record = _ask(urls.checked("model_dir", model_dir), "save", is_saved)
-    return int(record.checkpoint["step"]) if record and record.checkpoint else None
+    assert record.checkpoint is not None
+    return int(record.checkpoint["step"])
 
 
-def request_stop(model_dir: checks.PathLike) -> int | None:
+def request_stop(model_dir: checks.PathLike) -> int:
     """Has a running job save and stop after its present step. A later start of the job trains on.
 
     ```python
@@ -76,19 +77,18 @@ def request_stop(model_dir: checks.PathLike) -> int | None:
         model_dir: The folder of the job's `StatusHook`.
 
     Returns:
-        The step at which it has stopped. None if the job has taken the request, and three of its status intervals later
-        has not stopped yet.
+        The step at which it has stopped, once it has.
 
     Raises:
         FileNotFoundError: If the folder has no status.
         ValueError: If the job is not running.
-        TimeoutError: If it has not taken the request. That is then withdrawn.
+        TimeoutError: If it has not taken the request in three of its status intervals. That is then withdrawn.
+        RuntimeError: If it stalls or fails after it has taken the request.
     """
-    record = _ask(urls.checked("model_dir", model_dir), "stop", lambda one: one.state in status_format.ENDINGS)
-    return None if record is None else record.step
+    return _ask(urls.checked("model_dir", model_dir), "stop", lambda record: record.state == "finished").step
 
 
-def _ask(directory: str, kind: str, is_done: Callable[[StatusRecord], bool]) -> StatusRecord | None:
+def _ask(directory: str, kind: str, is_done: Callable[[StatusRecord], bool]) -> StatusRecord:
     """Returns the chief's first record that shows the request done."""
     status = read_status(directory)
     if status["state"] not in ("running", "stalled"):
@@ -113,7 +113,14 @@ def _ask(directory: str, kind: str, is_done: Callable[[StatusRecord], bool]) -> 
         )
     if record.request is not None and record.request["refusal"]:
         raise ValueError(f"The job in {directory} cannot {kind}: {record.request['refusal']}.")
-    return _wait(directory, chief.started, secs, is_done)
+    while (record := _wait(directory, chief.started, secs, is_done)) is None:
+        status, latest = read_status(directory), _chief_in(directory)
+        state = status["state"] if latest.started == chief.started else "restarted"
+        if state != "running" and not (latest.started == chief.started and is_done(latest)):
+            raise RuntimeError(
+                f"The job in {directory} has taken the request to {kind}, and is now {state!r}. {status['reason']}"
+            )
+    return record
 
 
 def _chief_in(directory: str) -> StatusRecord:
