@@ -3,6 +3,7 @@
 import resource
 import shutil
 import signal
+import threading
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ from tensorboard.backend.event_processing import plugin_event_accumulator
 import tf_hooks
 from tests import helpers
 from tests.helpers import At, fit, shared_model
+from tf_hooks.storage import files, local, outages
 
 WRITERS = {
     "summaries": lambda folder: tf_hooks.SummarySaverHook(1, output_dir=folder),
@@ -33,6 +35,7 @@ class FlushEachStep(tf_hooks.Hook):
 class LostWritesTest(helpers.TestCase):
     @parameterized.named_parameters(WRITERS.items())
     def test_a_folder_that_cannot_be_made(self, make):
+        self.enter_context(mock.patch.object(files, "_BACK_OFF_SECS", (0, 0, 0)))
         (self.dir / "file").touch()
         x, y = helpers.data()
         if make is WRITERS["bundles"]:
@@ -41,6 +44,32 @@ class LostWritesTest(helpers.TestCase):
             fit(model := shared_model(), [make(self.dir / "file/folder")], (x, y))
         # The profiler also writes a summary.
         self.assertEqual((tf_hooks.global_step(model), len(lines)), (8, 1 + (make is WRITERS["profiles"])))
+
+    def test_a_disk_that_fails_is_not_waited_for_on_every_step(self):
+        (self.dir / "file").touch()
+        hook, clock = WRITERS["dumps"](self.dir / "file/folder"), self.fake_clock()
+        with self.logs_about("Cannot write"):
+            fit(shared_model(), [hook])
+        self.assertEqual(clock.sleeps, list(files._BACK_OFF_SECS))
+
+    def test_a_mount_that_hangs_does_not_hold_up_training(self):
+        is_over, has_waited_it_out, info = threading.Event(), threading.Event(), local.LocalStorage.info
+        self.addCleanup(is_over.set)
+
+        def hanging(storage, path):
+            if not is_over.wait(30):
+                is_over.set()
+                has_waited_it_out.set()
+            return info(storage, path)
+
+        hang = At(2, lambda _: self.enter_context(mock.patch.object(local.LocalStorage, "info", hanging)))
+        with mock.patch.object(outages, "_ANSWER_SECS", 0.2), self.logs_about("does not answer") as lines:
+            fit(model := shared_model(), [WRITERS["dumps"](self.dir), hang])
+        self.assertEqual((tf_hooks.global_step(model), has_waited_it_out.is_set(), len(lines)), (8, False, 1))
+        is_over.set()
+        for thread in threading.enumerate():
+            if thread.name == "tf_hooks storage":
+                thread.join(60)
 
     def test_a_disk_that_is_full_for_a_while(self):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)

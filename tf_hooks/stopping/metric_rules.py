@@ -12,7 +12,7 @@ from tf_hooks.common import checks, log
 from tf_hooks.evaluation.eval_results import eval_dir_in
 from tf_hooks.storage import event_files, files, urls
 from tf_hooks.storage.backend import RefusedError, StorageError
-from tf_hooks.storage.outages import Impatience
+from tf_hooks.storage.outages import Impatience, NoAnswerError
 
 #: The sign of the change that a rule looks for.
 RISE, FALL = 1, -1
@@ -59,7 +59,8 @@ class MetricRule:
         try:
             verdict = self._impatience.call(self._look)
         except StorageError as error:
-            if files.is_local(self._directory) or isinstance(error, RefusedError):
+            may_pass = isinstance(error, NoAnswerError) or not files.is_local(self._directory)
+            if isinstance(error, RefusedError) or not may_pass:
                 raise
             if not self._is_waiting:
                 log.event(f"Early stopping will look again later: {log.first_line(error)}.")

@@ -1,4 +1,4 @@
-"""What to do while an object store is down: wait for it, or go on without it."""
+"""What to do while a store is down: wait for it, or go on without it."""
 
 from __future__ import annotations
 
@@ -69,8 +69,12 @@ class Outage:
         return not files.abilities(self._folder).is_a_disk
 
 
+class NoAnswerError(StorageError):
+    """A call was given up or not made, since the folder hangs or has just failed."""
+
+
 class Impatience:
-    """Lets the training thread use a folder for what a run can do without. A store that is down costs it little."""
+    """Lets the training thread use a folder for what a run can do without. One that fails or hangs costs it little."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -81,13 +85,12 @@ class Impatience:
         """Waits for `action` for as long as the store answers other requests.
 
         Raises:
-            StorageError: Also at once, while an earlier action is stuck, and for ten times as long as a failure took.
+            StorageError: If the action fails.
+            NoAnswerError: If it is stuck. Also at once, while it stays so, and for ten times as long as a failure took.
         """
-        if files.is_local(self._folder):
-            return action()
         started = time.monotonic()
         if started < self._next_try_at or (self._thread is not None and self._thread.is_alive()):
-            raise StorageError(f"The store of {self._folder} has just failed")
+            raise NoAnswerError(f"The store of {self._folder} has just failed")
         try:
             return self._while_it_answers(action)
         except StorageError:
@@ -109,7 +112,7 @@ class Impatience:
             if not thread.is_alive():
                 return outcome.result()
             if not self._answers() and thread.is_alive():
-                raise StorageError(f"The store of {self._folder} does not answer")
+                raise NoAnswerError(f"The store of {self._folder} does not answer")
 
     def _answers(self) -> bool:
         answered = threading.Event()
