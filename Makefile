@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP = -m pip install --quiet --disable-pip-version-check
 export TF_CPP_MIN_LOG_LEVEL ?= 2
+# The tests start hundreds of processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The newest Python that TensorFlow has a wheel for.
 NEWEST := 3.14

@@ -49,7 +49,7 @@ nav:
       - docs/checkpoints.md
       - docs/failures.md
       - docs/reruns.md
-      - docs/steering.md
+      - docs/choosing_checkpoints.md
       - docs/data_position.md
       - docs/object_stores.md
       - docs/running.md

@@ -15,7 +15,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 import tf_hooks
-from tests import helpers
+from tests import helpers, s3_server
 from tests.helpers import ROOT, blocks
 from tf_hooks.cli.main import main
 from tf_hooks.common import exit_status
@@ -75,6 +75,8 @@ class ExamplesTest(helpers.TestCase):
         names = readme_names()
         if "import tf_keras" in text:
             helpers.tf_keras()
+        if 'RunConfig("s3://my-bucket' in text:
+            s3_server.started().files.mkdir("my-bucket")
         for language, code in blocks(text):
             if language == "sh":
                 self.run_commands(code)

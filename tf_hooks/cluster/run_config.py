@@ -34,6 +34,10 @@ class RunConfig:
     The role comes from the TF_CONFIG variable as it is at this call, unless you give `tf_config` or `cluster_resolver`.
     A subclass may override `is_chief`.
 
+    Unknown keys are ignored. An index as text, a role in capitals, an empty `ps` list, hosts as a mapping and an
+    unlisted evaluator are all valid. In Kubeflow's `sparseCluster`, worker 0 cannot tell whether a chief exists, so it
+    does not act as one. A role of another name, such as `workerpool0`, raises when it would train.
+
     ```python
     config = tf_hooks.RunConfig("runs/a", save_checkpoints_steps=1000)
     assert config.is_chief and config.task_type == "worker"

@@ -15,8 +15,8 @@ from tf_hooks.frontends.hook import Hook
 class TrackerHook(Hook):
     """Hands each scalar that any hook writes to an experiment tracker, on the chief.
 
-    For MLflow, `log_fn` is `lambda step, scalars: mlflow.log_metrics(scalars, step)`; for Weights & Biases, it is
-    `lambda step, scalars: wandb.log({**scalars, "global_step": step})`.
+    Beside it, hooks that write scalars need no folder. The results of an evaluator task are not passed on, since that
+    is not the chief.
 
     ```python
     tracker = tf_hooks.TrackerHook(lambda step, scalars: print(step, scalars))

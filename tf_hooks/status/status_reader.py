@@ -36,8 +36,22 @@ def read_status(model_dir: checks.PathLike) -> dict[str, Any]:
         model_dir: The folder of the job's `StatusHook`.
 
     Returns:
-        The fields that "A running job" in the manual lists. "state" is "running", "stalled", "finished",
-        "interrupted", "failed" or "gone", and "reason" says why.
+        A dict with these keys. Times are in seconds since 1970, a number that is not finite is text such as "nan", and
+        what is not known is None.
+
+            - `state`: "running", "stalled", "finished", "interrupted", "failed" or "gone". `reason` says why.
+            - `step`, `last_step`, `steps_per_sec`, `seconds_left`: the pace, over the last six writes.
+            - `loss`, `losses`: the last step's loss, and its losses by name.
+            - `metrics`: up to 20 of the latest training summaries.
+            - `checkpoint`, `evaluation`, `last_fault`: the `step` and `time` of the latest, with its `path`, `metrics`
+              or `symptoms`.
+            - `faults`, `restarts`: counts over the whole job. A run is a restart if it resumes, or if the one before
+              did not finish. One that starts at step 0 after a finished one resets the counts and the times.
+            - `tasks`: for each its `name`, `state`, `reason`, `step`, `place`, `last_seen_secs` and `own_share`.
+              `slowest` names one. A worker of parameter servers does not decide the job's state.
+            - `seconds`: the chief's time over all runs, by "steps", "repeated steps", "start-up", "input", "saves",
+              "evaluation", "hooks", "other workers" and "down". `goodput` is the share of "steps".
+            - `runs`: the last 20, each with `started`, `ended`, `first_step`, `step`, `state` and `reason`.
 
     Raises:
         FileNotFoundError: If the folder has no status.

@@ -23,7 +23,11 @@ class WatchdogHook(Hook):
 
     It says where the run is, logs the stacks of all threads, lets a `CheckpointSaverHook` save the last whole step,
     and exits with the config's `restart_exit_status`, 75 by default. In a cluster, all workers do, and one watchdog is
-    enough. The steps of an evaluation count as progress.
+    enough. The steps of an evaluation count as progress, and the end of a pass over the data gets a minute more. The
+    status reads "stalled" after half the limit at the latest.
+
+    Keras reads the first batches before it calls any callback. The hook covers that only in its first run, and only if
+    it was made on the thread that trains.
 
     ```python
     model.fit(x, y, callbacks=[tf_hooks.WatchdogHook(timeout_secs=300), tf_hooks.CheckpointSaverHook("runs/a", 600)])

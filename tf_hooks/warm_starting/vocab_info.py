@@ -26,7 +26,10 @@ class VocabInfo:
     """How the rows (`axis=0`) or columns (`axis=1`) of a table follow a change of vocabulary.
 
     A vocabulary is a list, a Keras lookup or `TextVectorization` layer, or a file. A file has one token on each
-    line, or is JSON: a list of tokens, or a map from each token to its index.
+    line, spaces included, or is JSON: a list of tokens, or a map from each token to its index. It is UTF-8 or UTF-16.
+
+    A layer's mask slot and OOV slots keep their values, the latter only if their number is the same. New rows get the
+    scale that the initializer would give the whole table. Two vocabularies that share no token are an error.
 
     ```python
     np.savez("old.npz", table=np.float32([[1], [2]]))
@@ -41,7 +44,8 @@ class VocabInfo:
         new_vocab_size: How many of its tokens the variable has. A layer's size counts its mask and OOV slots.
         num_oov_buckets: How many more rows or columns follow those.
         old_vocab: The vocabulary of the table in the source.
-        old_vocab_size: How many of its tokens to use, or -1 for all.
+        old_vocab_size: How many of its tokens to use, or -1 for all. A table with spare rows needs it, which
+            declares that they are at the end.
         backup_initializer: What gives the values of new tokens and of the buckets. None means zeros.
         axis: 0 for the rows of an embedding, or 1 for the columns of an output layer's kernel.
 

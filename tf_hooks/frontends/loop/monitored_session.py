@@ -34,6 +34,10 @@ _STATIC_TRACES = 4
 class MonitoredSession:
     """Runs hooks around a training step of your own. It is a context manager.
 
+    Hooks see the outputs of Keras layers, the gradients that a Keras optimizer in `state` is given, and taps. A second
+    session on the same objects counts on from the first. With no `data` the step is traced on its first batch, and only
+    then can a wrong fetch or another model's checkpoint be refused.
+
     ```python
     optimizer = keras.optimizers.Adam()
 
