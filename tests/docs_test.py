@@ -94,7 +94,7 @@ class ExamplesTest(helpers.TestCase):
         for words in (shlex.split(line, comments=True) for line in code.splitlines()):
             if words[0] == "make":
                 self.assertIn(words[1], ("demo", "test"))
-            elif words[0] in ("export", "bazel"):
+            elif words[0] in ("export", "bazel", "pip"):
                 continue
             else:
                 self.assertEqual(main(words[1:]), 0, words)
