@@ -103,6 +103,36 @@ class VocabulariesTest(helpers.TestCase):
         with self.assertRaisesRegex(tf_hooks.WarmStartError, message):
             self.remap(tf_hooks.VocabInfo(new, size, 0, old), 2, 3)
 
+    @parameterized.parameters(
+        ("TextVectorization", ["b a", "c b"], {"output_sequence_length": 2}),
+        ("TextVectorization", ["b a", "c b"], {"output_mode": "tf_idf", "pad_to_max_tokens": True}),
+        ("IntegerLookup", [[7, 3], [9, 7]], {}),
+    )
+    def test_a_layer_that_has_no_tokens_gets_those_of_the_source(self, kind, rows, options):
+        data = tf.constant(rows)
+
+        def build(max_tokens=6):
+            keras.utils.set_random_seed(0)
+            lookup = getattr(keras.layers, kind)(max_tokens=max_tokens, **options)
+            table = keras.layers.Dense(2) if "output_mode" in options else keras.layers.Embedding(6, 2)
+            model = keras.Sequential([keras.Input(data.shape[1:], dtype=data.dtype.name), lookup, table])
+            model.compile("sgd", lambda _, outputs: keras.ops.sum(outputs**2))
+            return model
+
+        trained, served = build(), build()
+        trained.layers[0].adapt(data)
+        source = tf.data.Dataset.from_tensors((data, [0.0, 0.0]))
+        trained.fit(source, verbose=0, callbacks=[tf_hooks.CheckpointSaverHook(self.dir, 600)])
+        tf_hooks.warm_start(served, self.dir)
+        (resumed := build()).layers[0].adapt(data[::-1][:1])
+        resumed.fit(source, verbose=0, callbacks=[tf_hooks.CheckpointSaverHook(self.dir, 600)])
+        for model in (served, resumed):
+            np.testing.assert_array_equal(model.predict(data, verbose=0), trained.predict(data, verbose=0))
+        if "output_mode" not in options:
+            before = (small := build(max_tokens=3)).get_weights()
+            self.assertRaisesRegex(tf_hooks.WarmStartError, "cannot take those", tf_hooks.warm_start, small, self.dir)
+            np.testing.assert_equal(small.get_weights(), before)
+
     def test_layers_keep_their_mask_and_oov_slots(self):
         strings, integers = keras.layers.StringLookup, keras.layers.IntegerLookup
         cases = [

@@ -11,7 +11,7 @@ import numpy as np
 from tf_hooks.common import checks
 from tf_hooks.core.api.values import note_origin, stored
 from tf_hooks.core.tf_internals import coordination
-from tf_hooks.frontends.keras import derived_values
+from tf_hooks.frontends.keras import derived_values, lookup_vocabularies
 from tf_hooks.frontends.keras.flavors.choice import flavor_of
 from tf_hooks.warm_starting import assignment, lookup_layers, problems, source_paths
 from tf_hooks.warm_starting.planned_values import Value
@@ -122,6 +122,8 @@ def load(
             )
         for name, value in values.items() if digests else ():
             note_origin(value.variable, digests[report.sources[name]])
+        for path, contents in (item for plan in plans for item in plan.tokens.items()):
+            lookup_vocabularies.Vocabulary(target.lookups[path], path).assign(contents)
         for path, idf_weights in (item for plan in plans for item in plan.idf_weights.items()):
             lookup_layers.assign_idf_weights(target.lookups[path], idf_weights)
         derived_values.refresh(target.layers_around(value.variable for value in values.values()))

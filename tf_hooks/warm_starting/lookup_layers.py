@@ -30,6 +30,8 @@ class ChangedVocabularies:
     Attributes:
         positions: For each table that follows its tokens, each row's old one, or -1.
         idf_weights: By the path of a layer of tf_keras, those that it is to get. They are in no ordinary variable.
+        tokens: By the path of a layer that has no vocabulary, the source's, with any idf weights.
+        refusals: Why such a layer cannot take them.
         doubts: By variable, why its rows may belong to other tokens.
     """
 
@@ -38,6 +40,8 @@ class ChangedVocabularies:
         self.positions: dict[str, np.ndarray] = {}
         self.doubts: dict[str, Problem] = {}
         self.idf_weights: dict[str, np.ndarray] = {}
+        self.tokens: dict[str, list[np.ndarray]] = {}
+        self.refusals: list[Problem] = []
         idf_weights = {portion.rest_of(name): read for name, read in portion.source.idf_weights.items()}
         reading = portion.source.vocabularies if target.lookups else {}
         saved = {portion.rest_of(name): read() for name, read in reading.items()}
@@ -53,11 +57,29 @@ class ChangedVocabularies:
                 self.idf_weights[path] = _by_token(idf_weights[pairs[path]](), old, new, target.lookups[path])
             if new and old and new != old:
                 self._follow(path, old, new)
+            elif old and not new:
+                self._take_the_tokens(path, old, idf_weights.get(pairs[path]))
             elif new and old is None and spare and new not in spare:
                 self._doubt(path, min(map(len, spare)))
 
     def _shape_of(self, variable: Variable) -> tuple[int, ...] | None:
         return self._saved_shape(self._target.variables.find(variable) or "")
+
+    def _take_the_tokens(self, path: str, old: list[str], idf_weights: Callable[[], np.ndarray] | None) -> None:
+        layer = self._target.lookups[path]
+        tables = vocabulary_tables.suspects(layer, self._target.layers)
+        if tables and not any(map(self._shape_of, tables)):
+            return
+        try:
+            contents = [np.array(old, object if keras_kinds.is_a(layer, "layers.StringLookup") else np.int64)]
+            contents += [idf_weights()[: len(old)]] if idf_weights and layer.output_mode == "tf_idf" else []
+            # A copy shows what the layer would refuse, before anything has changed.
+            type(layer).from_config(layer.get_config()).set_vocabulary(contents[0].tolist(), *contents[1:])
+        except ValueError as error:
+            fact = f"{path} has no tokens, and cannot take those of {self._path}: {log.first_line(error)}."
+            self.refusals.append(Problem(path, fact, "Build it as it was trained, or give it a vocabulary first."))
+        else:
+            self.tokens[path] = contents
 
     def _follow(self, path: str, old: list[str], new: list[str]) -> None:
         target = self._target
@@ -105,7 +127,8 @@ def warn_of_lookups_in_the_input(target: Target, source: Source, loaded: Iterabl
     if is_in_the_input and tables and not target.lookups:
         log.warn(
             f"{min(tables)} is loaded by position, and was trained with a lookup layer in the input. If its tokens "
-            "have changed, pass a WarmStartHook to fit, which sees that layer."
+            "have changed, pass a WarmStartHook to fit, which sees that layer. To predict, give the layer the old "
+            'tokens: tf.train.load_variable(path, "vocabularies/input_lookup_0").'
         )
 
 

@@ -43,6 +43,7 @@ class SourcePlan:
         values: What each variable is to get.
         fallbacks: What a variable is to get if no source has a value for it.
         idf_weights: What each lookup layer of tf_keras is to get.
+        tokens: What each lookup layer that has no vocabulary is to get.
         skipped: Why each other chosen variable keeps its value.
         missing: The variables that the source lacks. Another source may have them.
         problems: All else that is wrong.
@@ -65,7 +66,9 @@ class SourcePlan:
         self._positions = changed.positions
         self._remapped = {*self._positions, *self._choice.vocabularies}
         self.idf_weights = {path: one for path, one in changed.idf_weights.items() if path in self._with_idf_weights()}
+        self.tokens = {} if self._choice.vocabularies else changed.tokens
         if not self._choice.vocabularies:
+            self.problems += changed.refusals
             self.problems += changed.doubts.values()
 
         by_layer: dict[str, list[str]] = {}
@@ -121,7 +124,7 @@ class SourcePlan:
         if unknown:
             self.problems.append(lora.unknown_alpha(self.source, unknown))
         if self.values and self.settings.on_missing == "raise":
-            for path in sorted(self._with_idf_weights() - self.idf_weights.keys()):
+            for path in sorted(self._with_idf_weights() - self.idf_weights.keys() - self.tokens.keys()):
                 fact = f"{path} needs the old idf weights, and {self.source.path} has none that we can read."
                 remedy = "Call set_vocabulary with the old tokens and idf weights, and pass on_missing='skip'."
                 self.problems.append(Problem(path, fact, remedy))

@@ -58,7 +58,8 @@ class Vocabulary:
             return
         log.event(f"{self._path} gets the checkpoint's vocabulary in place of the script's.")
         tokens = [token.decode() if isinstance(token, bytes) else token for token in np.asarray(contents[0]).tolist()]
-        idf_weights = np.asarray(contents[1]) if len(contents) > 1 else None
+        # With `pad_to_max_tokens` the layer has added weights, which it would refuse to take back.
+        idf_weights = np.asarray(contents[1])[: len(tokens)] if len(contents) > 1 else None
         replaced = layer.lookup_table
         layer.set_vocabulary(tokens, idf_weights=idf_weights)
         if replaced.size():
