@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import io
 import json
+import pathlib
 import re
 import threading
 import time
@@ -17,6 +18,7 @@ from absl.testing import absltest, parameterized
 import tf_hooks
 from tests import helpers
 from tests.helpers import fit, kept, make_model
+from tf_hooks import testing
 from tf_hooks.checkpoints import failure_note, results, starting_point
 from tf_hooks.cli import main
 from tf_hooks.numerics import journal
@@ -165,6 +167,20 @@ class KeepBestTest(helpers.TestCase):
         self.assertRaisesRegex(ValueError, "Pass 'min' or 'max'", Saver, self.dir, 600, keep_best=1, monitor="val_x")
 
 
+class OwnSaverTest(helpers.TestCase):
+    @parameterized.parameters((None, {}, 9), (7, {}, 7), (2, {}, 5), (None, {"keep_max": 5}, 5))
+    def test_it_keeps_what_the_config_asks_for_unless_it_says_otherwise(self, configured, options, count):
+        hooks = tf_hooks.standard_hooks(tf_hooks.RunConfig(self.dir, keep_checkpoint_max=configured))
+        fit(helpers.shared_model(), [*hooks, Saver(self.dir, save_steps=1, **options)])
+        self.assertEqual(kept(self.dir), list(range(9))[-count:])
+
+    def test_it_keeps_the_configs_checkpoint_of_each_hour(self):
+        hooks = tf_hooks.standard_hooks(tf_hooks.RunConfig(self.dir, keep_checkpoint_every_n_hours=1))
+        saver = Saver(self.dir, save_steps=1, keep_max=1, async_save=False)
+        fit(helpers.shared_model(), [*hooks, saver, self.fake_clock().per_batch(1300)])
+        self.assertLen(kept(self.dir), 3)
+
+
 class EvaluatorTaskTest(helpers.TestCase):
     def job(self, role, max_steps, specs, *hooks):
         cluster = {"chief": ["127.0.0.1:1"]}
@@ -252,6 +268,15 @@ class AverageTest(helpers.TestCase):
         self.assertEqual(files_in(self.dir), before)
 
 
+def two_fits(folder):
+    model = tf_hooks.prepare_multi_worker(make_model(tf_hooks.make_strategy()))
+    ask = helpers.At(2, lambda _: threading.Thread(target=tf_hooks.request_stop, args=[folder], daemon=True).start())
+    hooks = [tf_hooks.StatusHook(folder, every_n_secs=0.05), Saver(folder, 600), tf_hooks.chief_only(ask)]
+    for steps in (10**9, 1):
+        fit(model, hooks, helpers.dataset().repeat(), steps_per_epoch=steps)
+    pathlib.Path(folder, "past the second fit").touch()
+
+
 class RequestTest(helpers.TestCase):
     @contextlib.contextmanager
     def running(self, *hooks):
@@ -283,6 +308,27 @@ class RequestTest(helpers.TestCase):
         self.assertEqual(kept(self.dir), [0, step, stopped_at])
         status, _, error = cli("save", self.dir)
         self.assertEqual((status, bool(re.search("No job is running .* 'finished'", error))), (2, True))
+
+    def test_a_stop_ends_the_script_before_its_next_fit(self):
+        with self.running(Saver(self.dir, 600, signals=())) as job:
+            step = tf_hooks.request_stop(self.dir)
+            model = job.result(120).model
+        hooks = tf_hooks.standard_hooks(tf_hooks.RunConfig(self.dir))
+        with self.assertRaises(SystemExit) as leaving:
+            fit(model, hooks)
+        self.assertEqual((leaving.exception.code, tf_hooks.global_step(model), kept(self.dir)), (0, step, [0, step]))
+        self.assertEqual(tf_hooks.read_status(self.dir)["state"], "finished")
+        # As in a notebook, where the process lives on.
+        fit(model, hooks)
+        self.assertGreater(tf_hooks.global_step(model), step)
+
+    @parameterized.parameters(0, 1)
+    @helpers.long
+    def test_a_stop_ends_all_tasks_before_the_next_fit(self, servers):
+        tasks = testing.run_cluster(two_fits, [str(self.dir)], ps=servers, check=False, timeout_secs=200)
+        self.assertEqual({task.status for task in tasks.values()}, {0}, tasks["chief-0"].output)
+        self.assertFalse((self.dir / "past the second fit").exists())
+        self.assertGreater(tf_hooks.latest_step(self.dir), 0)
 
     def test_the_command_waits_for_a_slow_save(self):
         has_waited_long = threading.Event()

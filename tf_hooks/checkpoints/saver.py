@@ -26,6 +26,7 @@ from tf_hooks.storage import files, urls
 
 # How often the chief checks that its folder is still there.
 _LOOK_SECS = 1.0
+_KEEP_MAX = checks.Default(5)
 
 
 class CheckpointSaverHook(Hook):
@@ -43,8 +44,10 @@ class CheckpointSaverHook(Hook):
         save_secs: The time between two saves. Give this or `save_steps`.
         save_steps: The steps between two saves.
         listeners: Objects to tell of each save.
-        keep_max: How many of the latest checkpoints stay. None or 0 keeps all.
-        keep_every_n_hours: Also keeps one checkpoint for each time of this length.
+        keep_max: How many of the latest checkpoints stay. None or 0 keeps all. By default 5, or beside `standard_hooks`
+            the config's `keep_checkpoint_max` if that keeps more.
+        keep_every_n_hours: Also keeps one checkpoint for each time of this length. Beside `standard_hooks`, the
+            default is the config's.
         keep_best: Also keeps so many checkpoints with the best results. It saves when a result is among those.
         monitor: The result to go by: one of an epoch's logs, or an evaluation's, such as "eval/loss".
         mode: Whether its "min" or its "max" is best. "auto" tells by its name.
@@ -86,7 +89,7 @@ class CheckpointSaverHook(Hook):
         save_steps: int | None = None,
         *,
         listeners: Iterable[CheckpointSaverListener] | None = None,
-        keep_max: int | None = 5,
+        keep_max: int | None = _KEEP_MAX,
         keep_every_n_hours: float | None = None,
         keep_best: int = 0,
         monitor: str = "val_loss",
@@ -105,9 +108,9 @@ class CheckpointSaverHook(Hook):
         self._directory = urls.checked("checkpoint_dir", checkpoint_dir)
         self._timer = cadence.timer_from(save_steps=save_steps, save_secs=save_secs)
         self._listeners = checked_listeners(listeners)
-        self._keep_max = checks.optional_integer("keep_max", keep_max, minimum=0)
-        hours = checks.optional_number("keep_every_n_hours", keep_every_n_hours)
-        self._keep_every_secs = None if hours is None else 3600 * hours
+        self._own_keep_max = checks.optional_integer("keep_max", keep_max, minimum=0)
+        self._has_the_default_keep_max = isinstance(keep_max, checks.Default)
+        self._keep_every_hours = checks.optional_number("keep_every_n_hours", keep_every_n_hours)
         self._ranking = Ranking.from_arguments(keep_best, monitor, mode)
         if resume not in (True, False):
             raise TypeError(
@@ -200,8 +203,9 @@ class CheckpointSaverHook(Hook):
         session.progress.include(self._state)
         session.progress.expect_saves(self._data_position)
         writer = None
+        self._keep_max, keep_every_secs = self._limits_of_pruning()
         if session.config.is_chief:
-            writer = store.CheckpointStore(self._directory, self._keep_max, self._keep_every_secs)
+            writer = store.CheckpointStore(self._directory, self._keep_max, keep_every_secs)
             self._queue = WriteQueue(
                 writer, self._keep_max, lambda prefix, step: self._tell_of(prefix, step, time.time())
             )
@@ -221,6 +225,12 @@ class CheckpointSaverHook(Hook):
             self._monitor.news.wants_a_save = False
             if self._ranking.size:
                 self._monitor.listen_to_scalars(self._note_scalars)
+
+    def _limits_of_pruning(self) -> tuple[int | None, float | None]:
+        """Where it has none of its own, it deletes nothing that the saver it replaces would keep."""
+        limits = [one._own_keep_max for one in (self._rivals if self._has_the_default_keep_max else [self])]
+        hours = next(filter(None, (one._keep_every_hours for one in (self, *self._rivals))), None)
+        return max(filter(None, limits)) if all(limits) else None, hours and 3600 * hours
 
     def _take_up(self, session: Session, folder: run_folder.RunFolder) -> None:
         try:

@@ -90,6 +90,9 @@ class ServerWatch:
         try:
             yield
             self._last_run_failed = False
+        except SystemExit as leaving:
+            self._last_run_failed = bool(leaving.code)
+            raise
         finally:
             self._listeners.remove(listener)
 

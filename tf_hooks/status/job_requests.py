@@ -68,6 +68,9 @@ def request_save(model_dir: checks.PathLike) -> int:
 def request_stop(model_dir: checks.PathLike) -> int:
     """Has a running job save and stop after its present step. A later start of the job trains on.
 
+    `fit` returns, and `stop_reason` says why. If the script goes on to another `fit` of that model, it exits there with
+    status 0.
+
     ```python
     # Needs a running job.
     step = tf_hooks.request_stop("runs/a")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numbers
 import time
+import weakref
 from typing import Any
 
 from tf_hooks.cluster import run_config
-from tf_hooks.common import checks
+from tf_hooks.common import checks, log
 from tf_hooks.core.api import cadence
 from tf_hooks.core.api.faults import Fault
 from tf_hooks.core.api.hook_base import RunContext, RunValues
@@ -22,6 +23,9 @@ from tf_hooks.storage import files, urls
 EVERY_SECS = 10
 #: By the run and the folder. A hook of the user's may stand beside that of `standard_hooks`, and shares its file.
 _open: dict[tuple[int, str], tuple[StatusFile, StatusHistory]] = {}
+_ASKED = "tf-hooks stop, or request_stop, has asked for it"
+#: The models whose last run has ended on such a request.
+_stopped: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class StatusHook(Hook):
@@ -55,6 +59,11 @@ class StatusHook(Hook):
         self._session: Session | None = None
 
     def begin(self) -> None:
+        if self.model in _stopped:
+            # The script's next fit would build on one that is not finished, and a restart would leave that so.
+            _stopped.discard(self.model)
+            log.info("The job was asked to stop, so it exits before this fit. Start it again to resume.")
+            raise SystemExit(0)
         monitor = current_monitor()
         directory = self._directory or run_config.model_dir_of(monitor.config, "StatusHook without output_dir")
         key = id(monitor), urls.canonical(directory)
@@ -73,6 +82,9 @@ class StatusHook(Hook):
         def close(error: BaseException | None) -> None:
             del _open[key]
             self._history = self._session = None
+            # Each worker has the chief's reason.
+            if self.model is not None and _ASKED in (monitor.news.stop or ""):
+                _stopped.add(self.model)
             file.close(lambda: history.last_record(error))
 
         monitor.at_close(close)
@@ -87,7 +99,7 @@ class StatusHook(Hook):
         return step + 1 if self._history is not None and self._history.is_asked_to_stop else None
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
-        run_context.request_stop("it was asked to, through its folder")
+        run_context.request_stop(_ASKED)
 
     def after_fault(self, run_context: RunContext, fault: Fault) -> None:
         if self._history is not None:
