@@ -187,6 +187,13 @@ class ReadingTest(helpers.TestCase):
             self.assertEqual(tf_hooks.read_status(self.dir)["state"], state, changes)
             self.assertEqual(cli(self.dir)[0], int(state in ("gone", "stalled")))
 
+    def test_a_killed_job_shows_a_checkpoint_that_came_after_its_last_status(self):
+        self.write(age=40, step=0, checkpoint=None)
+        helpers.fit(helpers.shared_model(), [tf_hooks.CheckpointSaverHook(self.dir, save_steps=4)])
+        status = tf_hooks.read_status(self.dir)
+        self.assertEqual((status["state"], status["step"]), ("gone", 8))
+        self.assertEqual(status["checkpoint"]["path"], str(self.dir / "model.ckpt-8"))
+
     def test_a_large_cluster_fits_a_screen_and_names_the_slowest(self):
         self.write(own_share=0.1)
         for index in range(200):

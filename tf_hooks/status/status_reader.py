@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from typing import Any, NamedTuple
 
@@ -9,11 +10,12 @@ from tf_hooks.common import checks, log
 from tf_hooks.common.formatting import duration, strict_json
 from tf_hooks.status import processes, status_format
 from tf_hooks.status.status_format import StatusRecord
-from tf_hooks.storage import urls
+from tf_hooks.storage import files, urls
 
 WELL = ("running", "finished")
 # A task is silent once it has missed this many writes, and this much more time has passed.
 _MISSED_WRITES, _SLACK_SECS = 3, 5.0
+_LATEST_CHECKPOINT = re.compile(rb'model_checkpoint_path: "(\w+\.ckpt-(\d+))"')
 
 
 class _TaskStatus(NamedTuple):
@@ -57,9 +59,12 @@ def read_status(model_dir: checks.PathLike) -> dict[str, Any]:
         FileNotFoundError: If the folder has no status.
         ValueError: If the chief's file is damaged.
     """
-    main, *others = _records_in(urls.checked("model_dir", model_dir))
+    directory = urls.checked("model_dir", model_dir)
+    main, *others = _records_in(directory)
     now = time.time()
     chief = _judged(main, now)
+    if chief.state == "gone":
+        _add_a_later_checkpoint(main, directory)
     tasks = [chief]
     for record in others:
         task = _judged(record, now)
@@ -96,6 +101,14 @@ def read_status(model_dir: checks.PathLike) -> dict[str, Any]:
     return dict(strict_json(status))
 
 
+def _add_a_later_checkpoint(record: StatusRecord, directory: str) -> None:
+    """A job can be killed between a save and its next status."""
+    found = _LATEST_CHECKPOINT.match(files.read_if_there(files.join(directory, "checkpoint"), 100) or b"")
+    if found and (record.checkpoint is None or int(found[2]) > record.checkpoint["step"]):
+        step, path = int(found[2]), files.join(directory, found[1].decode())
+        record.checkpoint, record.step = {"step": step, "time": record.time, "path": path}, max(record.step, step)
+
+
 def _records_in(directory: str) -> list[StatusRecord]:
     """Returns the chief's first, and passes over another's that is damaged."""
     found = []
@@ -108,7 +121,8 @@ def _records_in(directory: str) -> list[StatusRecord]:
             log.warn(str(error))
     if not found:
         raise FileNotFoundError(
-            f"{directory} holds no status. Give the model_dir of a job that has standard_hooks or a StatusHook."
+            f"{directory} holds no status. Give the model_dir of a job that has standard_hooks or a StatusHook, and "
+            "wait until that has called fit."
         )
     return sorted(found, key=lambda record: (not record.is_chief, len(record.task), record.task))
 

@@ -219,6 +219,19 @@ class FinishedRunTest(parts.TestCase):
         if by_a_hook:
             self.assertEqual(start("deleted.keras").step, 8)
 
+    def test_the_remedy_after_an_early_stop_works(self):
+        x, y = helpers.data()
+
+        def start(shift, epochs, patience):
+            early = keras.callbacks.EarlyStopping(patience=patience, min_delta=9)
+            hooks = [early, tf_hooks.CheckpointSaverHook(self.dir, 600)]
+            helpers.fit(model := helpers.shared_model(), hooks, (x + shift, y), epochs=epochs, validation_data=(x, y))
+            return tf_hooks.global_step(model)
+
+        stopped_at = start(0, 5, 1)
+        self.assertRaisesRegex(ValueError, "raise both epochs and the patience", start, 1, 6, 1)
+        self.assertGreater(start(1, 6, 2), stopped_at)
+
     def test_an_ensemble_with_no_seed_is_refused(self):
         first, second = (parts.fresh_model(keras, seed) for seed in (1, 2))
         self.start(helpers.data, model=first)

@@ -237,7 +237,7 @@ class Restart:
         self.data_step = latest.step if is_new else self._progress_of(latest).history.data_step
         if action is not Action.RESUME:
             start = "on all its epochs" if action is Action.TRAIN_AGAIN else "from the start of the data"
-            log.info(f"{folder.path} holds a run, and {_listed(self.differences)}. It trains on, {start}.")
+            log.info(f"Since the run in {folder.path}, {_listed(self.differences)}. Training goes on, {start}.")
             return
         others = {part: how for part, how in self.differences.items() if part in (VALIDATION, SEED, SOURCE)}
         if others:
@@ -259,10 +259,12 @@ class Restart:
         earlier = previous_fits.weights_that_finished(folder.path, script.latest_step)
         if earlier in (None, script.initial_weights):
             return {}
-        return {WEIGHTS: "this model starts from other weights than the one with which this process has finished it"}
+        return {WEIGHTS: "the model starts from other weights than the last one that this process trained there"}
 
     def _refusal(self, folder: Checkpoints, last: FitRecord) -> ValueError:
-        remedy = 'raise epochs, or give its CheckpointSaverHook on_new_data="continue"'
+        was_stopped_early = last.epochs_done < last.limits.epochs and last.limits.leave_steps_after(last.step)
+        more = "both epochs and the patience of its early stopping" if was_stopped_early else "epochs"
+        remedy = f'raise {more}, or give its CheckpointSaverHook on_new_data="continue"'
         if not self._limits.leave_steps_after(last.step):
             remedy += f", and raise last_step or max_steps above {last.step}"
         return AnotherRunError(
