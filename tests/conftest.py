@@ -1,5 +1,6 @@
 """Chooses among the tests. With TF_HOOKS_TEST_PART=7/4, only every fourth runs, counting from the seventh."""
 
+import gc
 import os
 
 
@@ -11,3 +12,9 @@ def pytest_collection_modifyitems(items):
         items[:] = by_family.values()
     first, parts = map(int, os.environ.get("TF_HOOKS_TEST_PART", "0/1").split("/"))
     items[:] = items[first % parts :: parts]
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would go through all of TensorFlow's modules.
+    gc.freeze()
+    gc.set_threshold(50_000)
