@@ -57,6 +57,7 @@ class ChangedScriptTest(helpers.TestCase):
         run(20)
         self.assertRaisesRegex(ValueError, "LearningRateScheduler/numbers was .*20.* and is .*30", run, 30)
 
+    @helpers.long
     def test_trading_batch_size_for_accumulation_keeps_the_step_and_the_row(self):
         labels, seen = helpers.data()[1], {}
         for batch_size, gathered in ((2, 3), (6, None), (3, 2)):

@@ -15,7 +15,7 @@ import tf_hooks
 from tests import helpers
 from tf_hooks.checkpoints import checkpoint_format, store
 
-STEPS = 300
+STEPS = 300 if helpers.LONG else 120
 
 
 def train(directory):

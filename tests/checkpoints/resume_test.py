@@ -130,6 +130,7 @@ class ResumeTest(helpers.TestCase):
         self.assertEqual(self.run_in_parts(shared_model, [11, 16, 27], arguments, callbacks)[2], 40)
 
     @parameterized.parameters(helpers.sample(["crashed", "finished", "out_of_patience"], "crashed", "out_of_patience"))
+    @helpers.long
     def test_between_two_epochs_with_the_averages_swapped_in(self, ending):
         # One object for all starts, as in a notebook, so that it remembers a swap that the restore has undone.
         swap = keras.callbacks.SwapEMAWeights(swap_on_epoch=True)

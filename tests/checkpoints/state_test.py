@@ -51,6 +51,7 @@ class OneDefinitionTest(helpers.TestCase):
         fit(model, hooks, (x, y), batch_size=parts.BATCH)
         return model
 
+    @helpers.long
     def test_a_skip_a_rollback_a_preview_and_an_evaluation_leave_no_trace(self):
         x, y = helpers.data(8, parts.BATCH)
         bad = x.copy()

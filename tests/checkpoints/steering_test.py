@@ -71,6 +71,7 @@ class StartFromTest(helpers.TestCase):
             ValueError, "holds a run already", self.train, "b", start_from=self.dir / "a/model.ckpt-5"
         )
 
+    @helpers.long
     def test_a_branch_tells_two_source_folders_of_one_name_apart(self):
         for folder in ("first/run", "second/run"):
             self.train(folder, helpers.Pause(5))
@@ -231,6 +232,7 @@ class AverageTest(helpers.TestCase):
         read = np.load if name.endswith("npz") else safetensors.numpy.load_file
         np.testing.assert_array_equal(read(self.dir / name)["out/bias"], model.get_weights()[-1])
 
+    @helpers.long
     def test_automatic_names_pair_by_their_order_unless_that_is_in_doubt(self):
         def trained(folder, swapped=False):
             layers = [keras.layers.Dense(4) for _ in range(2)]
@@ -292,7 +294,7 @@ class RequestTest(helpers.TestCase):
 
         hooks = [tf_hooks.StatusHook(self.dir, every_n_secs=0.05), Leash(), *hooks]
         with concurrent.futures.ThreadPoolExecutor() as pool, mock.patch.object(job_requests, "_SLACK_SECS", 120):
-            job = pool.submit(fit, helpers.shared_model(), hooks, helpers.dataset().repeat(), steps_per_epoch=10**9)
+            job = pool.submit(fit, make_model(), hooks, helpers.dataset().repeat(), steps_per_epoch=10**9)
             try:
                 self.assertTrue(started.wait(120))
                 yield job
@@ -399,6 +401,7 @@ class CurvesTest(helpers.TestCase):
         self.assertContainsSubset(["val_loss", "val_mae", "mae", "Learning rate"], titles)
         self.assertEmpty([title for title in titles if title.startswith("epoch_")])
 
+    @helpers.long
     def test_the_report_marks_only_the_new_history_and_names_a_record_once(self):
         x, y = helpers.data()
         x[20, 0] = np.nan

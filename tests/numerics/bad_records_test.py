@@ -122,6 +122,7 @@ class InputTest(helpers.TestCase):
                 tf.errors.OpError, fit, helpers.shared_model(), [Guard("skip")], Indexed(error), shuffle=False
             )
 
+    @helpers.long
     def test_a_py_dataset_goes_on_after_its_bad_batch_also_through_a_resume(self):
         expected = make_model()
         fit(expected, [], texts(4)[1], epochs=2)
@@ -131,6 +132,7 @@ class InputTest(helpers.TestCase):
         self.assert_same_weights(model, expected)
         self.assertRegex(str(guard.reports[0]), "(?s)ValueError: no image.*raise self.error")
 
+    @helpers.long
     def test_the_workers_of_a_py_dataset_go_on_too(self):
         fit(expected := make_model(), [], texts(3, 4, 7)[1], epochs=2)
         data = Indexed(ValueError("no image"), bad=(3, 4, 7), workers=2, max_queue_size=2)

@@ -152,6 +152,7 @@ class DiagnosisTest(helpers.TestCase):
         )
         self.assertEqual((report.step, report.phase, report.layer), (3, "state", "norm"))
 
+    @helpers.long
     def test_an_empty_share(self):
         x, y = helpers.data()
         report = self.fault(make_model("mirrored", rich=True), (x[:9], y[:9]), batch_size=4)

@@ -101,6 +101,7 @@ class RefusalTest(helpers.TestCase):
         self.assertEqual([report.step for report in guard.reports], [5, 5, 3])
         self.assertIs(raised.exception.report, guard.reports[-1])
 
+    @helpers.long
     def test_an_overflow_on_the_second_replica_lowers_the_scale(self):
         x, y = helpers.data(2)
         y[10] = 1e4

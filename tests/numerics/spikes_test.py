@@ -183,6 +183,7 @@ class ReportTest(helpers.TestCase):
             fit(model, [Guard(spike_sigmas=6, report_dir=self.dir)], source, **arguments)
         return raised.exception.report
 
+    @helpers.long
     def test_rows_of_very_different_weight_are_all_named_and_the_bundle_replays(self):
         x, y = steady(200)
         y[32 * 30 + np.array([3, 17, 30]), 0] = [1e5, 300, -900]

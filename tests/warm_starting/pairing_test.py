@@ -81,6 +81,7 @@ class VocabularyTest(helpers.TestCase):
             tf_hooks.warm_start({"table": table}, self.dir / "old.npz", var_name_to_vocab_info={"table": info})
         self.assertEqual(table.numpy().tolist(), [[1], [1]])
 
+    @helpers.long
     def test_tf_keras_gets_the_idf_weights_of_the_source(self):
         tf_keras, texts = helpers.tf_keras(), tf.constant([["a b c"], ["c c"]])
 

@@ -125,7 +125,8 @@ class VocabulariesTest(helpers.TestCase):
         trained.fit(source, verbose=0, callbacks=[tf_hooks.CheckpointSaverHook(self.dir, 600)])
         tf_hooks.warm_start(served, self.dir)
         (resumed := build()).layers[0].adapt(data[::-1][:1])
-        resumed.fit(source, verbose=0, callbacks=[tf_hooks.CheckpointSaverHook(self.dir, 600)])
+        saver = tf_hooks.CheckpointSaverHook(self.dir / "branch", 600, start_from=self.dir / "model.ckpt-1")
+        resumed.fit(source, verbose=0, epochs=2, callbacks=[saver, tf_hooks.StopAtStepHook(num_steps=0)])
         for model in (served, resumed):
             np.testing.assert_array_equal(model.predict(data, verbose=0), trained.predict(data, verbose=0))
         if "output_mode" not in options:

@@ -37,6 +37,7 @@ class SparseNormTest(helpers.TestCase):
         hlo = norm.experimental_get_compiler_ir(slices, tf.constant(rows))("hlo")
         self.assertEqual(re.findall(r" (while|sort)\(", hlo), [])
 
+    @helpers.long
     def test_the_guard_uses_it_under_xla(self):
         layers = lambda: [keras.layers.Embedding(9, 2), keras.layers.Flatten(), keras.layers.Dense(1)]  # noqa: E731
         x, y = helpers.data(2)
@@ -72,6 +73,7 @@ class GatedWritesTest(helpers.TestCase):
         self.copying.assert_not_called()
 
     @parameterized.parameters(helpers.sample([1, 4], 4))
+    @helpers.long
     def test_a_doubtful_step_runs_again_with_a_copy(self, steps_per_execution):
         def make():
             options = {"jit_compile": True, "steps_per_execution": steps_per_execution, "loss": "mae"}
@@ -88,6 +90,7 @@ class GatedWritesTest(helpers.TestCase):
         self.assert_same_weights(*(helpers.all_values(model) for model in (guarded, expected)))
         self.assertLen(lines, 1)
 
+    @helpers.long
     def test_the_compiled_step_updates_in_place_with_no_loop_and_no_sort(self):
         stack = [keras.Input((3,), dtype="int32"), keras.layers.Embedding(999, 7), keras.layers.Flatten()]
         model = keras.Sequential([*stack, keras.layers.Dense(333), keras.layers.Dense(1)])

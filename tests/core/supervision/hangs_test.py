@@ -110,7 +110,7 @@ CAUSES = {"SIGSTOP": "is gone", "SIGKILL": "is gone", "metric": "is in a collect
 
 
 class FaultTest(helpers.TestCase):
-    @parameterized.parameters(helpers.sample(FAULTS, ("SIGSTOP", "chief-0", 2, 1), ("endless input", "worker-0", 2, 4)))
+    @parameterized.parameters(helpers.sample(FAULTS, ("endless input", "worker-0", 2, 4), ("SIGSTOP", "chief-0", 2, 1)))
     def test_the_others_raise_in_time_and_name_the_task(self, fault, victim, workers, steps_per_execution):
         arguments = [str(self.dir), fault, victim, steps_per_execution]
         tasks = testing.run_cluster(with_a_fault, arguments, workers=workers, check=False, timeout_secs=200)
@@ -185,7 +185,9 @@ def uneven(workers):
 
 
 def for_each_size(*cases):
-    return parameterized.parameters((workers, *case) for workers in helpers.sample([2, 3], 3) for case in cases)
+    return parameterized.parameters(
+        (workers, *case) for workers in helpers.sample([2, 3], 3 if helpers.LONG else 2) for case in cases
+    )
 
 
 class UnevenDataTest(helpers.TestCase):

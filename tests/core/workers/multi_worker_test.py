@@ -222,6 +222,7 @@ def cases():
 
 
 class ClusterTest(helpers.TestCase):
+    @helpers.long
     def test_many_cases(self):
         chief, worker, written = cases()
         with self.subTest("two workers equal one process"):

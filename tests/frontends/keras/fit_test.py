@@ -128,6 +128,7 @@ class SameAsKerasTest(helpers.TestCase):
         self.assertEqual(results[0][0], results[1][0])
         self.assert_same_weights(results[0][1], results[1][1])
 
+    @helpers.long
     def test_accumulation_on_two_replicas_equals_one(self):
         def optimizer():
             return keras.optimizers.AdamW(0.01, gradient_accumulation_steps=2, clipnorm=0.5, use_ema=True)
@@ -292,6 +293,7 @@ class LifeCycleTest(helpers.TestCase):
         fit(shared_model(), [helpers.At(2, lambda context: sessions.append(context.session))], steps_per_epoch=3)
         self.assertIsNone(sessions[0].progress._run.cursor.reader.iterator)
 
+    @helpers.long
     def test_fit_inside_the_scope(self):
         model, evaluator = shared_model("mirrored"), tf_hooks.InMemoryEvaluatorHook(helpers.data(2))
         fit(model)

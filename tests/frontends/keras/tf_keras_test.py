@@ -76,6 +76,7 @@ class HooksTest(helpers.TestCase):
 
         self.assert_same_weights(train(lambda: [Fetch("hidden", every_n_steps=3)]), train(list))
 
+    @helpers.long
     def test_dropout_in_a_tf_function_resumes_with_the_masks_of_a_bare_fit(self):
         class Compiled(tf_keras.layers.Dropout):
             @tf.function
@@ -100,6 +101,7 @@ class HooksTest(helpers.TestCase):
         train("a", 2)
         self.assert_same_weights(train("a", 4), train("b", 4))
 
+    @helpers.long
     def test_noise_in_validation_carries_on_and_a_saver_warns_of_workers_that_shuffle(self):
         def make():
             tf_keras.utils.set_random_seed(0)

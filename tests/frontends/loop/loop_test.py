@@ -166,6 +166,7 @@ class ResumeTest(helpers.TestCase):
             np.testing.assert_equal(run("cut").values, straight.values)
         self.assertEqual((run("cut").results, found), ([], []))
 
+    @helpers.long
     def test_batches_given_one_by_one_to_a_model_that_is_not_built(self):
         def run(folder, last_step):
             (step, state), data = with_keras(rich=True, built=False), batches()
