@@ -15,6 +15,5 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    # Tracing makes many objects, and each full collection would go through all of TensorFlow's modules.
-    gc.freeze()
+    # Tracing makes many objects, and each full collection goes through all of TensorFlow's modules.
     gc.set_threshold(50_000)

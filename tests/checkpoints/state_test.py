@@ -1,8 +1,10 @@
 """State outside Keras' own lists, under each thing that has to keep it."""
 
 import csv
+import gc
 import pathlib
 import shutil
+from unittest import mock
 
 import keras
 import numpy as np
@@ -78,6 +80,28 @@ class OneDefinitionTest(helpers.TestCase):
 
         fit(started := Outside(start=1.0), [tf_hooks.WarmStartHook(self.dir), Stop(0)])
         np.testing.assert_array_equal(started.net.kernel, lowered.net.kernel)
+
+    def test_a_table_in_a_closure_is_saved_after_gc_freeze(self):
+        def job(last_step):
+            seen, model = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, 0), make_model()
+            stock = model.train_step
+
+            def train_step(data):
+                seen.insert("steps", seen.lookup("steps") + 1)
+                return stock(data)
+
+            model.train_step = train_step
+            gc.freeze()
+            fit(model, [Saver(self.dir, 600), Stop(last_step=last_step)])
+            return seen.lookup("steps").numpy()
+
+        self.assertEqual([job(3), job(5)], [3, 5])
+
+    def test_a_save_that_has_nothing_to_look_for_does_not_go_through_all_objects(self):
+        fit(model := make_model(), [Saver(self.dir / "first", 600), Stop(1)])
+        with mock.patch.object(gc, "get_objects", wraps=gc.get_objects) as walk:
+            fit(model, [Saver(self.dir / "second", 600), Stop(1)])
+        walk.assert_not_called()
 
     def test_a_warm_start_says_which_weights_keras_has_not_saved(self):
         def make():

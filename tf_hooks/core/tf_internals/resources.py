@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ import tensorflow as tf
 from tensorflow.python.distribute import distribute_utils
 from tensorflow.python.ops import resource_variable_ops
 
+from tf_hooks.common import live_objects
 from tf_hooks.core.api.values import Foreign
 from tf_hooks.core.tf_internals import graphs, variables
 
@@ -92,9 +92,8 @@ def owners_of(handles: Sequence[tf.Tensor], likely: Iterable[tf.Variable] = ()) 
     """Returns the variables and mutable tables behind some handles; a distributed variable in place of its copies."""
     owners = _by_handle(likely)
     if any(id(handle) not in owners for handle in handles):
-        # A handle does not point to its owner, so this asks the garbage collector.
-        kinds = _with_subclasses([resource_variable_ops.BaseResourceVariable, *variables.TABLES])
-        owners.update(_by_handle(thing for thing in gc.get_objects() if type(thing) in kinds))
+        kinds = resource_variable_ops.BaseResourceVariable, *variables.TABLES
+        owners.update(_by_handle(live_objects.instances_of(kinds)))
     found = [distribute_utils.value_container(owners[id(handle)]) for handle in handles if id(handle) in owners]
     return list({id(owner): owner for owner in found}.values())
 
@@ -108,7 +107,3 @@ def _by_handle(things: Iterable[Foreign]) -> dict[int, Foreign]:
         elif "_handle" in vars(thing) and not isinstance(thing, resource_variable_ops._UnreadVariable):
             found[id(thing.handle)] = thing
     return found
-
-
-def _with_subclasses(kinds: Iterable[type]) -> set[type]:
-    return {found for kind in kinds for found in (kind, *_with_subclasses(kind.__subclasses__()))}

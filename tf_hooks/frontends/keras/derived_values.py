@@ -6,7 +6,6 @@ the layers must compute them again, and older traces must go.
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.common import log
+from tf_hooks.common import live_objects, log
 from tf_hooks.core.api import values
 from tf_hooks.frontends import keras_kinds
 from tf_hooks.frontends.keras import model_memo, models
@@ -44,10 +43,8 @@ def note_change(layers: list[keras.Layer]) -> None:
 
 
 def _models_around(layers: list[keras.Layer]) -> list[keras.Model]:
-    """A layer does not point to the models that hold it, so this asks the garbage collector."""
     wanted = set(map(id, layers))
-    of_models = keras_kinds.classes("Model")
-    built = [thing for thing in gc.get_objects() if issubclass(type(thing), of_models) and _has_run(thing)]
+    built = filter(_has_run, live_objects.instances_of(keras_kinds.classes("Model")))
     return [model for model in built if not wanted.isdisjoint(map(id, insides.all_layers(model)))]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_hooks.common import log
+from tf_hooks.common import live_objects, log
 from tf_hooks.core.api.state import Value
 from tf_hooks.core.state.subject import NonVariableState, Remap, SavedShape
 from tf_hooks.core.tf_internals import variables
@@ -24,13 +23,11 @@ _replaced: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDict
 
 
 def behind(handles: Sequence[tf.Tensor]) -> list[keras.Layer]:
-    """Returns the lookup layers whose tables these are. No table points to its layer, so this asks `gc`."""
+    """Returns the lookup layers whose tables these are."""
     if not handles:
         return []
     of_lookups = keras_kinds.classes("layers.StringLookup", "layers.IntegerLookup")
-    layers = [
-        thing for thing in gc.get_objects() if issubclass(type(thing), of_lookups) and "lookup_table" in vars(thing)
-    ]
+    layers = [layer for layer in live_objects.instances_of(of_lookups) if "lookup_table" in vars(layer)]
     by_handle = {id(getattr(layer.lookup_table, "resource_handle", None)): layer for layer in layers}
     return list({id(handle): by_handle[id(handle)] for handle in handles if id(handle) in by_handle}.values())
 

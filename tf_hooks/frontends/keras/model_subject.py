@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_hooks.common import live_objects
 from tf_hooks.core.api import values
 from tf_hooks.core.api.state import Role, Value
 from tf_hooks.core.api.values import Foreign, Variable
@@ -42,10 +42,10 @@ class KerasParts:
         return lookup_vocabularies.behind(handles)
 
     def names_of_owners(self, variables: Sequence[tf.Variable]) -> list[str]:
-        """A variable does not point to its layer, so this asks the garbage collector."""
+        if not variables:
+            return []
         names = {id(variable): f"the variable {values.plain_name(variable)}" for variable in variables}
-        of_layers = keras_kinds.classes("layers.Layer") if names else ()
-        for layer in (thing for thing in gc.get_objects() if issubclass(type(thing), of_layers)):
+        for layer in live_objects.instances_of(keras_kinds.classes("layers.Layer")):
             seeds = flavor_of(layer).models.own_seeds(layer) if "_trainable" in vars(layer) else []
             for seed in (values.copies(seed)[0] for seed in seeds if models3.has_value(seed)):
                 if id(seed) in names:
