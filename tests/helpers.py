@@ -22,6 +22,7 @@ from absl.testing import parameterized
 
 import tf_hooks
 from tf_hooks import testing
+from tf_hooks.core.data import saved_iterators
 from tf_hooks.core.execution.step_executor import StepExecutor
 from tf_hooks.core.run import stretch_length
 from tf_hooks.core.state.training_state import TrainingState
@@ -102,10 +103,14 @@ def calling_at(batch, action, source):
         with tf.control_dependencies([tf.numpy_function(act, [index], tf.int64)]):
             return tf.nest.map_structure(tf.identity, value)
 
-    # Left to itself, tf.data would make batches ahead and side by side.
+    return on_demand(source.enumerate().map(through))
+
+
+def on_demand(source):
+    """Left to itself, tf.data would make batches ahead and side by side."""
     options = tf.data.Options()
     options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
-    return source.enumerate().map(through).with_options(options)
+    return source.with_options(options)
 
 
 def make_model(strategy="default", optimizer=None, *, rich=False, built=True, layers=None, seed=0, **compile_arguments):
@@ -285,6 +290,8 @@ class TestCase(parameterized.TestCase):
     def setUp(self):
         super().setUp()
         self.enter_context(testing.tf_config(None))
+        # Or a pause of the machine would decide whether an iterator is saved.
+        self.enter_context(mock.patch.object(saved_iterators, "_CHEAP_SECS", float("inf")))
         self.dir = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory(dir=os.environ.get("TEST_TMPDIR"))))
 
     def fake_clock(self):

@@ -89,7 +89,7 @@ class OptimizersTest(harness.ParityTest):
         shared = set(inspect.signature(optimizers.Adam).parameters) & set(inspect.signature(optimizers.SGD).parameters)
         self.assert_all_are_known(shared - {"learning_rate", "name", "kwargs"}, set().union(*used), ())
 
-    @harness.each_of(CASES, "Lion", "ScheduleFreeAdamW")
+    @harness.each_of(CASES, "SGD", "Lion", "ScheduleFreeAdamW")
     def test(self, case):
         self.check(case)
 

@@ -144,7 +144,8 @@ class RecordsTest(parts.TestCase):
 
     def data(self):
         lines = tf.data.Dataset.from_tensor_slices([b"%d,%s" % (number, self.SECRET) for number in range(48)])
-        return parts.parsed(lines.shuffle(40, seed=1).map(lambda line: tf.strings.split(line, ",")[0]))
+        data = parts.parsed(lines.shuffle(40, seed=1).map(lambda line: tf.strings.split(line, ",")[0]))
+        return helpers.on_demand(data)
 
     def files_with_records(self):
         return [path for path in self.folder.rglob("*") if path.is_file() and self.SECRET in path.read_bytes()]
