@@ -47,6 +47,7 @@ class NotFiniteTest(helpers.TestCase):
     @parameterized.parameters(
         ("hidden/kernel", -np.inf), ("norm/moving_mean", -np.inf), ("optimizer/out/bias/velocity", np.inf)
     )
+    @helpers.one_case_if_quick
     def test_one_bad_value_anywhere_withholds_the_save(self, name, value):
         def spoil(context):
             copy = context.session.state.entries[name].copies[-1 if "norm" in name else 0]

@@ -116,6 +116,7 @@ class ResumeTest(helpers.TestCase):
             self.assertEqual(tf_hooks.global_step(model), 24)
             self.assert_same_weights(model, expected)
 
+    @helpers.long
     def test_keras_callbacks_spend_no_patience_twice(self):
         def callbacks():
             return [

@@ -261,6 +261,7 @@ class StepTest(helpers.TestCase):
 
 class RestartTest(helpers.TestCase):
     @parameterized.parameters("NaN", "label")
+    @helpers.one_case_if_quick
     def test_a_restart_saves_just_before_the_failure_and_then_gives_up(self, kind):
         x, y = tokens()
         y, weights = np.where(np.arange(48) == 40, 77, y) if kind == "label" else y, np.ones(48)

@@ -98,6 +98,7 @@ class DiagnosisTest(helpers.TestCase):
         self.assertIn("diagnosis_test.py", report.source)
         self.assertTrue(report.input_pills and not report.output_pill.is_finite)
 
+    @helpers.long
     def test_rows_count_across_replicas_and_xla_is_replayed(self):
         for options in ({"strategy": "mirrored"}, {"jit_compile": True}):
             model = make_model(layers=around(lambda x: ops.log(ops.abs(x))), **options)
@@ -176,6 +177,7 @@ class DiagnosisTest(helpers.TestCase):
         self.assertEqual((report.step, report.phase, report.op_type), (1, "gradient", "SqrtGrad"))
         self.assertIn("collapsed", report.detail)
 
+    @helpers.long
     def test_a_long_recurrence(self):
         model = keras.Sequential(
             [

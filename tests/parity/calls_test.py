@@ -197,6 +197,7 @@ class CallsTest(harness.ParityTest):
         self.check(case)
 
     @harness.each_of(OVERRIDES, "compute_loss")
+    @helpers.long
     def test_override(self, case):
         self.check(case)
 

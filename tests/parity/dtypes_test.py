@@ -85,6 +85,7 @@ class DtypesTest(harness.ParityTest):
         self.check(case)
 
     @harness.each_of({"alone": changed(lora=True), "int8": changed("int8", lora=True)}, "alone")
+    @helpers.long
     def test_lora(self, case):
         self.merging_error = 0.05
         self.check(case)

@@ -89,6 +89,7 @@ class EachRequestTest(S3TestCase):
 
     @parameterized.parameters(*FAULTS, "down for good")
     @helpers.one_case_if_quick
+    @helpers.long
     def test_an_export(self, fault):
         def export(folder, loss=1.0):
             exporter = tf_hooks.BestExporter("best", exports_to_keep=1)
@@ -176,6 +177,7 @@ class OutageTest(S3TestCase):
         self.assertEqual((kept(self.folder), uploaded - {5, 6}), ([7, 8], {0, 7, 8}))
 
     @parameterized.parameters(True, False)
+    @helpers.one_case_if_quick
     def test_ten_minutes_without_the_store_end_nothing(self, async_save):
         clock, failures, seen = self.fake_clock(), threading.Semaphore(0), []
 

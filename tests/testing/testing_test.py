@@ -19,6 +19,7 @@ def hang():
 
 
 class KitTest(helpers.TestCase):
+    @helpers.long
     def test_each_tasks_result_or_traceback(self):
         tasks = testing.run_cluster(by_role, [2], check=False)
         self.assertEqual((tasks["chief-0"].value, tasks["worker-0"].status), ({"answer": 42}, 1))

@@ -100,6 +100,7 @@ class PositionTest(parts.TestCase):
         skip.assert_not_called()
 
     @parameterized.parameters(True, False)
+    @helpers.one_case_if_quick
     def test_an_augmentation_layer_in_a_map_needs_no_state(self, has_iterators):
         def data():
             flip = keras.layers.RandomFlip("horizontal", seed=3)
@@ -110,6 +111,7 @@ class PositionTest(parts.TestCase):
         self.assert_resumes_exactly(data, [3, 13], epochs=2, between=between)
 
     @parameterized.parameters("own generator", "in place", "in a map")
+    @helpers.one_case_if_quick
     def test_python_code_in_a_pipeline_keeps_its_state_from_one_epoch_to_the_next(self, how):
         def data():
             generator, order = np.random.default_rng(0), list(range(48))

@@ -232,6 +232,7 @@ class TfDataTest(parts.TestCase):
 
         self.check(numbers, [2, 7], has_iterators=True)
 
+    @helpers.long
     @settings(
         derandomize=True,
         database=None,

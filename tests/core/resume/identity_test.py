@@ -40,6 +40,7 @@ def generated(numbers):
 
 class UnfinishedRunTest(parts.TestCase):
     @parameterized.parameters(FRONT_ENDS)
+    @helpers.one_case_if_quick
     def test_data_that_has_moved_resumes_exactly(self, front):
         places = [self.dir / "here", self.dir / "there"]
         write_shards(places[0])
@@ -51,6 +52,7 @@ class UnfinishedRunTest(parts.TestCase):
         self.assert_resumes_exactly(lambda: shuffled(places[0]), [3], front=front, between=move)
 
     @parameterized.parameters(FRONT_ENDS)
+    @helpers.one_case_if_quick
     def test_it_goes_on_from_its_place_if_all_that_it_had_read_is_unchanged(self, front):
         paths = write_shards(self.dir)
         first = self.start(lambda: in_order(paths), front=front, steps=3)

@@ -125,6 +125,7 @@ class ComparisonsTest(parts.TestCase):
         return [json.loads(path.read_text())["step"] for path in records]
 
     @parameterized.parameters(9, 0)
+    @helpers.one_case_if_quick
     def test_a_best_export_is_compared_only_on_the_same_data(self, shift):
         x, y = helpers.data(2)
         self.day(0, (x, y))

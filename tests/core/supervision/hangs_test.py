@@ -159,7 +159,7 @@ def uneven_cases():
         loop_over(2 if is_last else 3)
     results["short loop"] = [str(one.message) for one in warned if "data has ended after 2" in str(one.message)]
     short, emptied = whole.take(3), whole.filter(lambda *_: not is_last)
-    for name, call in {
+    mismatches = {
         "longer validation": lambda: fit(model, [], short, validation_data=whole.take(4 + 2 * is_last)),
         "longer predict": lambda: model.predict(whole.take(4 + 2 * is_last), verbose=0),
         "shard": lambda: model.evaluate(own, verbose=0),
@@ -171,7 +171,8 @@ def uneven_cases():
         "empty and endless": lambda: fit(model, [], whole.take(0 if is_last else 3).repeat(), steps_per_epoch=3),
         "empty share": lambda: fit(model, [], nothing_on_the_last),
         "empty loop": lambda: loop_over(0 if is_last else 3),
-    }.items():
+    }
+    for name, call in mismatches.items() if helpers.LONG else ():
         results[name] = error_of(call)
     before = tf_hooks.global_step(model)
     fit(model, [], by_function)
