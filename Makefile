@@ -12,13 +12,16 @@ NEWEST_PYTHON ?= $(shell python$(NEWEST) -c 'import sys; print(sys.executable)' 
 BAZEL_TESTS ?= //...
 BAZEL = PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$$(echo "$(CURDIR)"/.venv/lib/python*/site-packages)" bazel
 ON_GPUS = TF_FORCE_GPU_ALLOW_GROWTH=true .venv-gpu/bin/python
-PYTEST = -m pytest -q -n 2 --dist loadscope $(TESTS)
+PROCESSES = 2
+PYTEST = -m pytest -q -n $(PROCESSES) --dist loadscope $(TESTS)
 
 .PHONY: demo test test-long test-all test-oldest test-newest test-gpu lint bazel bench docs
 
 demo: .venv/installed
 	@TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python examples/demo.py
 
+# Many tests wait for processes of their own, so a third keeps two cores busy.
+test: PROCESSES = 3
 test: .venv/tf_keras
 	$(BIN)/python $(PYTEST)
 

@@ -38,7 +38,7 @@ def sections():
     texts = {page.name: page.read_text(encoding="utf-8") for page in PAGES if page.name != "tutorial.md"}
     texts.update({name: inspect.cleandoc(thing.__doc__) for name, thing in public().items()})
     for name, text in texts.items():
-        if blocks(text):
+        if blocks(text) and (helpers.LONG or name in ("README.md", "recipes.md")):
             yield re.sub(r"\W", "_", name), text
 
 
