@@ -296,6 +296,8 @@ class TestCase(parameterized.TestCase):
 
     def fake_clock(self):
         clock, offset = Clock(), time.time() - time.monotonic()
+        # s3fs runs on an event loop. A jump would time out its requests, and its pause before a retry would never end.
+        self.enter_context(mock.patch("asyncio.BaseEventLoop.time", staticmethod(time.monotonic)))
         self.enter_context(mock.patch("time.time", lambda: clock.now))
         self.enter_context(mock.patch("time.monotonic", lambda: clock.now - offset))
         self.enter_context(mock.patch("time.sleep", clock.sleep))
