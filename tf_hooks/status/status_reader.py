@@ -15,6 +15,7 @@ from tf_hooks.storage import files, urls
 WELL = ("running", "finished")
 # A task is silent once it has missed this many writes, and this much more time has passed.
 _MISSED_WRITES, _SLACK_SECS = 3, 5.0
+# The first line that `listing.point_at` writes. Its reader, `listing.pointer_in`, would import TensorFlow.
 _LATEST_CHECKPOINT = re.compile(rb'model_checkpoint_path: "(\w+\.ckpt-(\d+))"')
 
 
